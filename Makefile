@@ -1,0 +1,56 @@
+# make plugin         build the plugin into target/plugin/SUITE/
+# make demo           run an MPI program through it on a throw-away cluster
+# make test           run every test
+# make cluster-test   run the tests on real clusters alone
+# make lint           check formatting, and run clippy and shellcheck
+#
+# SUITE          bookworm, trixie or forky
+# SLURM_SOURCE   a Slurm source tree, in place of Debian's source package
+# SLURM_VERSION  the version to build for, if it is not that tree's
+# ONLY           run the cluster tests whose names contain one of these words
+# STOCK=1        run the cluster tests against Slurm's own plugin
+# THREADS        how many cluster tests run at once
+
+SUITE ?= bookworm
+THREADS ?= 4
+CARGO ?= cargo
+
+target := $(abspath $(or $(CARGO_TARGET_DIR),target))
+plugin := $(CURDIR)/target/plugin/$(SUITE)
+slurm_source = $(if $(SLURM_SOURCE),'$(abspath $(SLURM_SOURCE))',"$$(scripts/slurm-source $(SUITE))")
+
+.PHONY: plugin demo test unit-test cluster-test lint setup setup-build
+.NOTPARALLEL:
+
+plugin: $(if $(SLURM_SOURCE),setup-build,setup)
+	@source=$(slurm_source) && \
+		$(MAKE) --no-print-directory -C slurm-glue SLURM_SOURCE="$$source" OUT='$(plugin)'
+	$(CARGO) build --release -p fenceline
+	@new=$$(mktemp '$(plugin)/.library.XXXXXX') && \
+		install '$(target)/release/libfenceline.so' "$$new" && mv "$$new" '$(plugin)/libfenceline.so'
+	@ln -sf mpi_pmix_rs.so '$(plugin)/mpi_pmix.so'
+	@echo 'The plugin is in $(plugin)'
+
+demo: setup plugin
+	@scripts/demo $(SUITE) '$(plugin)'
+
+test: unit-test cluster-test
+
+unit-test: setup-build
+	$(CARGO) test --workspace --exclude fenceline-cluster-tests
+
+cluster-test: setup $(if $(STOCK),,plugin)
+	SUITE=$(SUITE) STOCK=$(STOCK) $(CARGO) test -p fenceline-cluster-tests --test cluster -- \
+		--include-ignored --test-threads=$(THREADS) $(ONLY)
+
+lint:
+	@scripts/setup lint
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --workspace --all-targets -- -D warnings
+	shellcheck -x .ci/run scripts/* tests/programs/*.sh
+
+setup:
+	@scripts/setup $(SUITE)
+
+setup-build:
+	@scripts/setup build
