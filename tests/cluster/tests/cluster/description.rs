@@ -1,0 +1,153 @@
+//! What PMIx says about the job is where Slurm really put the ranks.
+
+use std::collections::BTreeSet;
+use std::iter::repeat_n;
+
+use fenceline_cluster_tests::{Cluster, Job};
+
+use crate::variant::list;
+use crate::view::View;
+
+/// `placement` gives the number in the name of each rank's host.
+#[track_caller]
+fn assert_described(job: Job, placement: &[usize]) {
+    let views = View::all(&job.program("describe", "").run(), placement.len());
+    for (view, host) in views.iter().zip(placement) {
+        view.expect("slurm_host", format!("n{host}"));
+        view.expect("slurm_rank", view.get("rank"));
+        view.expect("node", view.get("slurm_node"));
+    }
+    assert_layout(&views);
+}
+
+/// Holds each rank's view of the layout to the hosts that the ranks found themselves on.
+pub fn assert_layout(views: &[View]) {
+    let hosts: Vec<_> = views.iter().map(|view| view.get("slurm_host")).collect();
+    let distinct = BTreeSet::from_iter(hosts.iter().copied());
+    let node_ids: Vec<_> = views.iter().map(|view| view.number("node")).collect();
+    assert_eq!(
+        BTreeSet::from_iter(node_ids.clone()),
+        (0..distinct.len()).collect()
+    );
+
+    for (rank, view) in views.iter().enumerate() {
+        let peers: Vec<_> = (0..views.len())
+            .filter(|&peer| hosts[peer] == hosts[rank])
+            .collect();
+        let local_rank = peers.binary_search(&rank).unwrap();
+        for name in ["job_size", "universe", "max_procs"] {
+            view.expect(name, views.len());
+        }
+        for name in ["local_peers", "local_procs", "resolved_peers"] {
+            view.expect(name, list(peers.clone()));
+        }
+        view.expect("namespace", views[0].get("namespace"));
+        view.expect("global_rank", rank);
+        view.expect("local_rank", local_rank);
+        view.expect("node_rank", local_rank);
+        view.expect("local_size", peers.len());
+        view.expect("local_leader", peers[0]);
+        view.expect("node", node_ids[peers[0]]);
+        view.expect("nodes", distinct.len());
+        view.expect("host", hosts[rank]);
+        view.expect("hosts", hosts.join(","));
+        assert_eq!(
+            BTreeSet::from_iter(view.get("resolved_nodes").split(',')),
+            distinct
+        );
+        assert_eq!(
+            expand(view.get("anl_map"), views.len()),
+            node_ids,
+            "{view:#?}"
+        );
+    }
+}
+
+/// The node of each rank, from a map of (first node, nodes, ranks a node) blocks that repeats.
+fn expand(anl_map: &str, ranks: usize) -> Vec<usize> {
+    let blocks = anl_map.strip_prefix("(vector,").expect("a PMIX_ANL_MAP");
+    let numbers: Vec<usize> = (blocks.split(['(', ')', ',']))
+        .filter(|word| !word.is_empty())
+        .map(|word| word.parse().unwrap())
+        .collect();
+    let once = numbers.chunks(3).flat_map(|block| {
+        (block[0]..block[0] + block[1]).flat_map(move |node| repeat_n(node, block[2]))
+    });
+    once.cycle().take(ranks).collect()
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn block_placement() {
+    let cluster = Cluster::start(4);
+    assert_described(
+        cluster.srun("-N4 -n8 --ntasks-per-node=2 -m block"),
+        &[0, 0, 1, 1, 2, 2, 3, 3],
+    );
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn cyclic_placement() {
+    let cluster = Cluster::start(4);
+    assert_described(
+        cluster.srun("-N4 -n8 --ntasks-per-node=2 -m cyclic"),
+        &[0, 1, 2, 3, 0, 1, 2, 3],
+    );
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn plane_placement() {
+    let cluster = Cluster::start(3);
+    assert_described(
+        cluster.srun("-N3 -n9 -m plane=2"),
+        &[0, 0, 1, 1, 2, 2, 0, 0, 1],
+    );
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn arbitrary_placement() {
+    let cluster = Cluster::start(4);
+    let hostfile = cluster.write("hostfile", "n2\nn0\nn2\nn3\nn0\nn2\n");
+    let job = cluster
+        .srun("-n6 -m arbitrary")
+        .env("SLURM_HOSTFILE", &hostfile);
+    assert_described(job, &[2, 0, 2, 3, 0, 2]);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn uneven_counts() {
+    let cluster = Cluster::builder(3).cpus(3).start();
+    assert_described(cluster.srun("-N3 -n7 -m block"), &[0, 0, 0, 1, 1, 1, 2]);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_step_on_part_of_its_allocation() {
+    let cluster = Cluster::start(4);
+    assert_described(cluster.srun("-N2 -n2 -w n1,n3").within("-N4"), &[1, 3]);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn ranks_get_a_scratch_directory_of_their_own() {
+    let cluster = Cluster::start(2);
+    let outcome = cluster
+        .srun("-N2 -n2")
+        .user("alice")
+        .program("describe", "")
+        .run();
+    for view in View::all(&outcome, 2) {
+        let nsdir = view.get("nsdir");
+        assert_eq!(nsdir.trim_end_matches('/'), "/tmp/spmix_appdir_64101_1.0");
+        assert!(nsdir.starts_with(view.get("tmpdir")), "{view:#?}");
+        assert!(
+            view.get("namespace").starts_with("slurm.pmix.1.0"),
+            "{view:#?}"
+        );
+        view.expect("nsdir_usable", "yes");
+    }
+}

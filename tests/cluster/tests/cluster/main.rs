@@ -1,0 +1,14 @@
+//! Fenceline on real Slurm clusters: one module for each topic. `make cluster-test` runs them.
+
+mod abort;
+mod applications;
+mod cleanup;
+mod description;
+mod fence;
+mod modex;
+mod mpi;
+mod settings;
+mod timeout;
+
+mod variant;
+mod view;

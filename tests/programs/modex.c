@@ -1,0 +1,72 @@
+/*
+ * modex all            every rank gets every rank's value, which no fence has carried
+ * modex absent WHOSE   ask for a key that nobody put; WHOSE is remote, undefined or wildcard
+ * modex departed NODE  the ranks of that node exit, and a second later the rest get their values
+ */
+#include <time.h>
+
+#include "rank.h"
+
+/* SLACK is far beyond any delay of a busy machine, and far below the site's timeout. */
+enum { SIZE = 1024, TIMEOUT = 1, SLACK = 10 };
+
+static void get_all(void)
+{
+	for (pmix_rank_t rank = 0; rank < job_size; rank++)
+		if (!has_pattern(rank, "direct", 0, SIZE, info(PMIX_TIMEOUT, &(int){20}, PMIX_INT)))
+			FAIL("rank %u's value has the wrong bytes", rank);
+}
+
+static pmix_rank_t rank_named(const char *whose)
+{
+	if (!strcmp(whose, "remote"))
+		return (me.rank + job_size / 2) % job_size;
+	if (!strcmp(whose, "undefined"))
+		return PMIX_RANK_UNDEF;
+	if (!strcmp(whose, "wildcard"))
+		return PMIX_RANK_WILDCARD;
+	FAIL("bad arguments");
+}
+
+static void absent(const char *whose)
+{
+	pmix_proc_t owner = peer(rank_named(whose));
+	pmix_info_t timeout = info(PMIX_TIMEOUT, &(int){TIMEOUT}, PMIX_INT);
+	pmix_value_t *value;
+	time_t began = time(NULL);
+
+	pmix_status_t status = PMIx_Get(&owner, "nobody.put.this", &timeout, 1, &value);
+	if (status != PMIX_ERR_NOT_FOUND && status != PMIX_ERR_TIMEOUT)
+		FAIL("get of an absent key (%s): %s", whose, PMIx_Error_string(status));
+	if (time(NULL) - began > TIMEOUT + SLACK)
+		FAIL("get of an absent key (%s) outlasted its timeout", whose);
+
+	put_pattern("later", 0, SIZE);
+	collect(NULL, 0);
+	for (pmix_rank_t rank = 0; rank < job_size; rank++)
+		expect_collected(rank, "later", SIZE);
+}
+
+int main(int argc, char **argv)
+{
+	const char *mode = argc > 1 ? argv[1] : "";
+
+	start();
+	put_pattern("direct", 0, SIZE);
+	barrier();
+	if (!strcmp(mode, "all")) {
+		get_all();
+		barrier();
+	} else if (!strcmp(mode, "absent") && argc == 3) {
+		absent(argv[2]);
+		barrier();
+	} else if (!strcmp(mode, "departed") && argc == 3) {
+		if (env_number("SLURM_NODEID") != (unsigned)atoi(argv[2])) {
+			sleep(1);
+			get_all();
+		}
+	} else {
+		FAIL("bad arguments");
+	}
+	return finish();
+}
