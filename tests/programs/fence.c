@@ -25,16 +25,27 @@ static void data(const char *size_text)
 		expect_collected(rank, key, size);
 }
 
+/*
+ * Each round also has a small key of its own, which shows that the fence returned no earlier
+ * round's data. A client of libpmix 5 keeps all of a peer's values until it misses one, so asking
+ * for that key is also what lets it see the overwritten one.
+ */
 static void overwrite(unsigned rounds)
 {
+	char stamp[32] = "";
+
 	for (unsigned round = 0; round < rounds; round++) {
+		snprintf(stamp, sizeof stamp, "round.%u", round);
+		put_pattern(stamp, 0, 1);
 		put_pattern("latest", round, KIB);
 		collect(NULL, 0);
+		expect_collected((me.rank + round) % job_size, stamp, 1);
 	}
-	/* A client may keep a value once it has read it, so only the last one is read. */
-	for (pmix_rank_t rank = 0; rank < job_size; rank++)
+	for (pmix_rank_t rank = 0; rank < job_size; rank++) {
+		expect_collected(rank, stamp, 1);
 		if (!has_pattern(rank, "latest", rounds - 1, KIB, flag(PMIX_IMMEDIATE)))
 			FAIL("rank %u's value is not its last", rank);
+	}
 }
 
 /* The evidence is a file, so it depends neither on clocks nor on the plugin. */

@@ -218,6 +218,7 @@ fn script(name: &str) -> Command {
     let mut command = Command::new(repository().join("scripts/cluster"));
     command.env_clear().env("CLUSTER", name);
     command.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+    command.env("HOME", "/root");
     command.stdin(Stdio::null());
     command
 }

@@ -63,8 +63,8 @@ fn the_parts_need_not_follow_the_order_of_their_hosts() {
 #[ignore = "needs root and Slurm: run make test"]
 fn a_heterogeneous_step_in_a_plain_job_has_one_for_each_part() {
     let cluster = Cluster::start(4);
-    let job = two_parts(&cluster, "-N1 -n2", "-N3 -n3").within("-N4 --ntasks-per-node=2");
-    assert_applications(job, &[0, 0, 1, 1, 1]);
+    let job = two_parts(&cluster, "-N1 -n2", "-N3 -n6").within("-N4 --ntasks-per-node=2");
+    assert_applications(job, &[0, 0, 1, 1, 1, 1, 1, 1]);
 }
 
 #[test]

@@ -101,8 +101,8 @@ fn cyclic_placement() {
 fn plane_placement() {
     let cluster = Cluster::start(3);
     assert_described(
-        cluster.srun("-N3 -n9 -m plane=2"),
-        &[0, 0, 1, 1, 2, 2, 0, 0, 1],
+        cluster.srun("-N3 -n12 --ntasks-per-node=4 -m plane=2"),
+        &[0, 0, 1, 1, 2, 2, 0, 0, 1, 1, 2, 2],
     );
 }
 
