@@ -180,12 +180,7 @@ impl Cluster {
             .spawn()
             .unwrap();
         let dir = output(script(&name).arg("dir")).trim().into();
-        Self {
-            name,
-            dir,
-            nodes,
-            janitor,
-        }
+        Self { name, dir, nodes, janitor }
     }
 }
 
@@ -233,10 +228,6 @@ fn output(command: &mut Command) -> String {
     let result = command.output().unwrap();
     let stdout = String::from_utf8_lossy(&result.stdout).into_owned();
     let stderr = String::from_utf8_lossy(&result.stderr);
-    assert!(
-        result.status.success(),
-        "{command:?}: {}\n{stdout}{stderr}",
-        result.status
-    );
+    assert!(result.status.success(), "{command:?}: {}\n{stdout}{stderr}", result.status);
     stdout
 }

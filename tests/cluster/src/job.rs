@@ -97,17 +97,8 @@ impl<'a> Job<'a> {
             .stderr(File::create(files.with_extension("err")).unwrap())
             .spawn()
             .unwrap();
-        let words = [
-            self.environment,
-            self.launcher,
-            vec!["srun".into()],
-            self.arguments,
-        ];
-        Running {
-            child,
-            files,
-            command: words.concat().join(" "),
-        }
+        let words = [self.environment, self.launcher, vec!["srun".into()], self.arguments];
+        Running { child, files, command: words.concat().join(" ") }
     }
 }
 
@@ -128,9 +119,7 @@ impl Running {
             let lines = stdout.lines().filter(|line| line.contains(text));
             let lines: Vec<_> = lines.map(String::from).collect();
             if lines.len() < count {
-                return Err(format!(
-                    "fewer than {count} lines say {text:?}:\n{stdout}{stderr}"
-                ));
+                return Err(format!("fewer than {count} lines say {text:?}:\n{stdout}{stderr}"));
             }
             Ok(lines)
         })
@@ -156,20 +145,11 @@ impl Running {
     fn assert_served(&self, outcome: &Outcome) {
         let witnesses = self.read("witness");
         if is_stock() {
-            assert!(
-                !witnesses.contains("fenceline"),
-                "stock did not serve this job{outcome}"
-            );
+            assert!(!witnesses.contains("fenceline"), "stock did not serve this job{outcome}");
         } else if witnesses.is_empty() {
-            assert!(
-                !outcome.reports().is_empty(),
-                "no task started, and Fenceline did not say why{outcome}"
-            );
+            assert!(!outcome.reports().is_empty(), "no task started, and Fenceline did not say why{outcome}");
         } else {
-            assert!(
-                !witnesses.contains("other"),
-                "Fenceline did not serve this job{outcome}"
-            );
+            assert!(!witnesses.contains("other"), "Fenceline did not serve this job{outcome}");
         }
     }
 

@@ -4,17 +4,8 @@ use crate::cluster::Cluster;
 use crate::wait::wait_for;
 
 /// An idle host's processes, and those that look for the rest.
-const PROCESSES: &[&str] = &[
-    "tini",
-    "sleep",
-    "munged",
-    "slurmctld",
-    "slurmscriptd",
-    "slurmd",
-    "timeout",
-    "sh",
-    "ps",
-];
+const PROCESSES: &[&str] =
+    &["tini", "sleep", "munged", "slurmctld", "slurmscriptd", "slurmd", "timeout", "sh", "ps"];
 
 /// How the names of slurmd's own files start, and that of Fenceline's topology cache.
 const SPOOL_FILES: &[&str] = &["cred_state", "conf-cache", "hwloc_topo", "fenceline."];
@@ -39,14 +30,8 @@ impl Cluster {
             user != "root" || !PROCESSES.contains(&name)
         });
         let spool = self.on(host, &format!("ls -A {}", self.spool(host).display()));
-        let spool = spool
-            .lines()
-            .filter(|name| !SPOOL_FILES.iter().any(|kept| name.starts_with(kept)));
+        let spool = spool.lines().filter(|name| !SPOOL_FILES.iter().any(|kept| name.starts_with(kept)));
         let scratch = self.on(host, "find /tmp /dev/shm -mindepth 1 -maxdepth 1");
-        processes
-            .chain(spool)
-            .chain(scratch.lines())
-            .map(String::from)
-            .collect()
+        processes.chain(spool).chain(scratch.lines()).map(String::from).collect()
     }
 }

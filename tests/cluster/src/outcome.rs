@@ -22,12 +22,7 @@ impl Outcome {
     #[track_caller]
     pub fn assert_ranks_ok(&self, ranks: impl IntoIterator<Item = usize>) -> &Self {
         let mut ok: Vec<usize> = (self.stdout.lines())
-            .filter_map(|line| {
-                line.strip_prefix("rank ")?
-                    .strip_suffix(" ok")?
-                    .parse()
-                    .ok()
-            })
+            .filter_map(|line| line.strip_prefix("rank ")?.strip_suffix(" ok")?.parse().ok())
             .collect();
         ok.sort_unstable();
         assert_eq!(ok, Vec::from_iter(ranks), "the ranks that said ok{self}");
@@ -49,15 +44,9 @@ impl Outcome {
     /// Nothing is on stderr, but for srun's notes that the job waited for its turn.
     #[track_caller]
     pub fn assert_quiet(&self) -> &Self {
-        let queueing = [
-            "queued and waiting for resources",
-            "has been allocated resources",
-        ];
+        let queueing = ["queued and waiting for resources", "has been allocated resources"];
         let expected = |line: &str| queueing.iter().any(|note| line.ends_with(note));
-        assert!(
-            self.stderr.lines().all(expected),
-            "stderr is not empty{self}"
-        );
+        assert!(self.stderr.lines().all(expected), "stderr is not empty{self}");
         self
     }
 
@@ -68,34 +57,20 @@ impl Outcome {
             panic!("expected one line from Fenceline{self}");
         };
         for fragment in fragments {
-            assert!(
-                report.contains(fragment),
-                "the report lacks {fragment:?}{self}"
-            );
+            assert!(report.contains(fragment), "the report lacks {fragment:?}{self}");
         }
         self
     }
 
     /// The lines that Fenceline printed on stderr.
     pub fn reports(&self) -> Vec<&str> {
-        self.stderr
-            .lines()
-            .filter(|line| line.contains("fenceline: "))
-            .collect()
+        self.stderr.lines().filter(|line| line.contains("fenceline: ")).collect()
     }
 }
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            command,
-            code,
-            stdout,
-            stderr,
-        } = self;
-        write!(
-            f,
-            "\n$ {command}\n--- stdout\n{stdout}--- stderr\n{stderr}--- exit code {code}"
-        )
+        let Self { command, code, stdout, stderr } = self;
+        write!(f, "\n$ {command}\n--- stdout\n{stdout}--- stderr\n{stderr}--- exit code {code}")
     }
 }

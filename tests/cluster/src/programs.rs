@@ -32,15 +32,9 @@ impl Cluster {
             let (compiler, libraries) = if name.starts_with("mpi_") {
                 ("mpicc", "")
             } else {
-                (
-                    "gcc",
-                    "$(pkg-config --cflags --libs pmix | sed 's/\\(^\\| \\)-I/ -isystem /g')",
-                )
+                ("gcc", "$(pkg-config --cflags --libs pmix | sed 's/\\(^\\| \\)-I/ -isystem /g')")
             };
-            self.on(
-                "head",
-                &format!("umask 022; {compiler} {CFLAGS} -o {path} {path}.c {libraries}"),
-            );
+            self.on("head", &format!("umask 022; {compiler} {CFLAGS} -o {path} {path}.c {libraries}"));
         }
         path
     }

@@ -4,9 +4,7 @@ use fenceline_cluster_tests::{Cluster, Outcome};
 
 fn abort(cluster: &Cluster, rank: &str, code: i32) -> Outcome {
     let job = cluster.srun("-N4 -n8 --ntasks-per-node=2");
-    job.program("abort", &format!("{rank} {code}"))
-        .arg("the mesh is tangled")
-        .run()
+    job.program("abort", &format!("{rank} {code}")).arg("the mesh is tangled").run()
 }
 
 #[test]
@@ -22,25 +20,15 @@ fn srun_exits_with_the_ranks_code() {
 #[ignore = "needs root and Slurm: run make test"]
 fn an_abort_with_code_zero_is_a_success() {
     let cluster = Cluster::start(4);
-    abort(&cluster, "5", 0)
-        .assert_code(0)
-        .assert_report(&["aborted with code 0"]);
+    abort(&cluster, "5", 0).assert_code(0).assert_report(&["aborted with code 0"]);
 }
 
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
 fn the_message_names_the_rank_and_its_node() {
     let cluster = Cluster::start(4);
-    for (rank, who) in [
-        ("0", "rank 0 on n0"),
-        ("2", "rank 2 on n1"),
-        ("7", "rank 7 on n3"),
-    ] {
-        abort(&cluster, rank, 7).assert_report(&[
-            who,
-            "aborted with code 7",
-            "the mesh is tangled",
-        ]);
+    for (rank, who) in [("0", "rank 0 on n0"), ("2", "rank 2 on n1"), ("7", "rank 7 on n3")] {
+        abort(&cluster, rank, 7).assert_report(&[who, "aborted with code 7", "the mesh is tangled"]);
     }
 }
 
@@ -48,7 +36,5 @@ fn the_message_names_the_rank_and_its_node() {
 #[ignore = "needs root and Slurm: run make test"]
 fn one_line_is_printed_when_every_rank_aborts() {
     let cluster = Cluster::start(4);
-    abort(&cluster, "all", 9)
-        .assert_code(9)
-        .assert_report(&["aborted with code 9"]);
+    abort(&cluster, "all", 9).assert_code(9).assert_report(&["aborted with code 9"]);
 }

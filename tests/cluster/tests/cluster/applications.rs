@@ -11,9 +11,7 @@ fn assert_applications(job: Job, applications: &[usize]) {
     let views = View::all(&job.run(), applications.len());
     for (rank, view) in views.iter().enumerate() {
         let mine = applications[rank];
-        let members: Vec<_> = (0..views.len())
-            .filter(|&r| applications[r] == mine)
-            .collect();
+        let members: Vec<_> = (0..views.len()).filter(|&r| applications[r] == mine).collect();
         view.expect("appnum", mine);
         view.expect("apps", applications.iter().max().unwrap() + 1);
         view.expect("app_rank", members.binary_search(&rank).unwrap());
@@ -24,12 +22,7 @@ fn assert_applications(job: Job, applications: &[usize]) {
 }
 
 fn two_parts<'a>(cluster: &'a Cluster, first: &str, second: &str) -> Job<'a> {
-    cluster
-        .srun(first)
-        .program("describe", "")
-        .arg(":")
-        .args(second)
-        .program("describe", "")
+    cluster.srun(first).program("describe", "").arg(":").args(second).program("describe", "")
 }
 
 #[test]
@@ -43,20 +36,14 @@ fn a_plain_step_is_one_application() {
 #[ignore = "needs root and Slurm: run make test"]
 fn a_heterogeneous_job_has_one_for_each_part() {
     let cluster = Cluster::start(4);
-    assert_applications(
-        two_parts(&cluster, "-N2 -n2 -w n0,n1", "-N2 -n4 -w n2,n3"),
-        &[0, 0, 1, 1, 1, 1],
-    );
+    assert_applications(two_parts(&cluster, "-N2 -n2 -w n0,n1", "-N2 -n4 -w n2,n3"), &[0, 0, 1, 1, 1, 1]);
 }
 
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
 fn the_parts_need_not_follow_the_order_of_their_hosts() {
     let cluster = Cluster::start(4);
-    assert_applications(
-        two_parts(&cluster, "-N2 -n3 -w n2,n3", "-N2 -n2 -w n0,n1"),
-        &[0, 0, 0, 1, 1],
-    );
+    assert_applications(two_parts(&cluster, "-N2 -n3 -w n2,n3", "-N2 -n2 -w n0,n1"), &[0, 0, 0, 1, 1]);
 }
 
 #[test]
@@ -73,8 +60,6 @@ fn multi_prog_has_one_for_each_line() {
     let cluster = Cluster::start(4);
     let describe = cluster.program("describe");
     let lines = format!("0,3 {describe} a\n1-2 {describe} b\n# the rest\n* {describe} c\n");
-    let job = cluster
-        .srun("-N4 -n7 --multi-prog")
-        .arg(&cluster.write("programs.conf", &lines));
+    let job = cluster.srun("-N4 -n7 --multi-prog").arg(&cluster.write("programs.conf", &lines));
     assert_applications(job, &[0, 1, 1, 0, 2, 2, 2]);
 }

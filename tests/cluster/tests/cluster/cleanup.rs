@@ -6,11 +6,7 @@ use fenceline_cluster_tests::Cluster;
 #[ignore = "needs root and Slurm: run make test"]
 fn after_success() {
     let cluster = Cluster::start(4);
-    cluster
-        .srun("-N4 -n8")
-        .program("fence", "data 1024")
-        .run()
-        .assert_ok(8);
+    cluster.srun("-N4 -n8").program("fence", "data 1024").run().assert_ok(8);
     cluster.assert_clean();
 }
 
@@ -18,11 +14,7 @@ fn after_success() {
 #[ignore = "needs root and Slurm: run make test"]
 fn after_a_program_that_does_not_use_pmix() {
     let cluster = Cluster::start(4);
-    cluster
-        .srun("-N4 -n8 true")
-        .run()
-        .assert_code(0)
-        .assert_quiet();
+    cluster.srun("-N4 -n8 true").run().assert_code(0).assert_quiet();
     cluster.assert_clean();
 }
 
@@ -30,11 +22,7 @@ fn after_a_program_that_does_not_use_pmix() {
 #[ignore = "needs root and Slurm: run make test"]
 fn after_an_abort() {
     let cluster = Cluster::start(4);
-    cluster
-        .srun("-N4 -n8")
-        .program("abort", "2 7 enough")
-        .run()
-        .assert_code(7);
+    cluster.srun("-N4 -n8").program("abort", "2 7 enough").run().assert_code(7);
     cluster.assert_clean();
 }
 
@@ -42,10 +30,7 @@ fn after_an_abort() {
 #[ignore = "needs root and Slurm: run make test"]
 fn after_scancel_during_a_fence() {
     let cluster = Cluster::start(4);
-    let job = cluster
-        .srun("-N4 -n8")
-        .program("straggler", "connected")
-        .spawn();
+    let job = cluster.srun("-N4 -n8").program("straggler", "connected").spawn();
     job.wait_for_lines(8, "waits");
     for node in cluster.nodes() {
         let directory = cluster.spool(&node).join("pmix.1.0");
@@ -62,10 +47,7 @@ fn after_a_missing_program() {
     let cluster = Cluster::start(4);
     let outcome = cluster.srun("-N4 -n8 /no/such/program").run();
     outcome.assert_failed();
-    assert!(
-        outcome.stderr.contains("No such file or directory"),
-        "{outcome}"
-    );
+    assert!(outcome.stderr.contains("No such file or directory"), "{outcome}");
     cluster.assert_clean();
 }
 
@@ -73,13 +55,9 @@ fn after_a_missing_program() {
 #[ignore = "needs root and Slurm: run make test"]
 fn after_no_node_could_make_its_directory() {
     let cluster = Cluster::start(4);
-    let job = cluster
-        .srun("-N4 -n8")
-        .env("SLURM_PMIX_TMPDIR", "/dev/null/scratch");
+    let job = cluster.srun("-N4 -n8").env("SLURM_PMIX_TMPDIR", "/dev/null/scratch");
     let outcome = job.program("fence", "data 1").run();
-    outcome
-        .assert_failed()
-        .assert_report(&["cannot start on n", "/dev/null/scratch"]);
+    outcome.assert_failed().assert_report(&["cannot start on n", "/dev/null/scratch"]);
     cluster.assert_clean();
 }
 
@@ -91,21 +69,14 @@ fn after_one_node_could_not_make_its_directory() {
         cluster.on(node, "mkdir -m 1777 /tmp/scratch");
     }
     cluster.on("n2", "touch /tmp/scratch");
-    let job = cluster
-        .srun("-N4 -n8")
-        .env("SLURM_PMIX_TMPDIR", "/tmp/scratch");
+    let job = cluster.srun("-N4 -n8").env("SLURM_PMIX_TMPDIR", "/tmp/scratch");
     let outcome = job.program("fence", "data 1").run();
-    outcome
-        .assert_failed()
-        .assert_report(&["cannot start on n2", "/tmp/scratch"]);
+    outcome.assert_failed().assert_report(&["cannot start on n2", "/tmp/scratch"]);
 
     cluster.on("n2", "rm /tmp/scratch");
     for node in ["n0", "n1", "n3"] {
         // rmdir succeeds only once the step's directory in it is gone.
-        cluster.on(
-            node,
-            "timeout 30 sh -c 'until rmdir /tmp/scratch; do sleep 0.1; done'",
-        );
+        cluster.on(node, "timeout 30 sh -c 'until rmdir /tmp/scratch; do sleep 0.1; done'");
     }
     cluster.assert_clean();
 }

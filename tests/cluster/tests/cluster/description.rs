@@ -25,15 +25,10 @@ pub fn assert_layout(views: &[View]) {
     let hosts: Vec<_> = views.iter().map(|view| view.get("slurm_host")).collect();
     let distinct = BTreeSet::from_iter(hosts.iter().copied());
     let node_ids: Vec<_> = views.iter().map(|view| view.number("node")).collect();
-    assert_eq!(
-        BTreeSet::from_iter(node_ids.clone()),
-        (0..distinct.len()).collect()
-    );
+    assert_eq!(BTreeSet::from_iter(node_ids.clone()), (0..distinct.len()).collect());
 
     for (rank, view) in views.iter().enumerate() {
-        let peers: Vec<_> = (0..views.len())
-            .filter(|&peer| hosts[peer] == hosts[rank])
-            .collect();
+        let peers: Vec<_> = (0..views.len()).filter(|&peer| hosts[peer] == hosts[rank]).collect();
         let local_rank = peers.binary_search(&rank).unwrap();
         for name in ["job_size", "universe", "max_procs"] {
             view.expect(name, views.len());
@@ -51,15 +46,8 @@ pub fn assert_layout(views: &[View]) {
         view.expect("nodes", distinct.len());
         view.expect("host", hosts[rank]);
         view.expect("hosts", hosts.join(","));
-        assert_eq!(
-            BTreeSet::from_iter(view.get("resolved_nodes").split(',')),
-            distinct
-        );
-        assert_eq!(
-            expand(view.get("anl_map"), views.len()),
-            node_ids,
-            "{view:#?}"
-        );
+        assert_eq!(BTreeSet::from_iter(view.get("resolved_nodes").split(',')), distinct);
+        assert_eq!(expand(view.get("anl_map"), views.len()), node_ids, "{view:#?}");
     }
 }
 
@@ -70,9 +58,9 @@ fn expand(anl_map: &str, ranks: usize) -> Vec<usize> {
         .filter(|word| !word.is_empty())
         .map(|word| word.parse().unwrap())
         .collect();
-    let once = numbers.chunks(3).flat_map(|block| {
-        (block[0]..block[0] + block[1]).flat_map(move |node| repeat_n(node, block[2]))
-    });
+    let once = numbers
+        .chunks(3)
+        .flat_map(|block| (block[0]..block[0] + block[1]).flat_map(move |node| repeat_n(node, block[2])));
     once.cycle().take(ranks).collect()
 }
 
@@ -80,20 +68,14 @@ fn expand(anl_map: &str, ranks: usize) -> Vec<usize> {
 #[ignore = "needs root and Slurm: run make test"]
 fn block_placement() {
     let cluster = Cluster::start(4);
-    assert_described(
-        cluster.srun("-N4 -n8 --ntasks-per-node=2 -m block"),
-        &[0, 0, 1, 1, 2, 2, 3, 3],
-    );
+    assert_described(cluster.srun("-N4 -n8 --ntasks-per-node=2 -m block"), &[0, 0, 1, 1, 2, 2, 3, 3]);
 }
 
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
 fn cyclic_placement() {
     let cluster = Cluster::start(4);
-    assert_described(
-        cluster.srun("-N4 -n8 --ntasks-per-node=2 -m cyclic"),
-        &[0, 1, 2, 3, 0, 1, 2, 3],
-    );
+    assert_described(cluster.srun("-N4 -n8 --ntasks-per-node=2 -m cyclic"), &[0, 1, 2, 3, 0, 1, 2, 3]);
 }
 
 #[test]
@@ -111,9 +93,7 @@ fn plane_placement() {
 fn arbitrary_placement() {
     let cluster = Cluster::start(4);
     let hostfile = cluster.write("hostfile", "n2\nn0\nn2\nn3\nn0\nn2\n");
-    let job = cluster
-        .srun("-n6 -m arbitrary")
-        .env("SLURM_HOSTFILE", &hostfile);
+    let job = cluster.srun("-n6 -m arbitrary").env("SLURM_HOSTFILE", &hostfile);
     assert_described(job, &[2, 0, 2, 3, 0, 2]);
 }
 
@@ -135,19 +115,12 @@ fn a_step_on_part_of_its_allocation() {
 #[ignore = "needs root and Slurm: run make test"]
 fn ranks_get_a_scratch_directory_of_their_own() {
     let cluster = Cluster::start(2);
-    let outcome = cluster
-        .srun("-N2 -n2")
-        .user("alice")
-        .program("describe", "")
-        .run();
+    let outcome = cluster.srun("-N2 -n2").user("alice").program("describe", "").run();
     for view in View::all(&outcome, 2) {
         let nsdir = view.get("nsdir");
         assert_eq!(nsdir.trim_end_matches('/'), "/tmp/spmix_appdir_64101_1.0");
         assert!(nsdir.starts_with(view.get("tmpdir")), "{view:#?}");
-        assert!(
-            view.get("namespace").starts_with("slurm.pmix.1.0"),
-            "{view:#?}"
-        );
+        assert!(view.get("namespace").starts_with("slurm.pmix.1.0"), "{view:#?}");
         view.expect("nsdir_usable", "yes");
     }
 }

@@ -8,10 +8,7 @@ use crate::variant::{in_every_variant, list};
 #[ignore = "needs root and Slurm: run make test"]
 fn every_rank_reads_every_ranks_exact_bytes() {
     in_every_variant(|v| {
-        v.srun()
-            .program("fence", "data 1 100 4096 65537 1000000")
-            .run()
-            .assert_ok(v.ranks);
+        v.srun().program("fence", "data 1 100 4096 65537 1000000").run().assert_ok(v.ranks);
     });
 }
 
@@ -19,11 +16,7 @@ fn every_rank_reads_every_ranks_exact_bytes() {
 #[ignore = "needs root and Slurm: run make test"]
 fn two_hundred_fences_overwrite_one_key() {
     in_every_variant(|v| {
-        v.srun()
-            .limit(180)
-            .program("fence", "overwrite 200")
-            .run()
-            .assert_ok(v.ranks);
+        v.srun().limit(180).program("fence", "overwrite 200").run().assert_ok(v.ranks);
     });
 }
 
@@ -39,11 +32,7 @@ fn nobody_leaves_before_a_late_rank_enters() {
 #[ignore = "needs root and Slurm: run make test"]
 fn two_listed_ranks_on_two_nodes_meet() {
     let cluster = Cluster::start(2);
-    cluster
-        .srun("-N2 -n2")
-        .program("fence", "sets 0,1")
-        .run()
-        .assert_ok(2);
+    cluster.srun("-N2 -n2").program("fence", "sets 0,1").run().assert_ok(2);
 }
 
 #[test]
@@ -51,10 +40,7 @@ fn two_listed_ranks_on_two_nodes_meet() {
 fn odd_and_even_ranks_fence_at_once() {
     in_every_variant(|v| {
         let [even, odd] = [0, 1].map(|first| list((first..v.ranks).step_by(2)));
-        v.srun()
-            .program("fence", &format!("sets {even} {odd}"))
-            .run()
-            .assert_ok(v.ranks);
+        v.srun().program("fence", &format!("sets {even} {odd}")).run().assert_ok(v.ranks);
     });
 }
 
@@ -65,11 +51,7 @@ fn sets_may_leave_nodes_out() {
         // Placed cyclically, rank r is on node r % 4.
         let without_first_node = list((0..v.ranks).filter(|rank| rank % 4 != 0));
         let sets = format!("sets 0,1 3,1 {without_first_node} 2 0,3");
-        v.srun()
-            .args("-m cyclic")
-            .program("fence", &sets)
-            .run()
-            .assert_ok(v.ranks);
+        v.srun().args("-m cyclic").program("fence", &sets).run().assert_ok(v.ranks);
     });
 }
 
@@ -77,10 +59,7 @@ fn sets_may_leave_nodes_out() {
 #[ignore = "needs root and Slurm: run make test"]
 fn the_wildcard_meets_the_full_list() {
     in_every_variant(|v| {
-        v.srun()
-            .program("fence", "spellings")
-            .run()
-            .assert_ok(v.ranks);
+        v.srun().program("fence", "spellings").run().assert_ok(v.ranks);
     });
 }
 
@@ -88,10 +67,7 @@ fn the_wildcard_meets_the_full_list() {
 #[ignore = "needs root and Slurm: run make test"]
 fn non_blocking_fences_with_both_neighbours_complete() {
     in_every_variant(|v| {
-        v.srun()
-            .program("fence", "neighbours")
-            .run()
-            .assert_ok(v.ranks);
+        v.srun().program("fence", "neighbours").run().assert_ok(v.ranks);
     });
 }
 
@@ -99,10 +75,7 @@ fn non_blocking_fences_with_both_neighbours_complete() {
 #[ignore = "needs root and Slurm: run make test"]
 fn two_programs_run_one_after_the_other_in_one_step() {
     in_every_variant(|v| {
-        v.srun()
-            .program("twice.sh", &v.cluster.program("fence"))
-            .run()
-            .assert_ok(v.ranks);
+        v.srun().program("twice.sh", &v.cluster.program("fence")).run().assert_ok(v.ranks);
     });
 }
 
@@ -111,10 +84,6 @@ fn two_programs_run_one_after_the_other_in_one_step() {
 fn a_step_on_one_node_fences() {
     let cluster = Cluster::start(1);
     for ranks in [1, 3] {
-        cluster
-            .srun(&format!("-n{ranks}"))
-            .program("fence", "data 1024")
-            .run()
-            .assert_ok(ranks);
+        cluster.srun(&format!("-n{ranks}")).program("fence", "data 1024").run().assert_ok(ranks);
     }
 }

@@ -2,6 +2,7 @@
 
 mod abort;
 mod applications;
+mod back_to_back;
 mod cleanup;
 mod description;
 mod fence;

@@ -4,11 +4,7 @@ use crate::variant::in_every_variant;
 
 fn absent_key_is_refused(whose: &str) {
     in_every_variant(|v| {
-        v.srun()
-            .program("modex", "absent")
-            .arg(whose)
-            .run()
-            .assert_ok(v.ranks);
+        v.srun().program("modex", "absent").arg(whose).run().assert_ok(v.ranks);
     });
 }
 
@@ -42,10 +38,7 @@ fn an_absent_key_of_the_wildcard_is_refused() {
 #[ignore = "needs root and Slurm: run make test"]
 fn values_outlive_the_tasks_of_the_last_node() {
     in_every_variant(|v| {
-        v.srun()
-            .program("modex", "departed 3")
-            .run()
-            .assert_ok(v.ranks);
+        v.srun().program("modex", "departed 3").run().assert_ok(v.ranks);
     });
 }
 
@@ -53,9 +46,6 @@ fn values_outlive_the_tasks_of_the_last_node() {
 #[ignore = "needs root and Slurm: run make test"]
 fn values_outlive_the_tasks_of_the_first_node() {
     in_every_variant(|v| {
-        v.srun()
-            .program("modex", "departed 0")
-            .run()
-            .assert_ok(v.ranks);
+        v.srun().program("modex", "departed 0").run().assert_ok(v.ranks);
     });
 }

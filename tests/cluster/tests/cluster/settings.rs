@@ -26,9 +26,7 @@ fn assert_scratch(job: Job, base: &str) {
 #[track_caller]
 fn assert_timeout(job: Job, seconds: u32) {
     let outcome = job.program("straggler", "unconnected").run();
-    outcome
-        .assert_failed()
-        .assert_report(&[&format!("timed out after {seconds} s")]);
+    outcome.assert_failed().assert_report(&[&format!("timed out after {seconds} s")]);
 }
 
 #[test]
@@ -43,10 +41,7 @@ fn scratch_defaults_to_slurms_tmpfs() {
 fn scratch_from_the_job_beats_mpi_conf() {
     let cluster = with_scratch(Cluster::builder(2).mpi_conf("PMIxCliTmpDirBase=/tmp/site"));
     assert_scratch(cluster.srun("-N2"), "/tmp/site");
-    assert_scratch(
-        cluster.srun("-N2").env("SLURM_PMIX_TMPDIR", "/tmp/job"),
-        "/tmp/job",
-    );
+    assert_scratch(cluster.srun("-N2").env("SLURM_PMIX_TMPDIR", "/tmp/job"), "/tmp/job");
 }
 
 #[test]
@@ -57,10 +52,7 @@ fn scratch_from_pmix_env_beats_the_job() {
             .mpi_conf("PMIxCliTmpDirBase=/tmp/site")
             .mpi_conf("PMIxEnv=SLURM_PMIX_TMPDIR=/tmp/forced"),
     );
-    assert_scratch(
-        cluster.srun("-N2").env("SLURM_PMIX_TMPDIR", "/tmp/job"),
-        "/tmp/forced",
-    );
+    assert_scratch(cluster.srun("-N2").env("SLURM_PMIX_TMPDIR", "/tmp/job"), "/tmp/forced");
 }
 
 #[test]
@@ -74,23 +66,15 @@ fn a_timeout_from_the_job_beats_mpi_conf() {
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
 fn a_timeout_from_pmix_env_beats_the_job() {
-    let cluster = Cluster::builder(2)
-        .mpi_conf("PMIxEnv=SLURM_PMIX_TIMEOUT=2")
-        .start();
+    let cluster = Cluster::builder(2).mpi_conf("PMIxEnv=SLURM_PMIX_TIMEOUT=2").start();
     assert_timeout(cluster.srun("-N2 -n2").env("SLURM_PMIX_TIMEOUT", "3"), 2);
 }
 
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
 fn pmix_env_reaches_the_tasks() {
-    let cluster = Cluster::builder(2)
-        .mpi_conf("PMIxEnv=FIRST=1;SECOND=two")
-        .start();
-    let outcome = cluster
-        .srun("-N2 sh -c")
-        .arg("echo $FIRST $SECOND")
-        .env("FIRST", "0")
-        .run();
+    let cluster = Cluster::builder(2).mpi_conf("PMIxEnv=FIRST=1;SECOND=two").start();
+    let outcome = cluster.srun("-N2 sh -c").arg("echo $FIRST $SECOND").env("FIRST", "0").run();
     outcome.assert_code(0).assert_quiet();
     assert_eq!(outcome.stdout, "1 two\n1 two\n");
 }
@@ -112,11 +96,7 @@ fn a_site_may_keep_every_key_of_stock() {
         "PMIxTlsUCX=tcp",
     ];
     let cluster = Cluster::builder(2).mpi_conf(&keys.join("\n")).start();
-    cluster
-        .srun("-N2 -n4")
-        .program("fence", "data 1024")
-        .run()
-        .assert_ok(4);
+    cluster.srun("-N2 -n4").program("fence", "data 1024").run().assert_ok(4);
 }
 
 #[test]
@@ -150,9 +130,6 @@ fn a_bad_value_yields_to_the_next_source() {
     let [complaint, timeout] = outcome.assert_failed().reports()[..] else {
         panic!("expected two lines from Fenceline{outcome}");
     };
-    assert!(
-        complaint.contains("SLURM_PMIX_TIMEOUT=\"soon\""),
-        "{outcome}"
-    );
+    assert!(complaint.contains("SLURM_PMIX_TIMEOUT=\"soon\""), "{outcome}");
     assert!(timeout.contains("timed out after 2 s"), "{outcome}");
 }

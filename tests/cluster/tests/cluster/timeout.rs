@@ -11,9 +11,7 @@ fn the_sweep_names_a_rank_that_never_arrives() {
         let job = v.srun().env("SLURM_PMIX_TIMEOUT", "2");
         let outcome = job.program("straggler", "connected").run();
         let culprit = format!("rank {} on n3", v.ranks - 1);
-        outcome
-            .assert_failed()
-            .assert_report(&["timed out after 2 s", &culprit, "(connected)"]);
+        outcome.assert_failed().assert_report(&["timed out after 2 s", &culprit, "(connected)"]);
         assert!(!outcome.stdout.contains("passed the fence"), "{outcome}");
     });
 }
@@ -24,8 +22,6 @@ fn the_sweep_tells_that_a_rank_never_connected() {
     let cluster = Cluster::start(4);
     let job = cluster.srun("-N4 -n4").env("SLURM_PMIX_TIMEOUT", "2");
     let outcome = job.program("straggler", "unconnected").run();
-    outcome
-        .assert_failed()
-        .assert_report(&["all 4 ranks", "rank 3 on n3", "not yet in PMIx_Init"]);
+    outcome.assert_failed().assert_report(&["all 4 ranks", "rank 3 on n3", "not yet in PMIx_Init"]);
     cluster.assert_clean();
 }

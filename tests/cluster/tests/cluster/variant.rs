@@ -35,11 +35,7 @@ pub fn in_every_variant(test: impl Fn(&Variant)) {
     let cluster = &Cluster::start(NODES);
     for setting in ROUTES {
         for ranks in [NODES, 3 * NODES] {
-            test(&Variant {
-                cluster,
-                ranks,
-                setting,
-            });
+            test(&Variant { cluster, ranks, setting });
         }
     }
 }

@@ -14,10 +14,7 @@ impl View {
     #[track_caller]
     pub fn all(outcome: &Outcome, ranks: usize) -> Vec<Self> {
         outcome.assert_ok(ranks);
-        let lines = outcome
-            .stdout
-            .lines()
-            .filter(|line| line.starts_with("rank="));
+        let lines = outcome.stdout.lines().filter(|line| line.starts_with("rank="));
         let mut views: Vec<_> = lines.map(Self::parse).collect();
         views.sort_by_key(|view| view.number("rank"));
         assert_eq!(views.len(), ranks, "{outcome}");
@@ -29,9 +26,7 @@ impl View {
     }
 
     pub fn number(&self, name: &str) -> usize {
-        self.get(name)
-            .parse()
-            .unwrap_or_else(|_| panic!("{name} in {self:#?}"))
+        self.get(name).parse().unwrap_or_else(|_| panic!("{name} in {self:#?}"))
     }
 
     #[track_caller]
@@ -41,10 +36,6 @@ impl View {
 
     fn parse(line: &str) -> Self {
         let pairs = line.split('\t').map(|pair| pair.split_once('=').unwrap());
-        Self(
-            pairs
-                .map(|(name, value)| (name.into(), value.into()))
-                .collect(),
-        )
+        Self(pairs.map(|(name, value)| (name.into(), value.into())).collect())
     }
 }
