@@ -1,1 +1,12 @@
-//! Fenceline.
+//! Fenceline hosts the PMIx server in slurmstepd and carries its collectives between nodes.
+//!
+//! Imports point one way: `step` ← `wire`, `collective` ← `engine` ← `net`, `pmix` ← `ffi`.
+//! `docs/architecture.md` is the tour.
+
+pub mod collective;
+pub mod engine;
+pub mod ffi;
+pub mod net;
+pub mod pmix;
+pub mod step;
+pub mod wire;

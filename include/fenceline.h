@@ -1,0 +1,121 @@
+/*
+ * The interface between the Slurm glue (mpi_pmix_rs.so) and libfenceline.so.
+ * SPDX-License-Identifier: GPL-2.0-or-later
+ *
+ * Compatibility: FENCELINE_ABI changes only if something here changes its meaning. Fields are added
+ * at the end of a struct alone. Each struct starts with its size, and the library reads fields that
+ * a caller's shorter struct lacks as zero.
+ *
+ * Ownership: arguments are borrowed for the call, and the library copies what it keeps. Only the
+ * functions in fenceline_host are used later, until the matching finish call returns.
+ *
+ * The library starts threads, so it must never be unloaded. A process serves one step.
+ */
+#ifndef FENCELINE_H
+#define FENCELINE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define FENCELINE_ABI 1
+
+enum fenceline_log_level { FENCELINE_LOG_ERROR, FENCELINE_LOG_INFO, FENCELINE_LOG_DEBUG };
+
+enum fenceline_forward_result {
+	FENCELINE_FORWARDED,
+	FENCELINE_NO_LISTENER, /* the node's slurmd found nothing on the socket */
+	FENCELINE_UNREACHABLE,
+};
+
+typedef struct {
+	int32_t pid; /* 0 until the task is forked */
+	bool exited;
+	int32_t wait_status;
+} fenceline_task_record;
+
+/* Slurm's services. Any thread may call them, and all but log and task may block. */
+typedef struct {
+	size_t size;
+	void (*log)(enum fenceline_log_level level, const char *line);
+	/* Writes the node's numeric IP address. */
+	bool (*node_address)(const char *node, char *address, size_t capacity);
+	/* Delivers data to the socket of this name in the node's spool directory. */
+	enum fenceline_forward_result (*forward)(const char *node, const char *socket_name,
+						 const uint8_t *data, size_t length);
+	fenceline_task_record (*task)(uint32_t rank);
+	void (*kill_step)(void);
+	/* Whether the controller says that the step has ended or is being ended. */
+	bool (*step_is_over)(void);
+} fenceline_host;
+
+/* An environment that the library may change. A NULL value removes the variable. */
+typedef struct {
+	void *context;
+	void (*set)(void *context, const char *name, const char *value);
+} fenceline_environment;
+
+/* A step, as its launcher sees it. */
+typedef struct {
+	size_t size;
+	uint32_t job_id; /* of the leader, in a heterogeneous job */
+	uint32_t step_id;
+	uint16_t first_port, last_port; /* SrunPortRange, or 0 */
+	bool detached; /* no srun waits for the step, and no finish call will come */
+	const char *const *switches; /* each leaf switch's host list; ends with NULL; may be NULL */
+} fenceline_launch;
+
+/* A step, as one of its nodes sees it. */
+typedef struct {
+	size_t size;
+	uint32_t job_id; /* of the leader, in a heterogeneous job */
+	uint32_t step_id;
+	uint32_t uid, gid;
+	uint32_t group_count;
+	const uint32_t *groups;
+
+	uint32_t node_count;
+	const char *const *node_names;
+	const char *this_node;
+	uint32_t rank_count;
+	const uint32_t *node_of_rank; /* indexes node_names */
+	const uint32_t *component_of_rank; /* NULL unless the step is heterogeneous */
+	const char *multi_prog; /* the text of the --multi-prog file, or NULL */
+
+	/* These three end with NULL. The last two hold NAME=value. */
+	const char *const *argv;
+	const char *const *job_environment;
+	const char *const *mpi_conf;
+
+	const char *working_directory;
+	const char *spool_directory;
+	const char *tmp_fs;
+	uint16_t first_port, last_port; /* SrunPortRange, or 0 */
+} fenceline_step;
+
+uint32_t fenceline_abi(void);
+
+/*
+ * In srun, before the launch: once for each component, perhaps on several threads. What it sets must
+ * reach every node's job_environment. On failure it logs the cause and returns false.
+ */
+bool fenceline_launcher_start(const fenceline_host *host, const fenceline_launch *launch,
+			      fenceline_environment environment);
+
+/* Once for each start, when its tasks have ended. Returns srun's exit code, or -1 to leave it. */
+int fenceline_launcher_finish(void);
+
+/*
+ * In slurmstepd, with its own ids, before any task is forked. On failure it tells the user the
+ * cause, has the step killed, and returns false.
+ */
+bool fenceline_step_start(const fenceline_host *host, const fenceline_step *step,
+			  fenceline_environment environment);
+
+/* In each forked task, once all of the node's tasks are forked and bound. Takes no lock. */
+bool fenceline_task_start(uint32_t rank, fenceline_environment environment);
+
+/* When the node's tasks have ended. Returns when no other node needs this one, having cleaned up. */
+void fenceline_step_finish(void);
+
+#endif

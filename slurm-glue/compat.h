@@ -1,0 +1,60 @@
+/* All that differs between Slurm releases. SPDX-License-Identifier: GPL-2.0-or-later */
+#ifndef FENCELINE_COMPAT_H
+#define FENCELINE_COMPAT_H
+
+#include "slurm/slurm.h"
+
+#define SLURM_SINCE(year, month) (SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(year, month, 0))
+
+#if !SLURM_SINCE(22, 5)
+#error "Fenceline needs Slurm 22.05 or later"
+#endif
+
+#include "src/common/env.h"
+#include "src/common/hostlist.h"
+#include "src/common/log.h"
+#include "src/common/parse_config.h"
+#include "src/common/read_config.h"
+#include "src/common/run_in_daemon.h"
+#include "src/common/slurm_protocol_api.h"
+#include "src/common/xmalloc.h"
+#include "src/common/xstring.h"
+
+#if SLURM_SINCE(23, 2)
+#include "src/interfaces/mpi.h"
+#else
+#include "src/common/slurm_mpi.h"
+typedef mpi_plugin_client_info_t mpi_step_info_t;
+typedef mpi_plugin_task_info_t mpi_task_info_t;
+#endif
+
+/* These two types have been both pointers and structs. */
+typedef __typeof__(hostlist_create(NULL)) hostlist_pointer;
+typedef __typeof__(list_create(NULL)) list_pointer;
+
+/* glibc has an error() of its own. */
+extern int slurm_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+#if SLURM_SINCE(25, 11)
+/* No sluid is set, since that would outrank the job id. */
+#define STEP_ID(job, step) ((slurm_step_id_t) { .job_id = job, .step_id = step, .step_het_comp = NO_VAL })
+#define kill_job_step(job, step, signal) slurm_kill_job_step(&STEP_ID(job, step), signal, 0)
+#define get_job_steps(job, step, response) slurm_get_job_steps(&STEP_ID(job, step), response, SHOW_ALL)
+#define load_job(job, response) slurm_load_job(response, STEP_ID(job, NO_VAL), SHOW_ALL)
+#else
+#if SLURM_SINCE(23, 11)
+#define kill_job_step(job, step, signal) slurm_kill_job_step(job, step, signal, 0)
+#else
+#define kill_job_step(job, step, signal) slurm_kill_job_step(job, step, signal)
+#endif
+#define get_job_steps(job, step, response) slurm_get_job_steps(0, job, step, response, SHOW_ALL)
+#define load_job(job, response) slurm_load_job(response, job, SHOW_ALL)
+#endif
+
+#if SLURM_SINCE(23, 2)
+#define expand_slurmd_path(path, node) slurm_conf_expand_slurmd_path(path, node, NULL)
+#else
+#define expand_slurmd_path(path, node) slurm_conf_expand_slurmd_path(path, node, node)
+#endif
+
+#endif

@@ -1,0 +1,75 @@
+/* Turns Slurm's step record into a plain description. SPDX-License-Identifier: GPL-2.0-or-later */
+#include "glue.h"
+
+#include <stdlib.h>
+
+static const char *const *node_names(const char *node_list, uint32_t count)
+{
+	hostlist_pointer hosts = hostlist_create(node_list);
+	char **names = xcalloc(count + 1, sizeof(*names));
+
+	for (uint32_t node = 0; hosts && node < count; node++)
+		names[node] = hostlist_shift(hosts);
+	hostlist_destroy(hosts);
+	return (const char *const *) names;
+}
+
+/* A rank that Slurm placed nowhere gets NO_VAL, which the library refuses. */
+static const uint32_t *node_of_rank(const fenceline_step *step, const uint16_t *counts, uint32_t **ranks)
+{
+	uint32_t *nodes = xcalloc(step->rank_count, sizeof(*nodes));
+
+	for (uint32_t rank = 0; rank < step->rank_count; rank++)
+		nodes[rank] = NO_VAL;
+	for (uint32_t node = 0; counts && ranks && node < step->node_count; node++)
+		for (uint16_t i = 0; i < counts[node]; i++)
+			if (ranks[node][i] < step->rank_count)
+				nodes[ranks[node][i]] = node;
+	return nodes;
+}
+
+void describe_step(const stepd_step_rec_t *step, char **environment, fenceline_step *description)
+{
+	const launch_tasks_request_msg_t *launch = step->msg;
+	const uint16_t *ports = slurm_get_srun_port_range();
+	bool heterogeneous = step->het_job_offset != NO_VAL && step->het_job_tids;
+	bool multi_prog = (step->flags & LAUNCH_MULTI_PROG) && launch->argc > 1;
+
+	*description = (fenceline_step) {
+		.size = sizeof(*description),
+		.job_id = leader_job_id(step->het_job_id, step->step_id.job_id),
+		.step_id = step->step_id.step_id,
+		.uid = step->uid,
+		.gid = step->gid,
+		.group_count = step->gids ? step->ngids : 0,
+		.groups = step->gids,
+		.node_count = heterogeneous ? step->het_job_nnodes : step->nnodes,
+		.this_node = step->node_name,
+		.rank_count = heterogeneous ? step->het_job_ntasks : step->ntasks,
+		.component_of_rank = heterogeneous ? step->het_job_tid_offsets : NULL,
+		.multi_prog = multi_prog ? launch->argv[1] : NULL,
+		.argv = (const char *const *) step->task[0]->argv,
+		.job_environment = (const char *const *) environment,
+		.mpi_conf = conf_assignments(),
+		.working_directory = step->cwd,
+		.spool_directory = expand_slurmd_path(slurm_conf.slurmd_spooldir, step->node_name),
+		.tmp_fs = slurm_get_tmp_fs(step->node_name),
+		.first_port = ports ? ports[0] : 0,
+		.last_port = ports ? ports[1] : 0,
+	};
+	description->node_names = node_names(heterogeneous ? step->het_job_node_list : launch->complete_nodelist,
+					     description->node_count);
+	description->node_of_rank = heterogeneous ?
+		node_of_rank(description, step->het_job_task_cnts, step->het_job_tids) :
+		node_of_rank(description, launch->tasks_to_launch, launch->global_task_ids);
+}
+
+void free_description(fenceline_step *description)
+{
+	for (uint32_t node = 0; node < description->node_count; node++)
+		free((char *) description->node_names[node]);
+	xfree(description->node_names);
+	xfree(description->node_of_rank);
+	xfree(description->spool_directory);
+	xfree(description->tmp_fs);
+}

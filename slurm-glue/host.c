@@ -1,0 +1,104 @@
+/* Slurm's services, for the library. SPDX-License-Identifier: GPL-2.0-or-later */
+#include "glue.h"
+
+#include <errno.h>
+#include <netdb.h>
+#include <signal.h>
+
+static const stepd_step_rec_t *served;
+
+void host_serve_step(const stepd_step_rec_t *step)
+{
+	served = step;
+}
+
+uint32_t leader_job_id(uint32_t het_job_id, uint32_t job_id)
+{
+	return het_job_id && het_job_id != NO_VAL ? het_job_id : job_id;
+}
+
+static void log_line(enum fenceline_log_level level, const char *line)
+{
+	if (level == FENCELINE_LOG_ERROR)
+		slurm_error("fenceline: %s", line);
+	else
+		log_var(level == FENCELINE_LOG_INFO ? LOG_LEVEL_INFO : LOG_LEVEL_DEBUG, "fenceline: %s", line);
+}
+
+static bool node_address(const char *node, char *text, size_t capacity)
+{
+	slurm_addr_t address = { 0 };
+
+	return slurm_conf_get_addr(node, &address, 0) == SLURM_SUCCESS &&
+	       !getnameinfo((struct sockaddr *) &address, sizeof(address), text, capacity, NULL, 0, NI_NUMERICHOST);
+}
+
+static enum fenceline_forward_result forward(const char *node, const char *socket_name, const uint8_t *data,
+					     size_t length)
+{
+	char *nodes = xstrdup(node);
+	/* The receiving slurmd expands %n and %h. */
+	char *path = xstrdup_printf("%s/%s", slurm_conf.slurmd_spooldir, socket_name);
+	int code = slurm_forward_data(&nodes, path, length, (const char *) data);
+
+	xfree(nodes);
+	xfree(path);
+	if (code == SLURM_SUCCESS)
+		return FENCELINE_FORWARDED;
+	log_var(LOG_LEVEL_DEBUG, "fenceline: forwarding to %s failed with %d", node, code);
+	return code == ENOENT || code == ECONNREFUSED ? FENCELINE_NO_LISTENER : FENCELINE_UNREACHABLE;
+}
+
+static fenceline_task_record task_record(uint32_t rank)
+{
+	uint32_t offset = served->het_job_task_offset == NO_VAL ? 0 : served->het_job_task_offset;
+	fenceline_task_record record = { 0 };
+
+	for (uint32_t i = 0; i < served->node_tasks; i++) {
+		const stepd_step_task_info_t *task = served->task[i];
+
+		if (task->gtid + offset != rank)
+			continue;
+		/* Slurm writes these without a lock: the status first, and then the flag. */
+		record.exited = __atomic_load_n(&task->exited, __ATOMIC_ACQUIRE);
+		record.wait_status = task->estatus;
+		record.pid = task->pid > 0 ? task->pid : 0;
+	}
+	return record;
+}
+
+/* Only SIGKILL to the leader spreads to every component of a heterogeneous job. */
+static void kill_step(void)
+{
+	kill_job_step(leader_job_id(served->het_job_id, served->step_id.job_id), served->step_id.step_id, SIGKILL);
+}
+
+static bool step_is_over(void)
+{
+	job_step_info_response_msg_t *steps = NULL;
+	job_info_msg_t *jobs = NULL;
+	bool running = false;
+
+	if (get_job_steps(served->step_id.job_id, served->step_id.step_id, &steps) != SLURM_SUCCESS)
+		return errno == ESLURM_INVALID_JOB_ID;
+	for (uint32_t i = 0; i < steps->job_step_count; i++)
+		running |= (steps->job_steps[i].state & JOB_STATE_BASE) < JOB_COMPLETE;
+	slurm_free_job_step_info_response_msg(steps);
+	if (running && load_job(served->step_id.job_id, &jobs) == SLURM_SUCCESS) {
+		running = false;
+		for (uint32_t i = 0; i < jobs->record_count; i++)
+			running |= (jobs->job_array[i].job_state & JOB_STATE_BASE) < JOB_COMPLETE;
+		slurm_free_job_info_msg(jobs);
+	}
+	return !running;
+}
+
+const fenceline_host slurm_host = {
+	.size = sizeof(slurm_host),
+	.log = log_line,
+	.node_address = node_address,
+	.forward = forward,
+	.task = task_record,
+	.kill_step = kill_step,
+	.step_is_over = step_is_over,
+};

@@ -1,0 +1,83 @@
+/* The hooks that Slurm calls. SPDX-License-Identifier: GPL-2.0-or-later */
+#include "glue.h"
+
+const char plugin_name[] = "Fenceline PMIx plugin";
+const char plugin_type[] = "mpi/pmix_rs";
+const uint32_t plugin_version = SLURM_VERSION_NUMBER;
+/* Not one of Slurm's, so that stock stays reachable beside this plugin. */
+const uint32_t plugin_id = 0x464c;
+
+/* Set once this process serves a step. The daemons load the plugin too, and never do. */
+static const struct library *serving;
+
+static void set_variable(void *context, const char *name, const char *value)
+{
+	char ***environment = context;
+
+	if (value)
+		env_array_overwrite(environment, name, value);
+	else
+		unsetenvp(*environment, name);
+}
+
+static fenceline_environment editable(char ***environment)
+{
+	return (fenceline_environment) { .context = environment, .set = set_variable };
+}
+
+extern void *mpi_p_client_prelaunch(const mpi_step_info_t *step, char ***environment)
+{
+	const struct library *library = open_library();
+	const uint16_t *ports = slurm_get_srun_port_range();
+	fenceline_launch launch = {
+		.size = sizeof(launch),
+		.job_id = leader_job_id(step->het_job_id, step->step_id.job_id),
+		.step_id = step->step_id.step_id,
+		.first_port = ports ? ports[0] : 0,
+		.last_port = ports ? ports[1] : 0,
+		.detached = running_in_slurmstepd(),
+	};
+
+	if (!library || !library->launcher_start(&slurm_host, &launch, editable(environment)))
+		return NULL;
+	return (void *) library;
+}
+
+extern int mpi_p_client_fini(void *state)
+{
+	const struct library *library = state;
+	int code = library ? library->launcher_finish() : -1;
+
+	/* srun heeds only a positive code, and exits with its low byte. */
+	return code < 0 ? SLURM_SUCCESS : code ? code : 256;
+}
+
+extern int mpi_p_slurmstepd_prefork(const stepd_step_rec_t *step, char ***environment)
+{
+	const struct library *library = open_library();
+	fenceline_step description;
+
+	host_serve_step(step);
+	if (!library) {
+		slurm_host.kill_step();
+		return SLURM_ERROR;
+	}
+	describe_step(step, *environment, &description);
+	if (library->step_start(&slurm_host, &description, editable(environment)))
+		serving = library;
+	free_description(&description);
+	return serving ? SLURM_SUCCESS : SLURM_ERROR;
+}
+
+extern int mpi_p_slurmstepd_task(const mpi_task_info_t *task, char ***environment)
+{
+	return serving && serving->task_start(task->gtaskid, editable(environment)) ? SLURM_SUCCESS : SLURM_ERROR;
+}
+
+extern void fini(void)
+{
+	const struct library *library = __atomic_exchange_n(&serving, NULL, __ATOMIC_ACQ_REL);
+
+	if (library)
+		library->step_finish();
+}

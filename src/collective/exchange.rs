@@ -1,0 +1,144 @@
+use super::{Team, schedule};
+use crate::step::{Algorithm, Payload, Peer};
+use bytes::Bytes;
+use std::{collections::BTreeMap, mem, ops::Range};
+
+/// Large data moves in parcels of about this size, so that it pipelines and others can pass.
+const PARCEL_BYTES: usize = 256 << 10;
+
+/// Pieces of a round's result on their way to a member.
+#[derive(Debug, Default)]
+pub struct Parcel {
+    /// Each piece's offset in the result, and its length.
+    pub spans: Vec<(u64, u32)>,
+    pub data: Payload,
+}
+
+#[derive(Debug)]
+struct Debt {
+    to: Peer,
+    ranges: Vec<Range<u64>>,
+    owed: u64,
+    eager: bool,
+    parcel: Parcel,
+    parcel_bytes: usize,
+}
+
+/// One member's part in moving a committed round's data. The result is every member's block in tree
+/// order; a piece is passed on as soon as it comes, to those whom the schedule says it is owed.
+#[derive(Debug)]
+pub struct Exchange {
+    total: u64,
+    held: BTreeMap<u64, Bytes>,
+    held_bytes: u64,
+    debts: Vec<Debt>,
+    ready: Vec<(Peer, Parcel)>,
+}
+
+impl Exchange {
+    /// `offsets` holds where each member's block starts, and then the total. `None` if they do not
+    /// fit the team or this member's block.
+    pub fn new(algorithm: Algorithm, team: &Team, offsets: &[u64], own: Bytes) -> Option<Self> {
+        let (peers, me) = (team.members.peers(), team.position());
+        let sound = offsets.len() == peers.len() + 1 && offsets[0] == 0 && offsets.is_sorted();
+        if !sound || offsets[me + 1] - offsets[me] != own.len() as u64 {
+            return None;
+        }
+        let debt = |transfer: schedule::Transfer| {
+            let ranges: Vec<_> =
+                transfer.blocks.iter().map(|blocks| offsets[blocks.start]..offsets[blocks.end]).collect();
+            let owed = ranges.iter().map(|range| range.end - range.start).sum();
+            Debt {
+                to: peers[transfer.to],
+                ranges,
+                owed,
+                eager: transfer.eager,
+                parcel: Parcel::default(),
+                parcel_bytes: 0,
+            }
+        };
+        let debts = schedule::transfers(algorithm, team).into_iter().map(debt).collect();
+        let mut exchange = Self {
+            total: offsets[peers.len()],
+            held: BTreeMap::new(),
+            held_bytes: 0,
+            debts,
+            ready: Vec::new(),
+        };
+        for start in (0..own.len()).step_by(PARCEL_BYTES) {
+            exchange.take(offsets[me] + start as u64, own.slice(start..own.len().min(start + PARCEL_BYTES)));
+        }
+        exchange.flush_eager();
+        Some(exchange)
+    }
+
+    /// Pieces that are out of bounds, or already held, are dropped.
+    pub fn receive(&mut self, parcel: &Parcel) {
+        let mut data = parcel.data.joined();
+        for &(offset, length) in &parcel.spans {
+            if length as usize > data.len() {
+                break;
+            }
+            self.take(offset, data.split_to(length as usize));
+        }
+        self.flush_eager();
+    }
+
+    pub fn drain_parcels(&mut self) -> Vec<(Peer, Parcel)> {
+        mem::take(&mut self.ready)
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.held_bytes == self.total
+    }
+
+    pub fn into_result(self) -> Payload {
+        self.held.into_values().collect()
+    }
+
+    fn take(&mut self, offset: u64, piece: Bytes) {
+        let end = offset.saturating_add(piece.len() as u64);
+        let before = self.held.range(..end).next_back();
+        if piece.is_empty()
+            || end > self.total
+            || before.is_some_and(|(start, held)| start + held.len() as u64 > offset)
+        {
+            return;
+        }
+        for debt in &mut self.debts {
+            for range in &debt.ranges {
+                let (from, until) = (range.start.max(offset), range.end.min(end));
+                if from >= until {
+                    continue;
+                }
+                let length = (until - from) as u32;
+                match debt.parcel.spans.last_mut() {
+                    Some((start, so_far)) if *start + u64::from(*so_far) == from => *so_far += length,
+                    _ => debt.parcel.spans.push((from, length)),
+                }
+                debt.parcel.data.push(piece.slice((from - offset) as usize..(until - offset) as usize));
+                debt.parcel_bytes += length as usize;
+                debt.owed -= u64::from(length);
+            }
+            if debt.owed == 0 || debt.parcel_bytes >= PARCEL_BYTES {
+                debt.flush(&mut self.ready);
+            }
+        }
+        self.held_bytes += piece.len() as u64;
+        self.held.insert(offset, piece);
+    }
+
+    fn flush_eager(&mut self) {
+        for debt in self.debts.iter_mut().filter(|debt| debt.eager) {
+            debt.flush(&mut self.ready);
+        }
+    }
+}
+
+impl Debt {
+    fn flush(&mut self, ready: &mut Vec<(Peer, Parcel)>) {
+        if mem::take(&mut self.parcel_bytes) > 0 {
+            ready.push((self.to, mem::take(&mut self.parcel)));
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Collectives: the registry, a round, and the schedules that move its data.
+#![forbid(unsafe_code)]
+
+mod exchange;
+mod members;
+mod registry;
+mod round;
+pub mod schedule;
+
+pub use exchange::{Exchange, Parcel};
+pub use members::{Members, Place, Shape, Team};
+pub use registry::Registry;
+pub use round::{Arrival, Call, Phase, Round, Ticket};

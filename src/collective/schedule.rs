@@ -1,0 +1,82 @@
+//! Who sends which members' blocks to whom. Each schedule is a pure function of the members.
+
+use super::Team;
+use crate::step::{Algorithm, Settings};
+use std::ops::Range;
+
+/// Data rides up and down the tree with the arrivals while its total is at most this.
+pub const INLINE_BYTES: u64 = 256 << 10;
+/// From this mean block size, the ring's even load outweighs its many steps.
+const RING_BLOCK_BYTES: u64 = 256 << 10;
+
+/// Blocks that one member owes another.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Transfer {
+    pub to: usize,
+    pub blocks: Vec<Range<usize>>,
+    /// Pass on whatever has come, because the rest may depend on it. Otherwise gather a full parcel.
+    pub eager: bool,
+}
+
+/// How much data a node sends along with its arrival.
+pub fn inline_limit(settings: &Settings) -> u64 {
+    match settings.algorithm {
+        None | Some(Algorithm::Tree) => INLINE_BYTES,
+        Some(_) => 0,
+    }
+}
+
+/// The root's choice for data that did not ride with the arrivals.
+pub fn choose(settings: &Settings, team: &Team, total: u64) -> Algorithm {
+    let mean_block = total / team.members.peers().len() as u64;
+    settings.algorithm.unwrap_or(if mean_block >= RING_BLOCK_BYTES {
+        Algorithm::Ring
+    } else if team.members.has_hierarchy() {
+        Algorithm::Tree
+    } else {
+        Algorithm::Bruck
+    })
+}
+
+/// What this member sends. Together the members' transfers bring each block to each other member once.
+pub fn transfers(algorithm: Algorithm, team: &Team) -> Vec<Transfer> {
+    let (me, count) = (team.position(), team.members.peers().len());
+    let all_but = |held: &Range<usize>| vec![0..held.start, held.end..count];
+    match algorithm {
+        Algorithm::Tree => {
+            let own = || Vec::from([team.place.subtree.clone()]);
+            let up = team.place.parent.map(|to| Transfer { to, blocks: own(), eager: false });
+            let down =
+                |child: &Range<usize>| Transfer { to: child.start, blocks: all_but(child), eager: false };
+            up.into_iter().chain(team.place.children.iter().map(down)).collect()
+        }
+        Algorithm::Ring if count == 1 => Vec::new(),
+        Algorithm::Ring => {
+            let to = team.members.ring_next(me);
+            vec![Transfer { to, blocks: all_but(&(to..to + 1)), eager: true }]
+        }
+        Algorithm::Bruck => doublings(count)
+            .map(|distance| {
+                let end = me + distance.min(count - distance);
+                let blocks = vec![me..end.min(count), 0..end.saturating_sub(count)];
+                Transfer { to: (me + count - distance) % count, blocks, eager: false }
+            })
+            .collect(),
+    }
+}
+
+/// The members that send to this one.
+pub fn sources(algorithm: Algorithm, team: &Team) -> Vec<usize> {
+    let (me, count) = (team.position(), team.members.peers().len());
+    match algorithm {
+        Algorithm::Tree => {
+            team.place.parent.into_iter().chain(team.place.children.iter().map(|child| child.start)).collect()
+        }
+        Algorithm::Ring => vec![team.members.ring_previous(me)],
+        Algorithm::Bruck => doublings(count).map(|distance| (me + distance) % count).collect(),
+    }
+}
+
+fn doublings(below: usize) -> impl Iterator<Item = usize> {
+    (0..usize::BITS).map(|power| 1 << power).take_while(move |&distance| distance < below)
+}

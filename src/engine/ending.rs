@@ -1,0 +1,176 @@
+//! Ending a step before its time: the reason is printed first, and then the step is killed.
+
+use super::{Delivery, Engine, Output, Timer};
+use crate::step::{Exit, Failure, Proc, Rank, text::one_line};
+use crate::wire::{Message, Notice, Report};
+use std::{collections::HashSet, time::Duration};
+
+/// `scancel` kills ranks by signal too. If the step is over within this time, nothing was lost.
+const GRACE: Duration = Duration::from_millis(500);
+/// Time for a node to print, where there is no launcher to acknowledge it.
+const PRINT_TIME: Duration = Duration::from_millis(500);
+/// Slurm's kill goes through the controller, which this node may be unable to reach.
+const KILL_TASKS_AFTER: Duration = Duration::from_secs(1);
+const LONGEST_ABORT_MESSAGE: usize = 2000;
+/// Topics that one node remembers; it says nothing on further ones.
+const MOST_TOPICS: usize = 4096;
+/// Hang-up, interrupt, kill and terminate have these numbers on every Linux.
+const CANCELLING_SIGNALS: [u8; 4] = [1, 2, 9, 15];
+
+#[derive(Default)]
+enum Stage {
+    #[default]
+    Running,
+    /// Slurm is ending the step, so losses end nothing.
+    Cancelled,
+    /// A vague reason gives way to the next one.
+    Doubting {
+        report: Report,
+        code: u8,
+        vague: bool,
+    },
+    Reporting(Report),
+    Printing,
+    Aborted,
+}
+
+#[derive(Default)]
+pub(super) struct Ending {
+    stage: Stage,
+    said: HashSet<String>,
+    printed: HashSet<String>,
+}
+
+impl Ending {
+    pub fn has_begun(&self) -> bool {
+        matches!(self.stage, Stage::Reporting(_) | Stage::Printing | Stage::Aborted)
+    }
+
+    pub fn is_expected(&self) -> bool {
+        self.has_begun() || matches!(self.stage, Stage::Doubting { .. })
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        matches!(self.stage, Stage::Cancelled)
+    }
+
+    pub fn is_aborted(&self) -> bool {
+        matches!(self.stage, Stage::Aborted)
+    }
+}
+
+fn is_new(topics: &mut HashSet<String>, report: &Report) -> bool {
+    report.topic.as_ref().is_none_or(|topic| topics.len() < MOST_TOPICS && topics.insert(topic.clone()))
+}
+
+impl Engine {
+    pub(super) fn say(&mut self, report: Report) {
+        if !self.ending.has_begun() && !self.ending.is_cancelled() && is_new(&mut self.ending.said, &report) {
+            self.outputs.push_back(Output::Say(report));
+        }
+    }
+
+    pub(super) fn abort(&mut self, rank: Rank, status: i32, message: &str) {
+        let mut text =
+            format!("{} aborted with code {status}", self.world.proc(Proc { step: self.me.step, rank }));
+        if !message.trim().is_empty() {
+            text = format!("{text}: {}", one_line(message, LONGEST_ABORT_MESSAGE));
+        }
+        // An exit code has eight bits, and a failure must not come out as 0.
+        self.end(Report::once(text), (status as u8).max(u8::from(status != 0)));
+    }
+
+    pub(super) fn fault(&mut self, text: String) {
+        self.end(Report::once(text), 1);
+    }
+
+    pub(super) fn end(&mut self, report: Report, code: u8) {
+        match std::mem::take(&mut self.ending.stage) {
+            Stage::Running | Stage::Cancelled | Stage::Doubting { vague: true, .. } => {
+                self.report_end(report, code, false)
+            }
+            // The earlier death is likely the cause of this.
+            Stage::Doubting { report, code, .. } => self.report_end(report, code, true),
+            begun => self.ending.stage = begun,
+        }
+    }
+
+    pub(super) fn end_for_loss(&mut self, report: Report, failure: &Failure) {
+        let exit = match failure {
+            Failure::RankLost(_, loss) => loss.exit(),
+            _ => None,
+        };
+        let code = exit.map_or(1, |exit| exit.code().max(1));
+        let vague = matches!(failure, Failure::Incomplete(_));
+        let maybe_cancelled =
+            matches!(exit, Some(Exit::Signal(signal)) if CANCELLING_SIGNALS.contains(&signal));
+        match self.ending.stage {
+            Stage::Running | Stage::Doubting { vague: true, .. } if vague || maybe_cancelled => {
+                self.ending.stage = Stage::Doubting { report, code, vague };
+                self.timers.set_by(Timer::Ending, self.now + GRACE);
+            }
+            Stage::Running | Stage::Doubting { vague: true, .. } => self.report_end(report, code, true),
+            _ => {}
+        }
+    }
+
+    fn report_end(&mut self, report: Report, code: u8, unless_cancelled: bool) {
+        self.timers.cancel(&Timer::Ending);
+        self.ending.stage = Stage::Reporting(report.clone());
+        self.outputs.push_back(Output::End { report, code, unless_cancelled });
+    }
+
+    pub(super) fn end_reported(&mut self, delivery: Delivery) {
+        let Stage::Reporting(report) = &self.ending.stage else { return };
+        match delivery {
+            Delivery::Printed => self.kill_step(),
+            Delivery::Cancelled => self.ending.stage = Stage::Cancelled,
+            Delivery::Unheard => {
+                self.pass_to_printer(Report::on("the step's end", &report.text), false);
+                self.ending.stage = Stage::Printing;
+                self.timers.set(Timer::Ending, self.now + PRINT_TIME);
+            }
+        }
+    }
+
+    pub(super) fn ending_timer(&mut self) {
+        match &self.ending.stage {
+            Stage::Doubting { report, code, .. } => self.report_end(report.clone(), *code, true),
+            Stage::Printing => self.kill_step(),
+            Stage::Aborted => self.outputs.push_back(Output::KillTasks),
+            _ => {}
+        }
+    }
+
+    fn kill_step(&mut self) {
+        self.outputs.push_back(Output::KillStep);
+        self.spread(Notice::Abort);
+    }
+
+    pub(super) fn hear_abort(&mut self) -> bool {
+        if self.ending.is_aborted() {
+            return false;
+        }
+        self.ending.stage = Stage::Aborted;
+        self.timers.set(Timer::Ending, self.now + KILL_TASKS_AFTER);
+        true
+    }
+
+    /// A node's log reaches the user only while its tasks run. The report climbs to the head, and
+    /// descends to the first such node, so that one node sees all reports and can drop repeats.
+    pub(super) fn pass_to_printer(&mut self, report: Report, descending: bool) {
+        if let Some(parent) =
+            self.routes.parent().filter(|&parent| !descending && self.liveness.is_answering(parent))
+        {
+            return self.send(parent, Message::Print { report, descending });
+        }
+        let busy_child = self.routes.children().find(|&child| !self.completion.is_done(child));
+        if !is_new(&mut self.ending.printed, &report) {
+            return;
+        }
+        match busy_child.filter(|_| !self.ranks.any_running()) {
+            Some(child) => self.send(child, Message::Print { report, descending: true }),
+            None => self.outputs.push_back(Output::Print(report)),
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Committed rounds whose data is still moving.
+
+use super::{Engine, Ticket, Timer, collectives::Timing};
+use crate::collective::{Exchange, Parcel, Team, schedule};
+use crate::step::{Algorithm, Failure, Key, RoundId, limits};
+use crate::wire::Message;
+use bytes::Bytes;
+use std::{collections::BTreeMap, sync::Arc};
+
+pub(super) struct Committed {
+    pub key: Key,
+    pub team: Arc<Team>,
+    pub algorithm: Algorithm,
+    pub ticket: Ticket,
+    pub context_id: Option<u64>,
+    pub timing: Option<Timing>,
+}
+
+#[derive(Default)]
+pub(super) struct Exchanges {
+    running: BTreeMap<RoundId, (Committed, Exchange)>,
+    /// Parcels that came sideways before the verdict came down.
+    early: BTreeMap<RoundId, Vec<Parcel>>,
+    early_bytes: u64,
+}
+
+impl Exchanges {
+    pub fn is_empty(&self) -> bool {
+        self.running.is_empty() && self.early.is_empty()
+    }
+
+    fn take_early(&mut self, round: RoundId) -> Vec<Parcel> {
+        let parcels = self.early.remove(&round).unwrap_or_default();
+        self.early_bytes -= parcels.iter().map(weight).sum::<u64>();
+        parcels
+    }
+}
+
+fn weight(parcel: &Parcel) -> u64 {
+    (size_of::<Parcel>() + size_of_val(&parcel.spans[..]) + parcel.data.len()) as u64
+}
+
+impl Engine {
+    pub(super) fn start_exchange(
+        &mut self,
+        round: RoundId,
+        committed: Committed,
+        offsets: &[u64],
+        own: Bytes,
+    ) {
+        let within_limit = offsets.last().is_some_and(|&total| total <= limits::COLLECTIVE_BYTES);
+        let Some(mut exchange) =
+            Exchange::new(committed.algorithm, &committed.team, offsets, own).filter(|_| within_limit)
+        else {
+            return self
+                .fault(format!("{} sent an impossible plan for a round", self.world.node(round.root)));
+        };
+        for parcel in self.exchanges.take_early(round) {
+            exchange.receive(&parcel);
+        }
+        self.timers.set(Timer::Exchange(round), self.now + self.look_interval());
+        self.run_exchange(round, committed, exchange);
+    }
+
+    pub(super) fn parcel(&mut self, round: RoundId, parcel: Parcel) {
+        if let Some((committed, mut exchange)) = self.exchanges.running.remove(&round) {
+            exchange.receive(&parcel);
+            return self.run_exchange(round, committed, exchange);
+        }
+        let bytes = self.exchanges.early_bytes + weight(&parcel);
+        if bytes > limits::EARLY_BYTES || self.exchanges.early.len() >= limits::EARLY_ROUNDS {
+            return self.fault(self.world.cause(&Failure::TooManyEarlyRounds(self.me)));
+        }
+        self.exchanges.early_bytes = bytes;
+        self.exchanges.early.entry(round).or_default().push(parcel);
+        self.timers.set_by(Timer::Exchange(round), self.now + self.look_interval());
+    }
+
+    fn run_exchange(&mut self, round: RoundId, committed: Committed, mut exchange: Exchange) {
+        for (to, Parcel { spans, data }) in exchange.drain_parcels() {
+            self.send(to, Message::Parcel { round, spans, data });
+        }
+        if exchange.is_complete() {
+            self.timers.cancel(&Timer::Exchange(round));
+            let Committed { key, ticket, context_id, timing, .. } = committed;
+            self.complete_call(&key, ticket, exchange.into_result(), context_id, timing);
+        } else {
+            self.exchanges.running.insert(round, (committed, exchange));
+        }
+    }
+
+    pub(super) fn exchange_timer(&mut self, round: RoundId) {
+        if let Some((Committed { key, team, algorithm, .. }, _)) = self.exchanges.running.get(&round) {
+            let (key, team) = (key.clone(), team.clone());
+            for source in schedule::sources(*algorithm, &team) {
+                self.mind(team.members.peers()[source], &key);
+            }
+        } else if !self.registry.awaits_verdict_from(round.root) {
+            // The round has failed here, so nothing will claim its parcels.
+            self.exchanges.take_early(round);
+            return;
+        }
+        self.timers.set(Timer::Exchange(round), self.now + self.look_interval());
+    }
+
+    /// Fails the exchanges that a dead node was part of.
+    pub(super) fn break_exchanges(&mut self) {
+        let running = self.exchanges.running.iter();
+        let broken: Vec<_> = running
+            .filter_map(|(round, (committed, _))| Some((*round, self.dead_member(&committed.team)?)))
+            .collect();
+        for (round, failure) in broken {
+            if let Some((committed, _)) = self.exchanges.running.remove(&round) {
+                self.fail_call(&committed.key, committed.ticket, failure);
+            }
+        }
+    }
+}

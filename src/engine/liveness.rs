@@ -1,0 +1,96 @@
+//! Whether peers answer. They are asked only while something waits for them.
+
+use super::Engine;
+use crate::step::{Key, Peer};
+use crate::wire::{Absence, Findings, Message, Notice, Presence, Report};
+use std::{
+    collections::{HashMap, HashSet},
+    time::{Duration, Instant},
+};
+
+const LOOK_INTERVALS: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(10));
+
+#[derive(Default)]
+pub(super) struct Liveness {
+    heard: HashSet<Peer>,
+    unanswered_since: HashMap<Peer, Instant>,
+}
+
+impl Liveness {
+    pub fn heard_from(&mut self, peer: Peer) {
+        self.heard.insert(peer);
+        self.unanswered_since.remove(&peer);
+    }
+
+    /// Notes that the peer has been asked something. Returns whether it had answered all before.
+    pub fn expect(&mut self, peer: Peer, now: Instant) -> bool {
+        let had_answered = !self.unanswered_since.contains_key(&peer);
+        self.unanswered_since.entry(peer).or_insert(now);
+        had_answered
+    }
+
+    pub fn is_answering(&self, peer: Peer) -> bool {
+        self.heard.contains(&peer) && !self.unanswered_since.contains_key(&peer)
+    }
+
+    pub fn silence(&self, peer: Peer, now: Instant) -> Duration {
+        self.unanswered_since.get(&peer).map_or(Duration::ZERO, |&since| now - since)
+    }
+}
+
+impl Engine {
+    /// How often a long wait is looked at: often enough to keep the timeout and the stall report near their times.
+    pub(super) fn look_interval(&self) -> Duration {
+        let soonest = self
+            .settings
+            .stall_report
+            .map_or(self.settings.timeout, |stall| stall.min(self.settings.timeout));
+        (soonest / 4).clamp(LOOK_INTERVALS.0, LOOK_INTERVALS.1)
+    }
+
+    /// Pings the peer, and returns for how long it has not answered.
+    pub(super) fn silence_of(&mut self, peer: Peer) -> Duration {
+        if self.liveness.expect(peer, self.now) {
+            self.send(peer, Message::Ping);
+        }
+        self.liveness.silence(peer, self.now)
+    }
+
+    /// All that can be said of a peer that does not answer.
+    pub(super) fn silent_absence(&self, peer: Peer, key: &Key) -> Absence {
+        let presence = match self.liveness.heard.contains(&peer) {
+            true => Presence::Silent(self.liveness.silence(peer, self.now)),
+            false => Presence::NotStarted,
+        };
+        Absence { peer, ranks: self.world.members_on(peer, &key.set), presence, waits_in: Vec::new() }
+    }
+
+    /// Checks on a peer that a collective depends on, where the root cannot.
+    pub(super) fn mind(&mut self, peer: Peer, key: &Key) {
+        let silence = self.silence_of(peer);
+        if silence.is_zero() {
+            return;
+        }
+        let findings =
+            Findings { waited: Some(silence), absent: vec![self.silent_absence(peer, key)], unlisted: 0 };
+        if silence >= self.settings.timeout {
+            self.time_out(key, &findings, None);
+        } else if self.settings.stall_report.is_some_and(|stall| silence >= stall) {
+            self.say(Report::on(self.silence_topic(peer), self.world.stalled(key, &findings, None)));
+        }
+    }
+
+    /// Each neighbour of a silent node notices it, and the user needs to hear that once.
+    pub(super) fn silence_topic(&self, peer: Peer) -> String {
+        format!("silence of {}", self.world.node(peer))
+    }
+
+    /// Under recovery a silent node is lost, and the step goes on. Otherwise the step ends.
+    pub(super) fn time_out(&mut self, key: &Key, findings: &Findings, cycle: Option<&[crate::wire::Wait]>) {
+        let is_silent = |absence: &&Absence| matches!(absence.presence, Presence::Silent(silence) if silence >= self.settings.timeout);
+        match findings.absent.iter().find(is_silent).filter(|_| self.settings.recover) {
+            Some(silent) => self.spread(Notice::NodeLost { peer: silent.peer, had_finished: false }),
+            None => self.fault(self.world.timed_out(key, self.settings.timeout, findings, cycle)),
+        }
+    }
+}

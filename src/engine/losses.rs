@@ -1,0 +1,205 @@
+//! Lost ranks and nodes: whether they end the step, and which collectives they fail.
+
+use super::{Engine, Output, RankEvent, Timer};
+use crate::collective::Team;
+use crate::step::{Exit, Failure, Key, Loss, Peer, Proc, ProcSet, Rank};
+use crate::wire::{Message, Notice, Report};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+/// A step that does not use PMIx is mostly over by then, and has sent nothing.
+const ANNOUNCE_NEVER_CONNECTED_AFTER: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub(super) struct Losses {
+    /// Known to all nodes, in a step that goes on without them.
+    ranks: BTreeMap<Proc, Loss>,
+    /// The first loss that matters only once a rank here connects.
+    dormant: Option<Failure>,
+    dormant_is_known_to_all: bool,
+    finished_nodes: BTreeSet<Peer>,
+    /// Failed rounds, and whether this node has yet to enter and be told.
+    refusals: BTreeMap<Key, Option<Failure>>,
+}
+
+impl Losses {
+    pub fn forget_refusal(&mut self, key: &Key) {
+        self.refusals.remove(key);
+    }
+}
+
+impl Engine {
+    pub(super) fn rank_changed(&mut self, rank: Rank, event: RankEvent) {
+        let proc = Proc { step: self.me.step, rank };
+        let Some(loss) = self.ranks.apply(rank, event) else {
+            if event == RankEvent::Connected {
+                self.wake_dormant_loss();
+            }
+            return;
+        };
+        match loss {
+            Loss::Finished(_) => {}
+            Loss::NeverConnected(_) if !self.ranks.any_connected() => {
+                if self.losses.dormant.is_none() {
+                    self.losses.dormant = Some(Failure::RankLost(proc, loss));
+                    self.timers.set(Timer::NeverConnected, self.now + ANNOUNCE_NEVER_CONNECTED_AFTER);
+                }
+            }
+            _ => self.lose(Failure::RankLost(proc, loss), None),
+        }
+        self.reread_for_exited(rank);
+        self.tell_vigils_of_exit(proc);
+    }
+
+    pub(super) fn announce_never_connected(&mut self) {
+        if let Some(Failure::RankLost(proc, Loss::NeverConnected(exit))) = self.losses.dormant {
+            self.spread(Notice::NeverConnected(proc, exit));
+        }
+    }
+
+    pub(super) fn hear_never_connected(&mut self, proc: Proc, exit: Exit) -> bool {
+        if std::mem::replace(&mut self.losses.dormant_is_known_to_all, true) {
+            return false;
+        }
+        self.losses.dormant.get_or_insert(Failure::RankLost(proc, Loss::NeverConnected(exit)));
+        self.wake_dormant_loss();
+        // A node that ends the step over it spares the others from all calling the launcher.
+        !self.ending.is_expected()
+    }
+
+    fn wake_dormant_loss(&mut self) {
+        if let Some(failure) = self.losses.dormant.take_if(|_| self.ranks.any_connected()) {
+            self.lose(failure, None);
+        }
+    }
+
+    /// Acts on a lost rank, node or step as the settings ask.
+    pub(super) fn lose(&mut self, failure: Failure, needed_by: Option<&Key>) {
+        let cause = self.world.cause(&failure);
+        let report = match needed_by {
+            Some(key) => Report::on(&cause, format!("{cause}; {} needs it", self.world.collective(key))),
+            None => Report::once(cause),
+        };
+        if self.settings.end_on_lost_rank && !self.settings.recover && !self.ending.is_cancelled() {
+            return self.end_for_loss(report, &failure);
+        }
+        if self.settings.recover || needed_by.is_some() {
+            self.say(report);
+            if let Failure::RankLost(proc, loss) = failure {
+                self.spread(Notice::RankLost(proc, loss));
+            }
+        }
+    }
+
+    pub(super) fn hear_rank_lost(&mut self, proc: Proc, loss: Loss) -> bool {
+        if self.world.host_of(proc).is_none() || self.losses.ranks.contains_key(&proc) {
+            return false;
+        }
+        self.losses.ranks.insert(proc, loss);
+        for key in self.open_keys(|key, _| key.set.contains(proc)) {
+            self.leave(&key, &Failure::RankLost(proc, loss));
+        }
+        true
+    }
+
+    pub(super) fn peer_gone(&mut self, peer: Peer) {
+        self.spread(Notice::NodeLost { peer, had_finished: self.completion.is_done(peer) });
+    }
+
+    pub(super) fn hear_node_lost(&mut self, peer: Peer, had_finished: bool) -> bool {
+        if peer == self.me {
+            self.fault(format!("the other nodes have given up on {}", self.world.node(peer)));
+        }
+        let old_neighbours: BTreeSet<_> = self.routes.neighbours().collect();
+        if !self.routes.bury(peer) {
+            return false;
+        }
+        self.outputs.push_back(Output::Forget(peer));
+        if had_finished {
+            self.losses.finished_nodes.insert(peer);
+        } else {
+            self.losses.dormant.get_or_insert(Failure::NodeLost(peer));
+            if self.ranks.any_connected() {
+                self.losses.dormant = None;
+                self.lose(Failure::NodeLost(peer), None);
+            }
+        }
+        for neighbour in
+            self.routes.neighbours().filter(|peer| !old_neighbours.contains(peer)).collect::<Vec<_>>()
+        {
+            self.greet(neighbour);
+        }
+        for key in self.open_keys(|_, team| team.includes(peer)) {
+            self.lose(Failure::NodeLost(peer), Some(&key));
+            self.break_round(&key, &Failure::NodeLost(peer));
+        }
+        self.break_exchanges();
+        self.reroute_fetches();
+        self.report_done();
+        !self.ending.is_expected()
+    }
+
+    /// A new neighbour may have missed what was spreading through the dead node.
+    fn greet(&mut self, neighbour: Peer) {
+        self.outputs.push_back(Output::Hold(neighbour));
+        let node_lost =
+            |peer| Notice::NodeLost { peer, had_finished: self.losses.finished_nodes.contains(&peer) };
+        let ranks = self.losses.ranks.iter().map(|(proc, loss)| Notice::RankLost(*proc, *loss));
+        let abort = self.ending.is_aborted().then_some(Notice::Abort);
+        for notice in self.routes.dead().map(node_lost).chain(ranks).chain(abort).collect::<Vec<_>>() {
+            self.send(neighbour, Message::Notice(notice));
+        }
+    }
+
+    pub(super) fn hear_refusal(&mut self, key: &Key, failure: &Failure) -> bool {
+        if self.losses.refusals.contains_key(key) {
+            return false;
+        }
+        let entered = self.registry.get(key).is_some_and(|round| !round.calls.is_empty());
+        let is_origin = *failure == Failure::Incomplete(self.me);
+        let yet_to_enter = !entered && !is_origin && !self.world.members_on(self.me, &key.set).is_empty();
+        self.losses.refusals.insert(key.clone(), yet_to_enter.then(|| failure.clone()));
+        let memory = if yet_to_enter { self.settings.timeout } else { super::survey::FIRST_LOOK };
+        self.timers.set(Timer::Refusal(key.clone()), self.now + memory);
+        self.leave(key, failure);
+        true
+    }
+
+    /// Why this node's call cannot join the collective, if it cannot.
+    pub(super) fn obstacle(&mut self, key: &Key, incomplete: bool) -> Option<Failure> {
+        // After a death libpmix completes later fences without the dead rank, and says nothing.
+        let local = self.ranks.first_gone(&key.set).map(|(proc, loss)| Failure::RankLost(proc, loss));
+        if let Some(failure) = self.known_loss(&key.set).or(local) {
+            self.lose(failure.clone(), Some(key));
+            return Some(failure);
+        }
+        if incomplete {
+            let failure = Failure::Incomplete(self.me);
+            self.lose(failure.clone(), Some(key));
+            if !self.ending.is_expected() {
+                self.spread(Notice::Refused(key.clone(), failure.clone()));
+            }
+            return Some(failure);
+        }
+        let refusal = self.losses.refusals.get_mut(key)?.take()?;
+        self.losses.refusals.remove(key);
+        Some(refusal)
+    }
+
+    fn known_loss(&self, set: &ProcSet) -> Option<Failure> {
+        let rank = self.losses.ranks.iter().find(|(proc, _)| set.contains(**proc));
+        let node = || self.routes.dead().find(|&peer| !self.world.members_on(peer, set).is_empty());
+        rank.map(|(proc, loss)| Failure::RankLost(*proc, *loss)).or_else(|| node().map(Failure::NodeLost))
+    }
+
+    pub(super) fn dead_member(&self, team: &Team) -> Option<Failure> {
+        self.routes.dead().find(|&peer| team.includes(peer)).map(Failure::NodeLost)
+    }
+
+    fn open_keys(&self, wanted: impl Fn(&Key, &Team) -> bool) -> Vec<Key> {
+        let rounds = self.registry.rounds().into_iter();
+        rounds.filter(|(key, round)| wanted(key, &round.team)).map(|(key, _)| key.clone()).collect()
+    }
+}

@@ -1,0 +1,275 @@
+//! One node's behaviour. It takes an input and the time, and returns outputs; the daemon and the
+//! simulator run this same code.
+#![forbid(unsafe_code)]
+
+mod collectives;
+mod completion;
+mod deadlock;
+mod ending;
+mod exchanges;
+mod io;
+mod liveness;
+mod losses;
+mod modex;
+mod ranks;
+mod routes;
+mod status;
+mod survey;
+mod timers;
+mod wording;
+mod world;
+
+pub use crate::collective::Ticket;
+pub use io::{Collective, Delivery, Input, Output, RankEvent, Reply, Request};
+pub use timers::Timers;
+
+use crate::collective::{Members, Registry, Shape, Team};
+use crate::step::{Failure, Key, NodeId, Peer, RoundId, Settings, StepCard, StepId};
+use crate::wire::{Message, Notice};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+    time::Instant,
+};
+
+pub struct Config {
+    pub card: Arc<StepCard>,
+    pub node: NodeId,
+    pub settings: Arc<Settings>,
+    pub shape: Arc<Shape>,
+    /// All the step's nodes, from [`Config::members`].
+    pub members: Arc<Members>,
+    /// Some libpmix versions give a fence's error to one local rank, and success to the others.
+    pub fence_errors_reach_all: bool,
+}
+
+impl Config {
+    pub fn members(card: &StepCard, shape: &Shape) -> Arc<Members> {
+        Arc::new(Members::new(card.layout.nodes().map(|node| Peer { step: card.id, node }).collect(), shape))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Timer {
+    Vigil(Key),
+    Wave(Key),
+    Refusal(Key),
+    Exchange(RoundId),
+    Fetch(Ticket),
+    Snapshots,
+    NeverConnected,
+    Ending,
+    Linger,
+}
+
+pub struct Engine {
+    me: Peer,
+    now: Instant,
+    settings: Arc<Settings>,
+    fence_errors_reach_all: bool,
+    world: world::World,
+    routes: routes::Routes,
+    registry: Registry,
+    exchanges: exchanges::Exchanges,
+    vigils: survey::Vigils,
+    liveness: liveness::Liveness,
+    ranks: ranks::Ranks,
+    losses: losses::Losses,
+    modex: modex::Modex,
+    ending: ending::Ending,
+    completion: completion::Completion,
+    timers: timers::Timers<Timer>,
+    /// Source of serials, round numbers and request ids.
+    numbers_used: u64,
+    unanswered: BTreeSet<Ticket>,
+    /// Messages from this node to itself.
+    loopback: VecDeque<Message>,
+    outputs: VecDeque<Output>,
+}
+
+impl Engine {
+    pub fn new(config: Config, now: Instant) -> Self {
+        let me = Peer { step: config.card.id, node: config.node };
+        let team = Arc::new(Team::new(config.members, me).expect("a node is a member of its step"));
+        let mut engine = Self {
+            me,
+            now,
+            settings: config.settings,
+            fence_errors_reach_all: config.fence_errors_reach_all,
+            ranks: ranks::Ranks::new(me.step, config.card.layout.ranks_on(me.node)),
+            routes: routes::Routes::new(team.clone()),
+            world: world::World::new(config.card, config.shape, team),
+            registry: Registry::default(),
+            exchanges: Default::default(),
+            vigils: Default::default(),
+            liveness: Default::default(),
+            losses: Default::default(),
+            modex: Default::default(),
+            ending: Default::default(),
+            completion: Default::default(),
+            timers: Default::default(),
+            numbers_used: 0,
+            unanswered: BTreeSet::new(),
+            loopback: VecDeque::new(),
+            outputs: VecDeque::new(),
+        };
+        engine.outputs.extend(engine.routes.neighbours().map(Output::Hold));
+        engine
+    }
+
+    pub fn handle(&mut self, now: Instant, input: Input) {
+        self.now = now;
+        match input {
+            Input::Request(ticket, request) => self.serve(ticket, request),
+            Input::Message(from, message) => {
+                self.liveness.heard_from(from);
+                self.receive(from, message);
+            }
+            Input::PeerUp(peer) => self.liveness.heard_from(peer),
+            Input::PeerGone(peer) => self.peer_gone(peer),
+            Input::Rank(rank, event) => self.rank_changed(rank, event),
+            Input::LocalData { id, data } => self.local_data(id, data),
+            Input::Fault(text) => self.fault(text),
+            Input::Warning(report) => self.say(report),
+            Input::Unheard(report) => self.pass_to_printer(report, false),
+            Input::EndReported(delivery) => self.end_reported(delivery),
+            Input::TasksEnded => self.tasks_ended(),
+            Input::StepOver => self.spread(Notice::Over),
+            Input::Tick => self.sweep(),
+        }
+        while let Some(message) = self.loopback.pop_front() {
+            self.receive(self.me, message);
+        }
+        self.finish_if_due();
+    }
+
+    pub fn poll_output(&mut self) -> Option<Output> {
+        self.outputs.pop_front()
+    }
+
+    /// When to give [`Input::Tick`]. An idle engine has no deadline.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let sweep = self.registry.next_deadline().filter(|_| !self.ending.has_begun());
+        sweep.into_iter().chain(self.timers.next()).min().filter(|_| !self.completion.has_finished())
+    }
+
+    /// Whether nothing is held for any request, local or remote.
+    pub fn is_idle(&self) -> bool {
+        let collectives = self.registry.is_empty() && self.exchanges.is_empty() && self.vigils.is_empty();
+        collectives && self.modex.is_idle() && self.unanswered.is_empty()
+    }
+
+    pub fn node_name(&self, peer: Peer) -> String {
+        self.world.node(peer)
+    }
+
+    pub fn card(&self, step: StepId) -> Option<&Arc<StepCard>> {
+        self.world.card(step)
+    }
+
+    fn serve(&mut self, ticket: Ticket, request: Request) {
+        self.unanswered.insert(ticket);
+        if self.completion.has_finished() {
+            return self.answer(ticket, Err(Failure::Ending));
+        }
+        // While the step is being killed, no answer is the one that a rank cannot take for success.
+        if self.ending.has_begun() {
+            return;
+        }
+        match request {
+            Request::Collective(collective) => self.enter(ticket, collective),
+            Request::Fetch { proc, packed_key, refresh, timeout } => {
+                self.fetch(ticket, proc, packed_key, refresh, timeout)
+            }
+            Request::Abort { rank, status, message } => self.abort(rank, status, &message),
+        }
+    }
+
+    fn receive(&mut self, from: Peer, message: Message) {
+        if self.routes.is_dead(from) || self.completion.has_finished() {
+            return;
+        }
+        match message {
+            Message::Ping => self.send(from, Message::Pong),
+            Message::Pong => {}
+            Message::Notice(notice) => self.notice_from(from, notice),
+            Message::Done => self.child_done(from),
+            Message::Print { report, descending } => self.pass_to_printer(report, descending),
+            _ if self.ending.has_begun() => {}
+            Message::Arrive { key, serial, tally } => self.arrive(from, key, serial, tally),
+            Message::Withdraw { key, serial } => self.withdraw(from, key, serial),
+            Message::Withdrawn { serial } => self.withdrawn(from, serial),
+            Message::Commit { serial, verdict } => self.commit(from, serial, verdict),
+            Message::Parcel { round, spans, data } => {
+                self.parcel(round, crate::collective::Parcel { spans, data })
+            }
+            Message::Nudge { key, news } => self.nudged(key, news),
+            Message::Ask { key, wave, budget } => self.asked(from, key, wave, budget),
+            Message::Found { key, wave, findings } => self.found(from, key, wave, findings),
+            Message::Chase { path, wave, next } => self.chase(path, wave, next),
+            Message::Cycle { key, cycle } => self.cycle_found(key, cycle),
+            Message::Fetch { id, want } => self.fetch_for(from, id, want),
+            Message::Fetched { id, result } => self.fetched(id, result),
+        }
+    }
+
+    fn sweep(&mut self) {
+        if !self.ending.has_begun() {
+            self.sweep_registry();
+        }
+        while let Some(timer) = self.timers.pop_due(self.now) {
+            match timer {
+                Timer::Ending => self.ending_timer(),
+                Timer::Linger => self.linger(),
+                _ if self.ending.has_begun() => {}
+                Timer::Vigil(key) => self.vigil_timer(key),
+                Timer::Wave(key) => self.close_wave(key),
+                Timer::Refusal(key) => self.losses.forget_refusal(&key),
+                Timer::Exchange(round) => self.exchange_timer(round),
+                Timer::Fetch(ticket) => self.fetch_timer(ticket),
+                Timer::Snapshots => self.modex.forget_snapshots(),
+                Timer::NeverConnected => self.announce_never_connected(),
+            }
+        }
+    }
+
+    /// Applies a notice here, and sends it to every other node.
+    fn spread(&mut self, notice: Notice) {
+        self.notice_from(self.me, notice);
+    }
+
+    fn notice_from(&mut self, from: Peer, notice: Notice) {
+        let is_news = match &notice {
+            Notice::NeverConnected(proc, exit) => self.hear_never_connected(*proc, *exit),
+            Notice::RankLost(proc, loss) => self.hear_rank_lost(*proc, *loss),
+            Notice::NodeLost { peer, had_finished } => self.hear_node_lost(*peer, *had_finished),
+            Notice::Refused(key, failure) => self.hear_refusal(key, failure),
+            Notice::Abort => self.hear_abort(),
+            Notice::Over => self.completion.hear_over(),
+        };
+        if is_news {
+            for neighbour in self.routes.neighbours().filter(|&peer| peer != from).collect::<Vec<_>>() {
+                self.send(neighbour, Message::Notice(notice.clone()));
+            }
+        }
+    }
+
+    fn send(&mut self, to: Peer, message: Message) {
+        if to == self.me {
+            self.loopback.push_back(message);
+        } else if !self.routes.is_dead(to) {
+            self.outputs.push_back(Output::Send(to, message));
+        }
+    }
+
+    fn answer(&mut self, ticket: Ticket, result: Result<Reply, Failure>) {
+        if self.unanswered.remove(&ticket) {
+            self.outputs.push_back(Output::Answer(ticket, result));
+        }
+    }
+
+    fn next_number(&mut self) -> u64 {
+        self.numbers_used += 1;
+        self.numbers_used
+    }
+}

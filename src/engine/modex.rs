@@ -1,0 +1,230 @@
+//! Direct modex. A request travels along the step's tree, and each node on the way treats it as its
+//! own: like requests merge, and the answer is kept for a moment for those that follow.
+
+use super::{Engine, Output, Reply, Ticket, Timer};
+use crate::step::{Failure, Peer, Proc, Rank, limits};
+use crate::wire::{Message, Notice, Report, Snapshot, Want};
+use bytes::Bytes;
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::{Duration, Instant},
+};
+
+/// Ranks may agree on new data by means that we cannot see, so snapshots are kept only this long.
+const SNAPSHOT_LIFE: Duration = Duration::from_secs(1);
+const SNAPSHOT_BYTES: usize = 64 << 20;
+
+#[derive(Clone, Copy)]
+enum Asker {
+    Local(Ticket),
+    Remote(Peer, u64),
+}
+
+/// One request that has gone on to the next hop, or to the local libpmix.
+struct Errand {
+    asker: Asker,
+    want: Want,
+    via: Peer,
+    /// Later requests, which take the answer if it suits them.
+    followers: Vec<(Asker, Want)>,
+}
+
+struct LocalWait {
+    proc: Proc,
+    since: Instant,
+    deadline: Option<Instant>,
+}
+
+#[derive(Default)]
+pub(super) struct Modex {
+    errands: BTreeMap<u64, Errand>,
+    latest_errand: HashMap<Proc, u64>,
+    waiting: usize,
+    local: HashMap<Ticket, LocalWait>,
+    snapshots: HashMap<Proc, Snapshot>,
+    snapshot_bytes: usize,
+    /// Fences over the whole step that this node has passed.
+    epoch: u64,
+    /// Another collective since then has made promises that the epoch does not show.
+    synchronised_otherwise: bool,
+}
+
+impl Modex {
+    pub fn is_idle(&self) -> bool {
+        self.errands.is_empty() && self.local.is_empty()
+    }
+
+    pub fn passed_collective(&mut self, whole_step_fence: bool) {
+        self.epoch += u64::from(whole_step_fence);
+        self.synchronised_otherwise = !whole_step_fence;
+    }
+
+    pub fn forget_snapshots(&mut self) {
+        (self.snapshots, self.snapshot_bytes) = (HashMap::new(), 0);
+    }
+}
+
+/// Whether a snapshot that was not taken for this request still answers it.
+fn suits(snapshot: &Snapshot, want: &Want) -> bool {
+    let holds = |key: &Bytes| memchr::memmem::find(&snapshot.data.joined(), key).is_some();
+    !want.fresh && snapshot.epoch >= want.epoch && want.packed_key.as_ref().is_some_and(holds)
+}
+
+impl Engine {
+    pub(super) fn fetch(
+        &mut self,
+        ticket: Ticket,
+        proc: Proc,
+        packed_key: Option<Bytes>,
+        refresh: bool,
+        timeout: Option<Duration>,
+    ) {
+        let fresh = refresh || self.modex.synchronised_otherwise || proc.step != self.me.step;
+        let deadline = timeout.and_then(|timeout| self.now.checked_add(timeout));
+        let next_look = self.now + self.look_interval();
+        self.modex.local.insert(ticket, LocalWait { proc, since: self.now, deadline });
+        self.timers.set(Timer::Fetch(ticket), deadline.map_or(next_look, |deadline| deadline.min(next_look)));
+        self.pursue(Asker::Local(ticket), Want { proc, packed_key, epoch: self.modex.epoch, fresh });
+    }
+
+    pub(super) fn fetch_for(&mut self, from: Peer, id: u64, want: Want) {
+        self.pursue(Asker::Remote(from, id), want);
+    }
+
+    fn pursue(&mut self, asker: Asker, mut want: Want) {
+        let host = match self.world.host_of(want.proc) {
+            None => return self.deliver(asker, Err(Failure::NotFound)),
+            Some(host) if self.routes.is_dead(host) => {
+                return self.deliver(asker, Err(Failure::NodeLost(host)));
+            }
+            Some(host) => host,
+        };
+        if let Some(snapshot) = self.modex.snapshots.get(&want.proc).filter(|snapshot| suits(snapshot, &want))
+        {
+            return self.deliver(asker, Ok(snapshot.clone()));
+        }
+        if self.modex.waiting >= limits::WAITING_REQUESTS {
+            return self.deliver(asker, Err(Failure::TooManyRequests(self.me)));
+        }
+        self.modex.waiting += 1;
+        let latest = self.modex.latest_errand.get(&want.proc).and_then(|id| self.modex.errands.get_mut(id));
+        // While routes change, a request may come back to where it has been, and must not wait for itself.
+        let is_return = |errand: &Errand| matches!(asker, Asker::Remote(from, _) if from == errand.via);
+        let can_follow = |errand: &&mut Errand| {
+            !want.fresh && want.packed_key.is_some() && errand.want.epoch >= want.epoch && !is_return(errand)
+        };
+        if let Some(errand) = latest.filter(can_follow) {
+            return errand.followers.push((asker, want));
+        }
+        let (id, via) = (self.next_number(), self.routes.next_hop(host));
+        if via == self.me {
+            want.epoch = want.epoch.max(self.modex.epoch);
+            let last_chance = self.ranks.loss(want.proc.rank).is_some();
+            self.outputs.push_back(Output::ReadLocal { id, rank: want.proc.rank, last_chance });
+        } else {
+            self.send(via, Message::Fetch { id, want: want.clone() });
+        }
+        self.modex.latest_errand.insert(want.proc, id);
+        self.modex.errands.insert(id, Errand { asker, want, via, followers: Vec::new() });
+    }
+
+    pub(super) fn local_data(&mut self, id: u64, data: Option<Bytes>) {
+        let Some(epoch) = self.modex.errands.get(&id).map(|errand| errand.want.epoch) else { return };
+        let result = match data {
+            Some(data) if data.len() as u64 > limits::FRAME_BYTES - limits::HEADER_BYTES => {
+                let failure = Failure::RankDataTooLarge(self.modex.errands[&id].want.proc);
+                self.say(Report::once(self.world.cause(&failure)));
+                Err(failure)
+            }
+            Some(data) => Ok(Snapshot { epoch, data: data.into() }),
+            None => Err(Failure::NotFound),
+        };
+        self.fetched(id, result);
+    }
+
+    pub(super) fn fetched(&mut self, id: u64, result: Result<Snapshot, Failure>) {
+        let Some(Errand { asker, want, followers, .. }) = self.take_errand(id) else { return };
+        if let (Ok(snapshot), Asker::Remote(..)) = (&result, asker)
+            && self.modex.snapshot_bytes + snapshot.data.len() <= SNAPSHOT_BYTES
+        {
+            self.modex.snapshot_bytes += snapshot.data.len();
+            self.modex.snapshots.insert(want.proc, snapshot.clone());
+            self.timers.set_by(Timer::Snapshots, self.now + SNAPSHOT_LIFE);
+        }
+        self.deliver(asker, result.clone());
+        for (asker, want) in followers {
+            match &result {
+                Ok(snapshot) if !suits(snapshot, &want) => self.pursue(asker, Want { fresh: true, ..want }),
+                _ => self.deliver(asker, result.clone()),
+            }
+        }
+    }
+
+    fn take_errand(&mut self, id: u64) -> Option<Errand> {
+        let errand = self.modex.errands.remove(&id)?;
+        self.modex.waiting -= 1 + errand.followers.len();
+        if self.modex.latest_errand.get(&errand.want.proc) == Some(&id) {
+            self.modex.latest_errand.remove(&errand.want.proc);
+        }
+        Some(errand)
+    }
+
+    fn deliver(&mut self, asker: Asker, result: Result<Snapshot, Failure>) {
+        match asker {
+            Asker::Remote(peer, id) => self.send(peer, Message::Fetched { id, result }),
+            Asker::Local(ticket) => {
+                self.modex.local.remove(&ticket);
+                self.timers.cancel(&Timer::Fetch(ticket));
+                self.answer(ticket, result.map(|snapshot| Reply::Data(snapshot.data)));
+            }
+        }
+    }
+
+    /// libpmix would wait for ever for the first commit of a rank that has gone.
+    pub(super) fn reread_for_exited(&mut self, rank: Rank) {
+        let waiting = self
+            .modex
+            .errands
+            .iter()
+            .filter(|(_, errand)| errand.via == self.me && errand.want.proc.rank == rank);
+        self.outputs.extend(waiting.map(|(&id, _)| Output::ReadLocal { id, rank, last_chance: true }));
+    }
+
+    pub(super) fn reroute_fetches(&mut self) {
+        let stranded = self.modex.errands.iter().filter(|(_, errand)| self.routes.is_dead(errand.via));
+        let stranded: Vec<_> = stranded.map(|(&id, _)| id).collect();
+        for errand in stranded.into_iter().filter_map(|id| self.take_errand(id)).collect::<Vec<_>>() {
+            for (asker, want) in [(errand.asker, errand.want)].into_iter().chain(errand.followers) {
+                self.pursue(asker, want);
+            }
+        }
+    }
+
+    pub(super) fn fetch_timer(&mut self, ticket: Ticket) {
+        let Some(&LocalWait { proc, since, deadline }) = self.modex.local.get(&ticket) else { return };
+        let (waited, timeout) = (self.now - since, self.settings.timeout);
+        let hop = self.world.host_of(proc).map_or(self.me, |host| self.routes.next_hop(host));
+        let silence = if hop == self.me { Duration::ZERO } else { self.silence_of(hop) };
+        let silent_hop = (!silence.is_zero()).then_some(hop);
+        if deadline.is_some_and(|deadline| deadline <= self.now) {
+            return self.deliver(Asker::Local(ticket), Err(Failure::Timeout));
+        }
+        if silence >= timeout && self.settings.recover {
+            self.spread(Notice::NodeLost { peer: hop, had_finished: false });
+        } else if deadline.is_none() && waited >= timeout && (silent_hop.is_none() || silence >= timeout) {
+            let text = self.world.fetch_waits(proc, waited, silent_hop) + "; it fails";
+            self.say(Report::on(format!("failed get from {proc:?}"), text));
+            return self.deliver(Asker::Local(ticket), Err(Failure::Timeout));
+        } else if deadline.is_none() && self.settings.stall_report.is_some_and(|stall| waited >= stall) {
+            self.say(Report::on(
+                format!("slow get from {proc:?}"),
+                self.world.fetch_waits(proc, waited, silent_hop),
+            ));
+        }
+        if self.modex.local.contains_key(&ticket) {
+            let next_look = self.now + self.look_interval();
+            self.timers
+                .set(Timer::Fetch(ticket), deadline.map_or(next_look, |deadline| deadline.min(next_look)));
+        }
+    }
+}

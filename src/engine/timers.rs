@@ -1,0 +1,49 @@
+use std::{
+    collections::{BTreeSet, HashMap},
+    hash::Hash,
+    time::Instant,
+};
+
+/// At most one deadline for each name.
+pub struct Timers<T> {
+    queue: BTreeSet<(Instant, T)>,
+    deadlines: HashMap<T, Instant>,
+}
+
+impl<T> Default for Timers<T> {
+    fn default() -> Self {
+        Self { queue: BTreeSet::new(), deadlines: HashMap::new() }
+    }
+}
+
+impl<T: Clone + Ord + Hash> Timers<T> {
+    pub fn set(&mut self, timer: T, at: Instant) {
+        self.cancel(&timer);
+        self.deadlines.insert(timer.clone(), at);
+        self.queue.insert((at, timer));
+    }
+
+    /// Sets the timer, unless it is due sooner already.
+    pub fn set_by(&mut self, timer: T, at: Instant) {
+        if self.deadlines.get(&timer).is_none_or(|&current| at < current) {
+            self.set(timer, at);
+        }
+    }
+
+    pub fn cancel(&mut self, timer: &T) {
+        if let Some((timer, at)) = self.deadlines.remove_entry(timer) {
+            self.queue.remove(&(at, timer));
+        }
+    }
+
+    pub fn next(&self) -> Option<Instant> {
+        self.queue.first().map(|first| first.0)
+    }
+
+    pub fn pop_due(&mut self, now: Instant) -> Option<T> {
+        self.next().filter(|&at| at <= now)?;
+        let (_, timer) = self.queue.pop_first()?;
+        self.deadlines.remove(&timer);
+        Some(timer)
+    }
+}

@@ -1,0 +1,182 @@
+//! The sentences that users read: who, what and where. `docs/troubleshooting.md` explains them.
+
+use super::world::World;
+use crate::step::{
+    Exit, Failure, Key, Kind, Loss, Peer, Proc, ProcSet, RankSet, StepId, hostlist, limits,
+    text::{counted, one_line},
+};
+use crate::wire::{Absence, Findings, Report, Wait};
+use std::time::Duration;
+
+const LONGEST_LIST: usize = 200;
+const LISTED_WAITS: usize = 16;
+
+impl World {
+    pub fn node(&self, peer: Peer) -> String {
+        let name = self.layout(peer.step).and_then(|layout| layout.name(peer.node));
+        name.map_or_else(|| format!("node {}", peer.node), |name| one_line(name, LONGEST_LIST))
+    }
+
+    pub fn proc(&self, proc: Proc) -> String {
+        let rank = self.ranks(proc.step, &[proc.rank].into_iter().collect());
+        self.host_of(proc).map_or_else(|| rank.clone(), |host| format!("{rank} on {}", self.node(host)))
+    }
+
+    fn ranks(&self, step: StepId, ranks: &RankSet) -> String {
+        let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+        let of_step = if step == self.own().id { String::new() } else { format!(" of step {step}") };
+        format!("{noun} {}{of_step}", one_line(&ranks.to_string(), LONGEST_LIST))
+    }
+
+    fn set(&self, set: &ProcSet) -> String {
+        if set == self.everyone() && set.len() > 1 {
+            return format!("all {} ranks", set.len());
+        }
+        set.parts().iter().map(|(step, ranks)| self.ranks(*step, ranks)).collect::<Vec<_>>().join(" and ")
+    }
+
+    pub fn collective(&self, key: &Key) -> String {
+        let what = match &key.kind {
+            Kind::Fence => "a fence".into(),
+            Kind::Connect => "a connect".into(),
+            Kind::Disconnect => "a disconnect".into(),
+            Kind::Construct(name) => {
+                format!("the construction of group \"{}\"", one_line(name, LONGEST_LIST))
+            }
+            Kind::Destruct(name) => format!("the destruction of group \"{}\"", one_line(name, LONGEST_LIST)),
+        };
+        format!("{what} over {}", self.set(&key.set))
+    }
+
+    pub fn cause(&self, failure: &Failure) -> String {
+        match failure {
+            Failure::RankLost(proc, loss) => format!("{} {}", self.proc(*proc), fate(*loss)),
+            Failure::NodeLost(peer) => {
+                let ranks = self.ranks(peer.step, &self.procs_on(*peer).map(|proc| proc.rank).collect());
+                format!(
+                    "node {} is lost with {ranks}: its slurmstepd has gone or stopped answering",
+                    self.node(*peer)
+                )
+            }
+            Failure::StepGone(step) => format!("step {step} has ended"),
+            Failure::Incomplete(peer) => {
+                format!("a rank on {} disconnected from PMIx while others gathered", self.node(*peer))
+            }
+            Failure::Timeout => "the caller's PMIX_TIMEOUT passed".into(),
+            Failure::CollectMismatch { collecting, not_collecting } => {
+                let (yes, no) = (self.node(*collecting), self.node(*not_collecting));
+                format!("the nodes disagree: {yes} collects data (PMIX_COLLECT_DATA) and {no} does not")
+            }
+            Failure::MembershipMismatch(one, other) => {
+                format!("{} and {} disagree about its members", self.node(*one), self.node(*other))
+            }
+            Failure::NoSuchRank(proc) => format!("there is no {}", self.proc(*proc)),
+            Failure::NotAMember => "the caller is not a member".into(),
+            Failure::ForeignNamespace => "it names a namespace that is not this job's".into(),
+            Failure::Unsupported => "it requires a directive that Fenceline does not know".into(),
+            Failure::NotFound => "it was not found".into(),
+            Failure::TooLarge { bytes } => {
+                format!("its {bytes} bytes are past the limit of {}", limits::COLLECTIVE_BYTES)
+            }
+            Failure::RankDataTooLarge(proc) => {
+                let limit = limits::FRAME_BYTES - limits::HEADER_BYTES;
+                format!("the data of {} is past the limit of {limit} bytes for a get", self.proc(*proc))
+            }
+            Failure::TooManyEarlyRounds(peer) => format!(
+                "{} is past its limit of {} collectives or {} bytes that others have entered and it has not",
+                self.node(*peer),
+                limits::EARLY_ROUNDS,
+                limits::EARLY_BYTES
+            ),
+            Failure::TooManyRequests(peer) => {
+                format!(
+                    "{} is past its limit of {} waiting requests",
+                    self.node(*peer),
+                    limits::WAITING_REQUESTS
+                )
+            }
+            Failure::Ending => "the step is ending".into(),
+        }
+    }
+
+    /// Its topic is the cause, so a loss that has been reported is not reported again.
+    pub fn collective_failed(&self, key: &Key, failure: &Failure) -> Report {
+        let cause = self.cause(failure);
+        Report::on(&cause, format!("{} failed: {cause}", self.collective(key)))
+    }
+
+    pub fn stalled(&self, key: &Key, findings: &Findings, cycle: Option<&[Wait]>) -> String {
+        let seconds = findings.waited.unwrap_or_default().as_secs();
+        format!("{} has waited {seconds} s for {}", self.collective(key), self.awaited(findings, cycle))
+    }
+
+    pub fn timed_out(
+        &self,
+        key: &Key,
+        timeout: Duration,
+        findings: &Findings,
+        cycle: Option<&[Wait]>,
+    ) -> String {
+        format!(
+            "{} timed out after {} s, waiting for {}",
+            self.collective(key),
+            timeout.as_secs(),
+            self.awaited(findings, cycle)
+        )
+    }
+
+    pub fn fetch_waits(&self, proc: Proc, waited: Duration, silent_hop: Option<Peer>) -> String {
+        let why = silent_hop
+            .map_or("which has committed no data".into(), |hop| format!("and {} is silent", self.node(hop)));
+        format!("a get has waited {} s for {}, {why}", waited.as_secs(), self.proc(proc))
+    }
+
+    fn awaited(&self, findings: &Findings, cycle: Option<&[Wait]>) -> String {
+        let alike = |a: &Absence, b: &Absence| {
+            a.peer.step == b.peer.step && a.presence.to_string() == b.presence.to_string()
+        };
+        let describe = |group: &[Absence]| {
+            let ranks = RankSet::join(group.iter().map(|absence| absence.ranks.clone()));
+            let mut peers: Vec<_> = group.iter().map(|absence| absence.peer).collect();
+            peers.sort_unstable();
+            let names: Vec<_> = peers.into_iter().map(|peer| self.node(peer)).collect();
+            let nodes = hostlist::fold(names.iter().map(String::as_str));
+            format!("{} on {nodes} ({})", self.ranks(group[0].peer.step, &ranks), group[0].presence)
+        };
+        let mut text = findings.absent.chunk_by(alike).map(describe).collect::<Vec<_>>().join(", ");
+        if findings.unlisted > 0 {
+            text += &format!(" and {}", counted(findings.unlisted as usize, "more node"));
+        }
+        cycle.map_or_else(|| text.clone(), |cycle| format!("{text}; likely deadlock: {}", self.cycle(cycle)))
+    }
+
+    pub fn cycle(&self, cycle: &[Wait]) -> String {
+        let who =
+            |wait: &Wait| format!("{} on {}", self.ranks(wait.peer.step, &wait.ranks), self.node(wait.peer));
+        let mut names: Vec<_> = cycle.last().into_iter().chain(cycle).map(who).collect();
+        if cycle.len() > LISTED_WAITS {
+            names.splice(LISTED_WAITS..cycle.len(), [format!("{} more", cycle.len() - LISTED_WAITS)]);
+        }
+        names.join(" -> ")
+    }
+}
+
+fn fate(loss: Loss) -> String {
+    let ended = |exit| match exit {
+        Exit::Code(code) => format!("exited with code {code}"),
+        Exit::Signal(signal) => format!("was killed by {}", signal_name(signal)),
+        Exit::Unknown => "exited".into(),
+    };
+    match loss {
+        Loss::Finished(exit) => format!("finalized and {}", ended(exit)),
+        Loss::NeverConnected(exit) => format!("{} before PMIx_Init", ended(exit)),
+        Loss::Unfinalized(exit @ Exit::Signal(_)) => ended(exit),
+        Loss::Unfinalized(exit) => format!("{} without finalizing", ended(exit)),
+        Loss::Disconnected => "disconnected from PMIx without finalizing".into(),
+    }
+}
+
+fn signal_name(signal: u8) -> String {
+    nix::sys::signal::Signal::try_from(i32::from(signal))
+        .map_or(format!("signal {signal}"), |signal| signal.to_string())
+}

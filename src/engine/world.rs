@@ -1,0 +1,74 @@
+//! The steps that this node knows, and who is where in them.
+
+use crate::collective::{Members, Shape, Team};
+use crate::step::{Failure, Layout, Peer, Proc, ProcList, ProcSet, RankSet, StepCard, StepId};
+use std::{collections::BTreeMap, sync::Arc};
+
+pub struct World {
+    own: Arc<StepCard>,
+    others: BTreeMap<StepId, Arc<StepCard>>,
+    shape: Arc<Shape>,
+    /// Nearly every collective is over the whole step, so its set and team are made once.
+    everyone: ProcSet,
+    whole_team: Arc<Team>,
+}
+
+impl World {
+    pub fn new(own: Arc<StepCard>, shape: Arc<Shape>, whole_team: Arc<Team>) -> Self {
+        let everyone = ProcSet::of(own.id, (0..own.layout.size()).into());
+        Self { own, others: BTreeMap::new(), shape, everyone, whole_team }
+    }
+
+    pub fn own(&self) -> &Arc<StepCard> {
+        &self.own
+    }
+
+    pub fn everyone(&self) -> &ProcSet {
+        &self.everyone
+    }
+
+    pub fn card(&self, step: StepId) -> Option<&Arc<StepCard>> {
+        if step == self.own.id { Some(&self.own) } else { self.others.get(&step) }
+    }
+
+    pub fn layout(&self, step: StepId) -> Option<&Layout> {
+        self.card(step).map(|card| &card.layout)
+    }
+
+    pub fn host_of(&self, proc: Proc) -> Option<Peer> {
+        Some(Peer { step: proc.step, node: self.layout(proc.step)?.node_of(proc.rank)? })
+    }
+
+    pub fn procs_on(&self, peer: Peer) -> impl Iterator<Item = Proc> + '_ {
+        let ranks = self.layout(peer.step).map_or(&[][..], |layout| layout.ranks_on(peer.node));
+        ranks.iter().map(move |&rank| Proc { step: peer.step, rank })
+    }
+
+    pub fn members_on(&self, peer: Peer, set: &ProcSet) -> RankSet {
+        self.procs_on(peer).filter(|&proc| set.contains(proc)).map(|proc| proc.rank).collect()
+    }
+
+    pub fn resolve(&self, procs: &ProcList) -> Result<ProcSet, Failure> {
+        procs.resolve(|step| self.layout(step).map(Layout::size))
+    }
+
+    /// Checks a set, which may come from a peer, and finds this node's place in it.
+    pub fn team(&self, set: &ProcSet) -> Result<Arc<Team>, Failure> {
+        if *set == self.everyone {
+            return Ok(self.whole_team.clone());
+        }
+        let mut peers = Vec::new();
+        for proc in set.iter() {
+            self.card(proc.step).ok_or(Failure::StepGone(proc.step))?;
+            let peer = self.host_of(proc).ok_or(Failure::NoSuchRank(proc))?;
+            if peers.last() != Some(&peer) {
+                peers.push(peer);
+            }
+        }
+        let members = match set.parts() {
+            [_] => Members::new(peers, &self.shape),
+            _ => Members::new(peers, &Shape::ACROSS_STEPS),
+        };
+        Team::new(Arc::new(members), self.whole_team.me()).map(Arc::new).ok_or(Failure::NotAMember)
+    }
+}

@@ -1,0 +1,92 @@
+//! Slurm's services and its log, through the glue's table.
+
+use super::{abi, convert};
+use crate::net::{ForwardError, Slurm, TaskRecord};
+use crate::step::{Exit, Rank, text::one_line};
+use std::{
+    ffi::{CStr, CString},
+    net::IpAddr,
+};
+
+const LONGEST_LOG_LINE: usize = 4000;
+
+#[derive(Clone, Copy)]
+pub struct Host(abi::fenceline_host);
+
+impl Host {
+    /// Also makes the host's log this process's.
+    ///
+    /// # Safety
+    /// `host` is as the header describes.
+    pub unsafe fn adopt(host: *const abi::fenceline_host) -> Self {
+        // SAFETY: by the caller's promise.
+        let host = Self(unsafe { convert::sized(host) });
+        if log::set_boxed_logger(Box::new(host)).is_ok() {
+            log::set_max_level(log::LevelFilter::Info);
+            std::panic::set_hook(Box::new(|panic| log::info!("{panic}")));
+        }
+        host
+    }
+}
+
+impl log::Log for Host {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        let level = match record.level() {
+            log::Level::Error | log::Level::Warn => abi::FENCELINE_LOG_ERROR,
+            log::Level::Info => abi::FENCELINE_LOG_INFO,
+            log::Level::Debug | log::Level::Trace => abi::FENCELINE_LOG_DEBUG,
+        };
+        let line = CString::new(one_line(&record.args().to_string(), LONGEST_LOG_LINE)).unwrap_or_default();
+        // SAFETY: the function only borrows the line.
+        self.0.log.inspect(|log| unsafe { log(level, line.as_ptr()) });
+    }
+
+    fn flush(&self) {}
+}
+
+impl Slurm for Host {
+    fn address(&self, node: &str) -> Option<IpAddr> {
+        let (node, mut text) = (CString::new(node).ok()?, [0u8; 64]);
+        // SAFETY: the function writes at most the given capacity.
+        unsafe { self.0.node_address?(node.as_ptr(), text.as_mut_ptr().cast(), text.len()) }.then_some(())?;
+        CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?.parse().ok()
+    }
+
+    fn forward(&self, node: &str, socket: &str, data: &[u8]) -> Result<(), ForwardError> {
+        let (Some(forward), Ok(node), Ok(socket)) =
+            (self.0.forward, CString::new(node), CString::new(socket))
+        else {
+            return Err(ForwardError::Unreachable);
+        };
+        // SAFETY: the function only borrows its arguments.
+        match unsafe { forward(node.as_ptr(), socket.as_ptr(), data.as_ptr(), data.len()) } {
+            abi::FENCELINE_FORWARDED => Ok(()),
+            abi::FENCELINE_NO_LISTENER => Err(ForwardError::NoListener),
+            _ => Err(ForwardError::Unreachable),
+        }
+    }
+
+    fn task(&self, rank: Rank) -> TaskRecord {
+        // SAFETY: the function takes any rank.
+        let record = self.0.task.map(|task| unsafe { task(rank.0) }).unwrap_or_default();
+        let exit = match record.wait_status {
+            status if libc::WIFSIGNALED(status) => Exit::Signal(libc::WTERMSIG(status) as u8),
+            status => Exit::Code(libc::WEXITSTATUS(status) as u8),
+        };
+        TaskRecord { pid: (record.pid > 0).then_some(record.pid), exit: record.exited.then_some(exit) }
+    }
+
+    fn kill_step(&self) {
+        // SAFETY: the function has no conditions.
+        self.0.kill_step.inspect(|kill| unsafe { kill() });
+    }
+
+    fn step_is_over(&self) -> bool {
+        // SAFETY: the function has no conditions.
+        self.0.step_is_over.is_some_and(|is_over| unsafe { is_over() })
+    }
+}

@@ -1,0 +1,32 @@
+//! The C entry points of `include/fenceline.h`.
+
+mod convert;
+mod host;
+mod launcher;
+mod step;
+
+/// The C ABI, from its header.
+#[allow(non_camel_case_types, non_upper_case_globals, clippy::all, clippy::undocumented_unsafe_blocks)]
+pub mod abi {
+    include!(concat!(env!("OUT_DIR"), "/fenceline.rs"));
+}
+
+/// Each entry point has the type that the header declares.
+const _: () = {
+    let _ = [abi::fenceline_abi, fenceline_abi];
+    let _ = [abi::fenceline_launcher_start, launcher::fenceline_launcher_start];
+    let _ = [abi::fenceline_launcher_finish, launcher::fenceline_launcher_finish];
+    let _ = [abi::fenceline_step_start, step::fenceline_step_start];
+    let _ = [abi::fenceline_task_start, step::fenceline_task_start];
+    let _ = [abi::fenceline_step_finish, step::fenceline_step_finish];
+};
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn fenceline_abi() -> u32 {
+    abi::FENCELINE_ABI
+}
+
+/// Runs an entry point's body. An error or a panic is logged, and gives `None`.
+fn entry<T>(body: impl FnOnce() -> Result<T, String>) -> Option<T> {
+    crate::net::guarded(body).flatten().inspect_err(|text| log::error!("{text}")).ok()
+}

@@ -1,0 +1,214 @@
+//! The entry points that run in slurmstepd. This is where the parts are put together.
+
+use super::{abi, convert::Step, entry, host::Host};
+use crate::collective::Shape;
+use crate::engine::{self, Reply, Ticket};
+use crate::net::{self, Directories, Gate, Herald, Identity, Node, NodeConfig, Running, Slurm, guarded};
+use crate::pmix::{self, Description, Libpmix, Server, ServerConfig};
+use crate::step::{Failure, NodeId, Peer, Rank, StepCard, hostlist, settings};
+use crate::wire::{self, Invitation, LauncherRequest, Report, handshake::Dialect};
+use sha2::{Digest, Sha256};
+use std::{
+    collections::BTreeMap,
+    ffi::CString,
+    net::SocketAddr,
+    sync::{Arc, Mutex, OnceLock, PoisonError},
+};
+
+/// All that a forked task needs, made before the fork.
+struct Prepared {
+    gate: Gate,
+    environments: BTreeMap<Rank, Vec<(CString, CString)>>,
+}
+
+static PREPARED: OnceLock<Prepared> = OnceLock::new();
+static SERVING: Mutex<Option<(Running, Directories)>> = Mutex::new(None);
+
+impl net::Pmix for Server {
+    fn answer(&mut self, ticket: Ticket, result: Result<Reply, Failure>) {
+        Server::answer(self, ticket, result);
+    }
+
+    fn read_local(&mut self, id: u64, rank: Rank, last_chance: bool) {
+        Server::read_local(self, id, rank, last_chance);
+    }
+
+    fn set_bindings(&mut self, cpus: &[(Rank, String)]) {
+        Server::set_bindings(self, cpus);
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fenceline_step_start(
+    host: *const abi::fenceline_host,
+    step: *const abi::fenceline_step,
+    environment: abi::fenceline_environment,
+) -> bool {
+    // SAFETY: the argument is as the header describes.
+    let host = unsafe { Host::adopt(host) };
+    let started = entry(|| {
+        // SAFETY: as above.
+        let step = unsafe { Step::copy(step) };
+        let cannot_start = format!("cannot start on {}", step.node_name);
+        let invitation = settings::lookup(&step.job_environment, Invitation::VARIABLE)
+            .ok_or("srun did not use Fenceline".into());
+        let invitation = invitation.and_then(|text| {
+            Invitation::from_text(text).map_err(|error| format!("srun's Fenceline sent {error}"))
+        });
+        let invitation = invitation.map_err(|cause| format!("{cannot_start}: {cause}"))?;
+        environment.assign_text(Invitation::VARIABLE, None);
+        let (identity, launcher) = introduce(&step, &invitation);
+        let mut herald = Herald::new(identity, launcher);
+        guarded(|| serve(host, step, &invitation, (identity, launcher), &mut herald, environment))
+            .flatten()
+            .map_err(|cause| {
+                let text = format!("{cannot_start}: {cause}");
+                herald.call(&LauncherRequest::End { report: Report::once(&text), code: 1 });
+                text
+            })
+    });
+    if started.is_none() {
+        host.kill_step();
+    }
+    started.is_some()
+}
+
+/// Enough to reach the launcher, so that whatever fails later can be told to the user.
+fn introduce(step: &Step, invitation: &Invitation) -> (Identity, Option<SocketAddr>) {
+    let me = Peer { step: step.id, node: step.node.unwrap_or(NodeId(0)) };
+    let dialect = Dialect { wire: wire::VERSION, pmix_major: 0, shape: 0 };
+    let srun = settings::lookup(&step.job_environment, "SLURM_SRUN_COMM_HOST")
+        .and_then(|address| address.parse().ok());
+    let launcher = srun.zip(invitation.launcher_port).map(|(ip, port)| SocketAddr::new(ip, port));
+    (Identity { job: step.job, me, secret: invitation.secret, dialect, port: 0 }, launcher)
+}
+
+fn serve(
+    host: Host,
+    step: Step,
+    invitation: &Invitation,
+    (mut identity, launcher): (Identity, Option<SocketAddr>),
+    herald: &mut Herald,
+    environment: abi::fenceline_environment,
+) -> Result<(), String> {
+    let (layout, node) = (step.layout?, step.node.ok_or("the step's node list does not have this node")?);
+    let settings::Resolved { settings, complaints, .. } =
+        settings::resolve(&step.mpi_conf, &step.job_environment);
+    // Components may have environments of their own, so the first node of each speaks for it.
+    if layout.apps().iter().any(|app| app.ranks.first().and_then(|rank| layout.node_of(rank)) == Some(node)) {
+        for complaint in complaints {
+            if herald.call(&LauncherRequest::Say(Report::once(&complaint))).is_none() {
+                log::error!("{complaint}");
+            }
+        }
+    }
+    let libpmix = Libpmix::open()?;
+    let switches: Vec<_> = invitation.switches.iter().filter_map(|list| hostlist::expand(list)).collect();
+    let shape = Shape::new(&settings, &layout, &switches);
+    let digest = Sha256::digest(wire::encode(&(shape.width, &shape.switch_of, &shape.ring_turn)));
+    identity.dialect.shape = digest.iter().take(8).fold(0, |number, &byte| number << 8 | u64::from(byte));
+    identity.dialect.pmix_major = libpmix.version.major;
+
+    let Step { job, id, owner, spool, ports, .. } = step;
+    let namespace = pmix::namespace_of(job, id, &invitation.secret);
+    let card =
+        Arc::new(StepCard { id, namespace, layout, secret: invitation.secret, port: invitation.node_port });
+    let directories = Directories::create(&spool, &step.tmp_fs, &settings, job, id, &owner)?;
+    let settings = Arc::new(settings);
+    let engine = engine::Config {
+        card: card.clone(),
+        node,
+        settings: settings.clone(),
+        members: engine::Config::members(&card, &shape),
+        shape: Arc::new(shape),
+        fence_errors_reach_all: libpmix.version.fence_errors_reach_all(),
+    };
+    let description = Description {
+        job,
+        card: card.clone(),
+        node,
+        uid: owner.uid,
+        gid: owner.gid,
+        working_directory: step.working_directory,
+        scratch_base: directories.scratch_base.clone(),
+        scratch: directories.scratch.clone(),
+    };
+    let config =
+        NodeConfig { engine, identity, launcher, owner, spool: spool.clone(), ports, slurm: Arc::new(host) };
+    let (event_loop, gate) = Node::new(config).map_err(|error| error.to_string())?;
+    let mailbox = event_loop.mailbox().clone();
+    let tell = Box::new(move |input| mailbox.input(input));
+    let config = ServerConfig {
+        step: description,
+        settings: &settings,
+        directory: &directories.server,
+        spool: &spool,
+        tell,
+    };
+    let server = Server::start(libpmix, config)?;
+
+    let environments = card
+        .layout
+        .ranks_on(node)
+        .iter()
+        .map(|&rank| Ok((rank, server.environment(rank)?)))
+        .collect::<Result<_, String>>()?;
+    PREPARED.set(Prepared { gate, environments }).map_err(|_| "this process has served a step already")?;
+    set_step_variables(environment, &step.job_environment, &settings.site_env, &card);
+    let running = event_loop.start(server).map_err(|error| error.to_string())?;
+    *SERVING.lock().unwrap_or_else(PoisonError::into_inner) = Some((running, directories));
+    Ok(())
+}
+
+fn set_step_variables(
+    environment: abi::fenceline_environment,
+    job: &settings::Pairs,
+    site: &settings::Pairs,
+    card: &StepCard,
+) {
+    const TRANSPORT_KEY: &str = "OMPI_MCA_orte_precondition_transports";
+    if settings::lookup(job, TRANSPORT_KEY).is_none() {
+        let key = wire::handshake::sign(&card.secret, "transport key", &[]);
+        environment.assign_text(
+            TRANSPORT_KEY,
+            Some(&format!("{}-{}", hex::encode(&key[..8]), hex::encode(&key[8..16]))),
+        );
+    }
+    environment.assign_text(
+        "SLURM_PMIX_MAPPING_SERV",
+        Some(&card.layout.anl_map()).filter(|map| map.len() < 1 << 16).map(String::as_str),
+    );
+    environment.assign_text("FENCELINE_VERSION", Some(env!("CARGO_PKG_VERSION")));
+    for (name, value) in site {
+        environment.assign_text(name, Some(value));
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fenceline_task_start(rank: u32, environment: abi::fenceline_environment) -> bool {
+    let started = entry(|| {
+        let prepared = PREPARED.get().ok_or("a task is starting before its step")?;
+        let variables = prepared
+            .environments
+            .get(&Rank(rank))
+            .ok_or_else(|| format!("rank {rank} is not on this node"))?;
+        variables.iter().for_each(|(name, value)| environment.assign(name, Some(value)));
+        prepared.gate.pass();
+        Ok(())
+    });
+    started.is_some()
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fenceline_step_finish() {
+    entry(|| {
+        if let Some((running, mut directories)) =
+            SERVING.lock().unwrap_or_else(PoisonError::into_inner).take()
+        {
+            // No rank is left to use it, and the wait for other nodes may be long.
+            directories.remove_scratch();
+            running.finish();
+        }
+        Ok(())
+    });
+}

@@ -1,0 +1,83 @@
+//! A node's line to the launcher. It is opened only when there is something to say.
+
+use super::Identity;
+use crate::step::Peer;
+use crate::wire::handshake::{self, CHALLENGE_BYTES, LAUNCHER};
+use crate::wire::{self, FRAME_PREFIX, Frame, LauncherReply, LauncherRequest};
+use bytes::{Bytes, BytesMut};
+use std::{
+    io::{self, Read, Write},
+    net::{SocketAddr, TcpStream},
+    time::{Duration, Instant},
+};
+
+const CONNECT_TIME: Duration = Duration::from_secs(1);
+/// srun may be suspended, or blocked on its terminal.
+const ANSWER_TIME: Duration = Duration::from_secs(5);
+/// After a failure the launcher is left alone for this long, so that each report is not delayed anew.
+const REST: Duration = Duration::from_secs(10);
+
+pub struct Herald {
+    identity: Identity,
+    launcher: Option<SocketAddr>,
+    stream: Option<TcpStream>,
+    failed_at: Option<Instant>,
+}
+
+impl Herald {
+    pub fn new(identity: Identity, launcher: Option<SocketAddr>) -> Self {
+        Self { identity, launcher, stream: None, failed_at: None }
+    }
+
+    /// Blocks until the launcher has acted. `None` if there is none, or it cannot be reached.
+    pub fn call(&mut self, request: &LauncherRequest) -> Option<LauncherReply> {
+        let launcher = self.launcher.filter(|_| self.failed_at.is_none_or(|at| at.elapsed() > REST))?;
+        let kept = self.stream.take().and_then(|stream| exchange(stream, request).ok());
+        match kept.map_or_else(|| exchange(self.connect(launcher)?, request), Ok) {
+            Ok((stream, reply)) => {
+                self.stream = Some(stream);
+                Some(reply)
+            }
+            Err(error) => {
+                log::info!("cannot reach srun at {launcher}: {error}");
+                self.failed_at = Some(Instant::now());
+                None
+            }
+        }
+    }
+
+    fn connect(&self, launcher: SocketAddr) -> io::Result<TcpStream> {
+        let mut stream = TcpStream::connect_timeout(&launcher, CONNECT_TIME)?;
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(ANSWER_TIME))?;
+        stream.set_write_timeout(Some(ANSWER_TIME))?;
+        let secret = &self.identity.secret;
+        let hello = self.identity.hello(Peer { node: LAUNCHER, ..self.identity.me }, secret)?;
+        stream.write_all(&hello)?;
+        let mut challenge = [0; CHALLENGE_BYTES];
+        stream.read_exact(&mut challenge)?;
+        stream.write_all(&handshake::respond(secret, &hello, &challenge).map_err(io::Error::other)?)?;
+        Ok(stream)
+    }
+}
+
+/// Requests and replies go in frames, but need no numbers.
+pub(super) fn framed(value: &impl serde::Serialize) -> crate::step::Payload {
+    Frame { number: 0, acknowledged: 0, body: Bytes::from(wire::encode(value)).into() }.into_pieces()
+}
+
+fn exchange(mut stream: TcpStream, request: &LauncherRequest) -> io::Result<(TcpStream, LauncherReply)> {
+    stream.write_all(&framed(request).joined())?;
+    let (mut received, mut scratch) = (BytesMut::with_capacity(FRAME_PREFIX), [0; 4096]);
+    loop {
+        if let Some(frame) = Frame::split_from(&mut received).map_err(io::Error::other)? {
+            return Ok((stream, wire::decode(&frame.body.joined()).map_err(io::Error::other)?));
+        }
+        match stream.read(&mut scratch) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(count) => received.extend_from_slice(&scratch[..count]),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+}

@@ -1,0 +1,426 @@
+//! Carries messages to peers: over TCP where it can, and through Slurm where it cannot.
+
+use super::connection::{Breach, Connection, Handshake, Identity};
+use super::door::{BOTH_WAYS, Door, HANDSHAKE_TIME, fresh_token};
+use super::link::{Address, Contact, Link};
+use super::{Event, ForwardError, Mailbox, Slurm, lane::Lane, relay};
+use crate::engine::Timers;
+use crate::step::{Peer, limits};
+use crate::wire::{Frame, Message, WireError, handshake::Dialect, handshake::Hello};
+use mio::{Registry, Token};
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+const READ_BYTES: usize = 128 << 10;
+/// One busy link must not keep the loop from the others.
+const READS_AT_ONCE: usize = 32;
+const RELAY_THREADS: usize = 4;
+/// A host that is up answers a call sooner than this, unless a firewall drops it.
+const UNANSWERED_CALL: Duration = Duration::from_millis(700);
+
+/// What the links have to tell.
+pub enum News {
+    Message(Peer, Message),
+    Up(Peer),
+    Gone(Peer),
+    Blocked(Peer, String),
+    Incompatible(Peer, Dialect),
+    Broken(Peer, WireError),
+}
+
+pub struct Links {
+    identity: Identity,
+    registry: Registry,
+    slurm: Arc<dyn Slurm>,
+    /// `None` if direct links are switched off.
+    door: Option<Door>,
+    links: HashMap<Peer, Link>,
+    connections: HashMap<Token, (Peer, Connection)>,
+    /// Peers to be seen to before the loop sleeps.
+    pending: HashSet<Peer>,
+    timers: Timers<Peer>,
+    firewall_seen: bool,
+    resolver: Lane,
+    relays: Lane,
+    scratch: Vec<u8>,
+    pub news: Vec<News>,
+}
+
+impl Links {
+    pub fn new(
+        identity: Identity,
+        registry: Registry,
+        door: Option<Door>,
+        slurm: Arc<dyn Slurm>,
+        mailbox: &Mailbox,
+    ) -> Self {
+        Self {
+            identity,
+            registry,
+            slurm,
+            door,
+            links: HashMap::new(),
+            connections: HashMap::new(),
+            pending: HashSet::new(),
+            timers: Timers::default(),
+            firewall_seen: false,
+            resolver: Lane::new("fenceline-names", 1, mailbox),
+            relays: Lane::new("fenceline-relay", RELAY_THREADS, mailbox),
+            scratch: vec![0; READ_BYTES],
+            news: Vec::new(),
+        }
+    }
+
+    fn link(&mut self, peer: Peer) -> &mut Link {
+        self.pending.insert(peer);
+        self.links.entry(peer).or_insert_with(Link::new)
+    }
+
+    pub fn send(&mut self, peer: Peer, message: Message) -> Result<(), WireError> {
+        let bulk = message.is_bulk();
+        self.link(peer).outbox.push(message.into_body()?, bulk);
+        Ok(())
+    }
+
+    pub fn hold(&mut self, peer: Peer) {
+        self.link(peer).held = true;
+    }
+
+    pub fn forget(&mut self, peer: Peer) {
+        self.links.remove(&peer);
+        self.connections.retain(|_, (owner, _)| *owner != peer);
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.timers.next().into_iter().chain(self.door.as_ref().and_then(Door::next_deadline)).min()
+    }
+
+    /// Whether all that can still reach a peer has been handed to the kernel or to Slurm.
+    pub fn is_flushed(&self) -> bool {
+        let is_waiting =
+            |link: &Link| link.relaying || (link.outbox.has_unsent() && link.ever_reached && !link.broken);
+        !self.links.values().any(is_waiting)
+            && self.connections.values().all(|(_, open)| !open.is_open() || open.is_flushed())
+    }
+
+    pub fn wait_for_slurm(&self, deadline: Instant) {
+        self.resolver.wait_until_idle(deadline);
+        self.relays.wait_until_idle(deadline);
+    }
+
+    /// Writes, calls and relays whatever is due. `contact` says how to reach a peer.
+    pub fn service(&mut self, now: Instant, contact: impl Fn(Peer) -> Option<Contact>) {
+        if let Some(door) = &mut self.door {
+            door.sweep(now);
+        }
+        while let Some(peer) = self.timers.pop_due(now) {
+            self.pending.insert(peer);
+        }
+        while !self.pending.is_empty() {
+            for peer in self.pending.drain().collect::<Vec<_>>() {
+                let Some(link) = self.links.get_mut(&peer) else { continue };
+                match link.connections.last() {
+                    Some(&token) => self.write(token, now),
+                    None => {
+                        link.contact = link.contact.take().or_else(|| contact(peer));
+                        self.work_around_outage(peer, now);
+                    }
+                }
+            }
+        }
+    }
+
+    fn write(&mut self, token: Token, now: Instant) {
+        let Some((peer, connection)) = self.connections.get_mut(&token) else { return };
+        let Some(link) = self.links.get_mut(peer) else { return };
+        let mut result = connection.flush();
+        // Frames are taken a few at a time, so that an urgent one can still get ahead of bulk.
+        while result.is_ok() && connection.is_flushed() {
+            let mut queued = 0;
+            while let Some(frame) =
+                (queued < READ_BYTES).then(|| link.outbox.next_frame(&mut link.inbox)).flatten()
+            {
+                queued += frame.body.len() + 1;
+                connection.queue(&frame.into_pieces());
+            }
+            if queued == 0 {
+                return;
+            }
+            result = connection.flush();
+        }
+        // The peer's last words may still be unread.
+        if result.is_err() {
+            let _ = self.read(token, true);
+            self.close(token, now, false);
+        }
+    }
+
+    fn work_around_outage(&mut self, peer: Peer, now: Instant) {
+        let direct = self.door.is_some() && self.connections.len() < limits::CONNECTIONS;
+        let Some(link) = self.links.get_mut(&peer).filter(|link| link.contact.is_some()) else { return };
+        let errand = link.has_errand();
+        // A neighbour is called once at the start; if it is not up yet, it calls when it is.
+        let courtesy =
+            (link.held && matches!(link.address, Address::Unasked)) || (link.relayed_to_us && !link.blocked);
+        if errand {
+            link.begin_outage(now, direct, self.firewall_seen);
+            if link.gone_at().is_some_and(|at| at <= now) {
+                self.forget(peer);
+                return self.news.push(News::Gone(peer));
+            }
+        }
+        let (dial, outage) =
+            (link.dial, link.outage.as_ref().map(|outage| (outage.next_dial, outage.next_relay)));
+        let (next_dial, next_relay) = outage.unwrap_or((now, now));
+        if errand && !link.relaying && next_relay <= now {
+            self.relay(peer);
+        }
+        match dial {
+            Some((token, since)) if since + HANDSHAKE_TIME <= now => self.close(token, now, false),
+            Some((token, since)) if since + UNANSWERED_CALL <= now => {
+                if self.connections.get(&token).is_some_and(|(_, call)| call.stream.peer_addr().is_err()) {
+                    self.blame_firewall(peer, "no answer");
+                }
+            }
+            None if direct && (errand || courtesy) && next_dial <= now => self.dial(peer, now),
+            _ => {}
+        }
+        let Some(link) = self.links.get(&peer) else { return };
+        let call =
+            link.dial.into_iter().flat_map(|(_, since)| [since + UNANSWERED_CALL, since + HANDSHAKE_TIME]);
+        let retries = link
+            .outage
+            .iter()
+            .filter(|_| errand || courtesy)
+            .flat_map(|outage| [outage.next_dial, outage.next_relay]);
+        if let Some(next) =
+            call.chain(retries).chain(link.gone_at().filter(|_| errand)).filter(|&at| at > now).min()
+        {
+            self.timers.set(peer, next);
+        }
+    }
+
+    fn dial(&mut self, peer: Peer, now: Instant) {
+        let Some(link) = self.links.get_mut(&peer) else { return };
+        let Some((contact, port)) = link.contact.as_ref().zip(link.port()).filter(|(_, port)| *port != 0)
+        else {
+            return;
+        };
+        let ip = match link.address {
+            Address::Known(ip) => ip,
+            Address::Asked => return,
+            Address::Unknown => return self.blame_firewall(peer, "Slurm knows no address for it"),
+            Address::Unasked => {
+                let (slurm, name) = (self.slurm.clone(), contact.name.clone());
+                link.address = Address::Asked;
+                return self
+                    .resolver
+                    .run(move |mailbox| mailbox.post(Event::Resolved(peer, slurm.address(&name))));
+            }
+        };
+        let token = fresh_token();
+        let call = || {
+            let mut call = Connection::dial(
+                SocketAddr::new(ip, port),
+                self.identity.hello(peer, &contact.secret)?,
+                contact.secret,
+            )?;
+            self.registry.register(&mut call.stream, token, BOTH_WAYS).map(|()| call)
+        };
+        match call() {
+            Ok(call) => {
+                link.dial = Some((token, now));
+                self.connections.insert(token, (peer, call));
+            }
+            Err(error) => {
+                self.blame_firewall(peer, &error.to_string());
+                self.links.entry(peer).and_modify(|link| {
+                    link.dial_failed(now, error.kind() == io::ErrorKind::ConnectionRefused)
+                });
+            }
+        }
+    }
+
+    /// A call has failed. That is news only if the peer is known to be listening.
+    fn blame_firewall(&mut self, peer: Peer, why: &str) {
+        let Some(link) = self.links.get_mut(&peer).filter(|link| link.relayed_to_us && !link.blocked) else {
+            return;
+        };
+        (link.blocked, self.firewall_seen) = (true, true);
+        let place = match (link.address, link.port()) {
+            (Address::Known(ip), Some(port)) => format!(" at {}", SocketAddr::new(ip, port)),
+            _ => String::new(),
+        };
+        self.news.push(News::Blocked(peer, format!("{place} ({why})")));
+    }
+
+    pub fn resolved(&mut self, peer: Peer, ip: Option<IpAddr>, now: Instant) {
+        let link = self.link(peer);
+        link.address = ip.map_or(Address::Unknown, Address::Known);
+        if link.connections.is_empty() {
+            self.dial(peer, now);
+        }
+    }
+
+    fn relay(&mut self, peer: Peer) {
+        let Some(link) = self.links.get_mut(&peer) else { return };
+        let Some(Contact { name, secret, .. }) = &link.contact else { return };
+        let Ok(hello) = self.identity.hello(peer, secret) else { return };
+        let batch = relay::seal(hello, secret, || link.outbox.next_frame(&mut link.inbox));
+        let (slurm, name, socket) =
+            (self.slurm.clone(), name.clone(), relay::socket_name(self.identity.job, peer.step));
+        link.relaying = true;
+        self.relays
+            .run(move |mailbox| mailbox.post(Event::Relayed(peer, slurm.forward(&name, &socket, &batch))));
+    }
+
+    pub fn relayed(&mut self, peer: Peer, result: Result<(), ForwardError>, now: Instant) {
+        if self.links.contains_key(&peer) {
+            self.link(peer).relayed(now, result);
+        }
+    }
+
+    /// Takes frames that came through Slurm.
+    pub fn accept_relayed(&mut self, hello: &Hello, frames: Vec<Frame>) {
+        if !self.greet(hello) {
+            return;
+        }
+        let link = self.link(hello.from);
+        // A stray copy may come after a connection has been made.
+        link.relayed_to_us = link.connections.is_empty() && hello.port != 0;
+        for frame in frames {
+            self.deliver(hello.from, frame);
+        }
+    }
+
+    fn greet(&mut self, hello: &Hello) -> bool {
+        let (ours, theirs) = (self.identity.dialect, hello.dialect);
+        let same_shape = ours.shape == theirs.shape || hello.from.step != self.identity.me.step;
+        if (ours.wire, ours.pmix_major) != (theirs.wire, theirs.pmix_major) || !same_shape {
+            self.news.push(News::Incompatible(hello.from, theirs));
+            return false;
+        }
+        let link = self.link(hello.from);
+        (link.stated_port, link.ever_reached, link.broken) = (Some(hello.port), true, false);
+        true
+    }
+
+    /// Returns whether the token was the links'.
+    pub fn ready(&mut self, event: &mio::event::Event, now: Instant) -> bool {
+        let token = event.token();
+        if let Some(door) = self.door.as_mut().filter(|door| door.owns(token)) {
+            for (token, connection, hello) in door.ready(&self.registry, token, &self.identity, now) {
+                self.admit(token, connection, &hello, now);
+            }
+            return true;
+        }
+        let Some((peer, connection)) = self.connections.get_mut(&token) else { return false };
+        let peer = *peer;
+        self.pending.insert(peer);
+        let outcome = match connection.is_open() {
+            true if event.is_readable() || event.is_error() => self.read(token, event.is_read_closed()),
+            true => Ok(()),
+            false => connection.shake_hands(&self.identity).map(|handshake| {
+                if matches!(handshake, Handshake::Proved(_)) {
+                    self.link(peer).dial = None;
+                    self.adopt(peer, token, now);
+                }
+            }),
+        };
+        if let Err(breach) = outcome {
+            self.fail(peer, token, breach, now);
+        }
+        true
+    }
+
+    fn admit(&mut self, token: Token, connection: Connection, hello: &Hello, now: Instant) {
+        if let Some(door) = self.door.as_mut().filter(|_| self.connections.len() >= limits::CONNECTIONS) {
+            door.refusals
+                .note("a peer", format_args!("the limit of {} connections is reached", limits::CONNECTIONS));
+        } else if self.greet(hello) {
+            self.connections.insert(token, (hello.from, connection));
+            self.adopt(hello.from, token, now);
+        }
+    }
+
+    fn adopt(&mut self, peer: Peer, token: Token, now: Instant) {
+        let link = self.link(peer);
+        link.connections.push(token);
+        link.outbox.rewind();
+        (link.outage, link.ever_reached, link.broken, link.relayed_to_us, link.blocked) =
+            (None, true, false, false, false);
+        if let [oldest, _, _] = link.connections[..] {
+            self.close(oldest, now, false);
+        }
+        self.timers.cancel(&peer);
+        self.news.push(News::Up(peer));
+        if let Err(breach) = self.read(token, true) {
+            self.fail(peer, token, breach, now);
+        }
+    }
+
+    /// A short read means that the socket is empty, unless an end of file may follow it.
+    fn read(&mut self, token: Token, to_the_end: bool) -> Result<(), Breach> {
+        for _ in 0..READS_AT_ONCE {
+            let Some((peer, connection)) = self.connections.get_mut(&token) else { return Ok(()) };
+            let (peer, count) = (*peer, connection.read_into(&mut self.scratch)?);
+            let frames =
+                std::iter::from_fn(|| connection.next_frame().transpose()).collect::<Result<Vec<_>, _>>()?;
+            for frame in frames {
+                self.deliver(peer, frame);
+            }
+            if count == 0 || (count < READ_BYTES && !to_the_end) {
+                return Ok(());
+            }
+        }
+        // Registering again brings the rest back on the loop's next turn.
+        let Some((_, connection)) = self.connections.get_mut(&token) else { return Ok(()) };
+        Ok(self.registry.reregister(&mut connection.stream, token, BOTH_WAYS)?)
+    }
+
+    fn deliver(&mut self, peer: Peer, frame: Frame) {
+        let link = self.link(peer);
+        link.outbox.acknowledge(frame.acknowledged);
+        if link.inbox.admit(&frame) {
+            self.news.push(match Message::from_body(frame.body.joined()) {
+                Ok(message) => News::Message(peer, message),
+                Err(error) => News::Broken(peer, error),
+            });
+        }
+    }
+
+    fn fail(&mut self, peer: Peer, token: Token, breach: Breach, now: Instant) {
+        let was_call =
+            self.links.get(&peer).is_some_and(|link| link.dial.is_some_and(|dial| dial.0 == token));
+        match &breach {
+            Breach::Wire(error) => self.news.push(News::Broken(peer, error.clone())),
+            _ if was_call => self.blame_firewall(peer, &breach.to_string()),
+            _ => {}
+        }
+        self.close(
+            token,
+            now,
+            matches!(breach, Breach::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused),
+        );
+    }
+
+    fn close(&mut self, token: Token, now: Instant, refused: bool) {
+        let Some((peer, connection)) = self.connections.remove(&token) else { return };
+        // Tasks that are not yet executed hold copies of the socket, which would keep it open.
+        let _ = connection.stream.shutdown(std::net::Shutdown::Both);
+        let link = self.link(peer);
+        if !connection.is_open() {
+            return link.dial_failed(now, refused);
+        }
+        if link.connections.last() == Some(&token) {
+            link.outbox.rewind();
+        }
+        link.connections.retain(|&other| other != token);
+        link.broken = link.connections.is_empty();
+    }
+}

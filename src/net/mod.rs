@@ -1,0 +1,32 @@
+//! Everything that touches the operating system: links, tasks, directories and the event loop.
+#![forbid(unsafe_code)]
+
+mod connection;
+mod directories;
+mod door;
+mod herald;
+mod host;
+mod lane;
+mod launcher;
+mod link;
+mod links;
+mod mailbox;
+mod node;
+mod relay;
+mod summary;
+mod tasks;
+
+pub use directories::{Directories, Owner};
+pub use host::{ForwardError, Pmix, Slurm, TaskRecord};
+pub use launcher::Launcher;
+pub use mailbox::{Event, Mailbox, guarded};
+pub use node::{Node, NodeConfig, Running};
+pub use relay::socket_name;
+pub use tasks::Gate;
+pub use {connection::Identity, door::PortRange, herald::Herald};
+
+fn random<const N: usize>() -> std::io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)?;
+    Ok(bytes)
+}

@@ -1,0 +1,226 @@
+//! Watches this node's tasks, since libpmix hides a dead rank or reports it late.
+
+use super::{Slurm, door::fresh_token};
+use crate::engine::RankEvent;
+use crate::step::{Exit, Rank};
+use mio::{Interest, Registry, Token, unix::SourceFd};
+use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fs,
+    io::{self, Read, Write},
+    net::Shutdown,
+    os::fd::{AsFd, AsRawFd, OwnedFd},
+    os::unix::net::UnixStream,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+const GATE_TIME: Duration = Duration::from_secs(30);
+/// For a kernel without pidfds, and for a status that Slurm took first.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// A client that has gone is usually the task itself, whose exit status tells more.
+const WAIT_FOR_EXIT: Duration = Duration::from_millis(300);
+/// An exit can be seen before a busy libpmix has read the finalize that came first.
+const WAIT_FOR_LIBPMIX: Duration = Duration::from_millis(1500);
+
+/// Holds forked tasks back until the loop has seen them. Slurm releases no task until all are forked
+/// and bound, so at the first knock their pids and CPUs are known, and none has exited.
+pub struct Gate(UnixStream);
+
+impl Gate {
+    /// Runs in the forked task, so it takes no lock.
+    pub fn pass(&self) {
+        if (&self.0).write_all(b"k").is_ok() {
+            let _ = (&self.0).read_exact(&mut [0]);
+        }
+    }
+}
+
+#[derive(Default)]
+struct Task {
+    pidfd: Option<OwnedFd>,
+    polled: bool,
+    exited: bool,
+    connected: bool,
+    /// An end that waits until then for the other half of its story.
+    unsettled: Option<(RankEvent, Instant)>,
+}
+
+pub struct Tasks {
+    slurm: Arc<dyn Slurm>,
+    tasks: BTreeMap<Rank, Task>,
+    by_token: HashMap<Token, Rank>,
+    gate: UnixStream,
+    gate_token: Option<Token>,
+    next_look: Option<Instant>,
+    unsettled: usize,
+    pub events: Vec<(Rank, RankEvent)>,
+}
+
+impl Tasks {
+    pub fn new(registry: &Registry, ranks: &[Rank], slurm: Arc<dyn Slurm>) -> io::Result<(Self, Gate)> {
+        let ((gate, tasks_side), token) = (UnixStream::pair()?, fresh_token());
+        tasks_side.set_read_timeout(Some(GATE_TIME))?;
+        tasks_side.set_write_timeout(Some(GATE_TIME))?;
+        gate.set_nonblocking(true)?;
+        registry.register(&mut SourceFd(&gate.as_raw_fd()), token, Interest::READABLE)?;
+        let tasks = ranks.iter().map(|&rank| (rank, Task::default())).collect();
+        let (by_token, events) = (HashMap::new(), Vec::new());
+        Ok((
+            Self {
+                slurm,
+                tasks,
+                by_token,
+                gate,
+                gate_token: Some(token),
+                next_look: None,
+                unsettled: 0,
+                events,
+            },
+            Gate(tasks_side),
+        ))
+    }
+
+    pub fn is_gate(&self, token: Token) -> bool {
+        self.gate_token == Some(token)
+    }
+
+    /// At the first knock: starts to watch every task, has `prepare` see their CPUs, and lets them go.
+    pub fn knocked(&mut self, registry: &Registry, now: Instant, prepare: impl FnOnce(&[(Rank, String)])) {
+        while (&self.gate).read(&mut [0; 1024]).is_ok_and(|count| count > 0) {}
+        if self.tasks.values().any(|task| task.pidfd.is_some() || task.polled || task.exited) {
+            return;
+        }
+        let mut bindings = Vec::new();
+        for (&rank, task) in &mut self.tasks {
+            let (pid, token) = (self.slurm.task(rank).pid.and_then(Pid::from_raw), fresh_token());
+            let watch = |pidfd: &OwnedFd| {
+                registry.register(&mut SourceFd(&pidfd.as_raw_fd()), token, Interest::READABLE).is_ok()
+            };
+            task.pidfd = pid.and_then(|pid| process::pidfd_open(pid, PidfdFlags::empty()).ok()).filter(watch);
+            task.polled = task.pidfd.is_none();
+            self.by_token.insert(token, rank);
+            bindings.extend(pid.and_then(allowed_cpus).map(|cpus| (rank, cpus)));
+        }
+        prepare(&bindings);
+        let _ = self.gate.shutdown(Shutdown::Write);
+        self.look(now);
+    }
+
+    pub fn ready(&mut self, token: Token, now: Instant) {
+        if let Some(&rank) = self.by_token.get(&token) {
+            self.check(rank, now, true);
+        }
+    }
+
+    fn check(&mut self, rank: Rank, now: Instant, has_ended: bool) {
+        let Some(task) = self.tasks.get_mut(&rank).filter(|task| !task.exited) else { return };
+        match task.pidfd.as_ref().and_then(peek_exit).or_else(|| self.slurm.task(rank).exit) {
+            Some(exit) => {
+                (task.exited, task.polled, task.pidfd) = (true, false, None);
+                self.note(rank, RankEvent::Exited(exit), now);
+            }
+            None if has_ended => {
+                task.polled = true;
+                self.look_by(now + POLL_INTERVAL / 10);
+            }
+            None => {}
+        }
+    }
+
+    /// Takes an event from libpmix or the kernel, and passes it on when its meaning is clear.
+    pub fn note(&mut self, rank: Rank, event: RankEvent, now: Instant) {
+        let Some(task) = self.tasks.get_mut(&rank) else { return };
+        let earlier = task.unsettled.take().map(|(earlier, _)| earlier);
+        self.unsettled -= usize::from(earlier.is_some());
+        let patience = match (earlier, event) {
+            (None, RankEvent::Disconnected) if task.connected => Some(WAIT_FOR_EXIT),
+            (None, RankEvent::Exited(Exit::Code(_))) if task.connected => Some(WAIT_FOR_LIBPMIX),
+            _ => None,
+        };
+        task.connected = event == RankEvent::Connected;
+        let in_order = match (earlier, event) {
+            _ if patience.is_some() => [None, None],
+            (Some(exit @ RankEvent::Exited(_)), RankEvent::Disconnected)
+            | (_, exit @ RankEvent::Exited(_)) => [Some(exit), None],
+            (Some(exit @ RankEvent::Exited(_)), _) => [Some(event), Some(exit)],
+            _ => [earlier, Some(event)],
+        };
+        self.events.extend(in_order.into_iter().flatten().map(|event| (rank, event)));
+        if let Some(patience) = patience {
+            task.unsettled = Some((event, now + patience));
+            self.unsettled += 1;
+            self.look_by(now + patience);
+        }
+    }
+
+    /// While an end is unsettled, a collective may have been completed without its rank.
+    pub fn is_settled(&self) -> bool {
+        self.unsettled == 0
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.next_look
+    }
+
+    fn look_by(&mut self, at: Instant) {
+        self.next_look = Some(self.next_look.map_or(at, |next| next.min(at)));
+    }
+
+    pub fn look(&mut self, now: Instant) {
+        self.next_look = None;
+        for rank in self.tasks.keys().copied().collect::<Vec<_>>() {
+            if self.tasks[&rank].polled {
+                self.check(rank, now, false);
+            }
+            let Some(task) = self.tasks.get_mut(&rank) else { continue };
+            if let Some((event, _)) = task.unsettled.take_if(|(_, until)| *until <= now) {
+                self.unsettled -= 1;
+                self.events.push((rank, event));
+            }
+            for next in task
+                .unsettled
+                .map(|(_, until)| until)
+                .into_iter()
+                .chain(task.polled.then(|| now + POLL_INTERVAL))
+            {
+                self.look_by(next);
+            }
+        }
+    }
+
+    /// Slurm is done with the tasks, so those without a status never ran.
+    pub fn all_ended(&mut self, now: Instant) {
+        for rank in self.tasks.keys().copied().collect::<Vec<_>>() {
+            self.check(rank, now, false);
+            if let Some(task) = self.tasks.get_mut(&rank).filter(|task| !task.exited) {
+                (task.exited, task.polled) = (true, false);
+                self.note(rank, RankEvent::Exited(Exit::Unknown), now);
+            }
+        }
+    }
+
+    pub fn kill_all(&self) {
+        for pidfd in self.tasks.values().filter_map(|task| task.pidfd.as_ref()) {
+            let _ = process::pidfd_send_signal(pidfd, Signal::KILL);
+        }
+    }
+}
+
+/// Leaves the task for Slurm to reap.
+fn peek_exit(pidfd: &OwnedFd) -> Option<Exit> {
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    let status = process::waitid(WaitId::PidFd(pidfd.as_fd()), options).ok()??;
+    status
+        .exit_status()
+        .map(|code| Exit::Code(code as u8))
+        .or(status.terminating_signal().map(|signal| Exit::Signal(signal as u8)))
+}
+
+fn allowed_cpus(pid: Pid) -> Option<String> {
+    let status = fs::read(format!("/proc/{}/status", pid.as_raw_nonzero())).ok()?;
+    String::from_utf8_lossy(&status)
+        .lines()
+        .find_map(|line| Some(line.strip_prefix("Cpus_allowed_list:")?.trim().to_owned()))
+}

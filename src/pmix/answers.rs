@@ -1,0 +1,105 @@
+//! Gives the engine's answers to libpmix.
+
+use super::tickets::{Callback, CallbackData};
+use super::{namespace, sys, upcalls::Host};
+use crate::engine::{Reply, Ticket};
+use crate::step::{Failure, Loss};
+use bytes::Bytes;
+use std::{ffi::c_void, ptr};
+
+pub fn status_of(failure: &Failure) -> sys::pmix_status_t {
+    match failure {
+        Failure::RankLost(_, Loss::Finished(_)) | Failure::StepGone(_) | Failure::NodeLost(_) => {
+            sys::PMIX_ERR_UNREACH
+        }
+        Failure::RankLost(..) | Failure::Incomplete(_) => sys::PMIX_ERR_PROC_TERM_WO_SYNC,
+        Failure::Timeout => sys::PMIX_ERR_TIMEOUT,
+        Failure::CollectMismatch { .. }
+        | Failure::MembershipMismatch(..)
+        | Failure::NoSuchRank(_)
+        | Failure::NotAMember
+        | Failure::ForeignNamespace => sys::PMIX_ERR_BAD_PARAM,
+        Failure::Unsupported => sys::PMIX_ERR_NOT_SUPPORTED,
+        Failure::NotFound => sys::PMIX_ERR_NOT_FOUND,
+        Failure::TooLarge { .. }
+        | Failure::RankDataTooLarge(_)
+        | Failure::TooManyEarlyRounds(_)
+        | Failure::TooManyRequests(_) => sys::PMIX_ERR_OUT_OF_RESOURCE,
+        Failure::Ending => sys::PMIX_ERR_LOST_CONNECTION,
+    }
+}
+
+/// Frees a box that was lent to libpmix.
+pub unsafe extern "C" fn release<T>(boxed: *mut c_void) {
+    // SAFETY: libpmix calls this once, with the pointer that it was given.
+    drop(unsafe { Box::from_raw(boxed.cast::<T>()) });
+}
+
+impl Host {
+    pub fn answer(&self, ticket: Ticket, result: Result<Reply, Failure>) {
+        let Some((callback, context)) = self.tickets.take(ticket) else { return };
+        // The ranks are gone, and libpmix may have freed the record of a collective that lost one.
+        if result == Err(Failure::Ending) {
+            return;
+        }
+        let status = result.as_ref().map_or_else(status_of, |_| sys::PMIX_SUCCESS);
+        match callback {
+            Callback::Modex(callback) => {
+                let data = match result {
+                    Ok(Reply::Collective { data, .. } | Reply::Data(data)) => data.joined(),
+                    _ => Bytes::new(),
+                };
+                answer_modex(callback, context, status, data);
+            }
+            Callback::Op(callback) => self.on_progress_thread(move || {
+                let context = context;
+                // SAFETY: this is the upcall's own callback and context, used once.
+                callback.inspect(|callback| unsafe { callback(status, context.0) });
+            }),
+        }
+    }
+
+    /// Some callbacks touch a client's queue without a lock, so they must run on libpmix's own thread.
+    /// Deregistering a client that does not exist gets there, and does nothing else.
+    pub fn on_progress_thread<F: FnOnce() + Send + 'static>(&self, work: F) {
+        unsafe extern "C" fn run<F: FnOnce()>(_: sys::pmix_status_t, work: *mut c_void) {
+            // SAFETY: libpmix calls this once, with the pointer that it was given.
+            let work = unsafe { Box::from_raw(work.cast::<F>()) };
+            super::upcalls::guard(|_| {
+                work();
+                sys::PMIX_SUCCESS
+            });
+        }
+        let nobody = namespace::proc("fenceline.nobody", 0);
+        // SAFETY: libpmix copies the name, and passes the box to `run`.
+        unsafe {
+            self.libpmix.PMIx_server_deregister_client(
+                &nobody,
+                Some(run::<F>),
+                Box::into_raw(Box::new(work)).cast(),
+            )
+        }
+    }
+}
+
+fn answer_modex(
+    callback: sys::pmix_modex_cbfunc_t,
+    context: CallbackData,
+    status: sys::pmix_status_t,
+    data: Bytes,
+) {
+    let Some(callback) = callback else { return };
+    // An empty buffer that is not null fails a collecting fence.
+    let (start, length) = (if data.is_empty() { ptr::null() } else { data.as_ptr().cast() }, data.len());
+    // SAFETY: libpmix reads the data on its own thread, and then calls `release`.
+    unsafe {
+        callback(
+            status,
+            start,
+            length,
+            context.0,
+            Some(release::<Bytes>),
+            Box::into_raw(Box::new(data)).cast(),
+        )
+    }
+}

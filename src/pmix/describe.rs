@@ -1,0 +1,130 @@
+//! Tells libpmix about a step.
+
+use super::info::{Infos, Value};
+use super::{namespace, sys};
+use crate::step::{App, Layout, NodeId, Rank, StepCard};
+use std::{path::PathBuf, sync::Arc};
+
+/// Describing a rank costs libpmix about 14 µs and 7 kB. In larger steps only local ranks are
+/// described one by one; the maps still give every rank's host.
+const DESCRIBE_EVERY_RANK_UP_TO: u32 = 4096;
+
+/// The step that this node serves.
+pub struct Description {
+    pub job: u32,
+    pub card: Arc<StepCard>,
+    pub node: NodeId,
+    pub uid: u32,
+    pub gid: u32,
+    pub working_directory: String,
+    pub scratch_base: PathBuf,
+    pub scratch: PathBuf,
+}
+
+fn path(path: &std::path::Path) -> Value {
+    Value::Text(path.to_string_lossy().into())
+}
+
+fn joined(ranks: &[Rank]) -> String {
+    ranks.iter().map(Rank::to_string).collect::<Vec<_>>().join(",")
+}
+
+impl Description {
+    pub(super) fn local_ranks(&self) -> &[Rank] {
+        self.card.layout.ranks_on(self.node)
+    }
+
+    pub(super) fn node_name(&self) -> &str {
+        self.card.layout.name(self.node).unwrap_or_default()
+    }
+
+    pub(super) fn infos(&self) -> Infos {
+        let (layout, local) = (&self.card.layout, self.local_ranks());
+        let mut infos = job_infos(self.job, &self.card)
+            .with(sys::PMIX_USERID, Value::U32(self.uid))
+            .with(sys::PMIX_GRPID, Value::U32(self.gid))
+            .with(sys::PMIX_SPAWNED, Value::Bool(false))
+            .with(sys::PMIX_TMPDIR, path(&self.scratch_base))
+            .with(sys::PMIX_NSDIR, path(&self.scratch))
+            .with(sys::PMIX_TDIR_RMCLEAN, Value::Bool(true));
+        let procs = local.iter().map(|rank| namespace::proc(&self.card.namespace, rank.0)).collect();
+        let node = Infos::default()
+            .with(sys::PMIX_NODEID, Value::U32(self.node.0))
+            .with(sys::PMIX_HOSTNAME, Value::Text(self.node_name().into()))
+            .with(sys::PMIX_LOCAL_SIZE, Value::U32(local.len() as u32))
+            .with(sys::PMIX_NODE_SIZE, Value::U32(local.len() as u32))
+            .with(sys::PMIX_LOCALLDR, Value::Rank(local[0].0))
+            .with(sys::PMIX_LOCAL_PEERS, Value::Text(joined(local)))
+            .with(sys::PMIX_LOCAL_PROCS, Value::Procs(procs));
+        infos.add(sys::PMIX_NODE_INFO_ARRAY, Value::Infos(node));
+        for (app, number) in layout.apps().iter().zip(0..) {
+            let about =
+                app_infos(app, number).with(sys::PMIX_WDIR, Value::Text(self.working_directory.clone()));
+            infos.add(sys::PMIX_APP_INFO_ARRAY, Value::Infos(about));
+        }
+        add_ranks(&mut infos, layout, Some(self.node), |rank, about| {
+            about.add(sys::PMIX_PROCDIR, path(&self.scratch.join(rank.to_string())));
+        });
+        infos
+    }
+}
+
+/// The maps are in the plain form, which a client reads without a compression plugin.
+fn job_infos(job: u32, card: &StepCard) -> Infos {
+    let layout = &card.layout;
+    let by_node: Vec<_> = layout.nodes().map(|node| joined(layout.ranks_on(node))).collect();
+    Infos::default()
+        .with(sys::PMIX_JOBID, Value::Text(format!("{job}.{}", card.id)))
+        .with(sys::PMIX_JOB_SIZE, Value::U32(layout.size()))
+        .with(sys::PMIX_UNIV_SIZE, Value::U32(layout.size()))
+        .with(sys::PMIX_MAX_PROCS, Value::U32(layout.size()))
+        .with(sys::PMIX_NUM_NODES, Value::U32(layout.nodes().len() as u32))
+        .with(sys::PMIX_JOB_NUM_APPS, Value::U32(layout.apps().len() as u32))
+        .with(sys::PMIX_NPROC_OFFSET, Value::Rank(0))
+        .with(sys::PMIX_NODE_MAP, Value::Text(format!("raw:{}", layout.names().join(","))))
+        .with(sys::PMIX_PROC_MAP, Value::Text(format!("raw:{}", by_node.join(";"))))
+        .with(sys::PMIX_ANL_MAP, Value::Text(layout.anl_map()))
+}
+
+fn app_infos(app: &App, number: u32) -> Infos {
+    let mut about = Infos::default()
+        .with(sys::PMIX_APPNUM, Value::U32(number))
+        .with(sys::PMIX_APP_SIZE, Value::U32(app.ranks.len() as u32))
+        .with(sys::PMIX_APPLDR, Value::Rank(app.ranks.first().map_or(0, |rank| rank.0)));
+    if let Some(command) = &app.command {
+        about.add(sys::PMIX_APP_ARGV, Value::Text(command.clone()));
+    }
+    about
+}
+
+/// `add_local` adds what only the ranks of `this_node` are told.
+fn add_ranks(
+    infos: &mut Infos,
+    layout: &Layout,
+    this_node: Option<NodeId>,
+    add_local: impl Fn(Rank, &mut Infos),
+) {
+    for (app, number) in layout.apps().iter().zip(0..) {
+        for (rank, app_rank) in app.ranks.iter().zip(0..) {
+            let Some(node) = layout.node_of(rank) else { continue };
+            if layout.size() > DESCRIBE_EVERY_RANK_UP_TO && Some(node) != this_node {
+                continue;
+            }
+            let local_rank = layout.ranks_on(node).partition_point(|&other| other < rank) as u16;
+            // libpmix wants the rank first.
+            let mut about = Infos::default()
+                .with(sys::PMIX_RANK, Value::Rank(rank.0))
+                .with(sys::PMIX_GLOBAL_RANK, Value::Rank(rank.0))
+                .with(sys::PMIX_APPNUM, Value::U32(number))
+                .with(sys::PMIX_APP_RANK, Value::Rank(app_rank))
+                .with(sys::PMIX_LOCAL_RANK, Value::U16(local_rank))
+                .with(sys::PMIX_NODE_RANK, Value::U16(local_rank))
+                .with(sys::PMIX_NODEID, Value::U32(node.0))
+                .with(sys::PMIX_HOSTNAME, Value::Text(layout.name(node).unwrap_or_default().into()));
+            if Some(node) == this_node {
+                add_local(rank, &mut about);
+            }
+            infos.add(sys::PMIX_PROC_DATA, Value::Infos(about));
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Starts libpmix's server, and speaks to it from the loop.
+
+use super::info::{self, Infos, MallocText, Value, c_string};
+use super::upcalls::{self, HOST, Host};
+use super::{Description, Libpmix, namespace, sys, tickets::Tickets, topology};
+use crate::engine::{Input, Reply, Ticket};
+use crate::step::{Failure, Rank, Settings};
+use std::{
+    collections::HashMap,
+    env,
+    ffi::{CString, OsStr},
+    path::Path,
+    ptr,
+};
+
+pub struct ServerConfig<'a> {
+    pub step: Description,
+    pub settings: &'a Settings,
+    /// Only root can write to these two.
+    pub directory: &'a Path,
+    pub spool: &'a Path,
+    pub tell: Box<dyn Fn(Input) + Send + Sync>,
+}
+
+/// The server runs until the process ends. Finalizing it would only delay that.
+pub struct Server {
+    host: &'static Host,
+}
+
+impl Server {
+    pub fn start(libpmix: &'static Libpmix, config: ServerConfig<'_>) -> Result<Self, String> {
+        let ServerConfig { step, settings, directory, spool, tell } = config;
+        let host = HOST.get_or_init(|| Host { libpmix, step, tickets: Tickets::new(), tell });
+        configure(settings, directory);
+        let path = || Value::Text(directory.to_string_lossy().into());
+        let mut infos = Infos::default()
+            .with(sys::PMIX_SERVER_TMPDIR, path())
+            .with(sys::PMIX_SYSTEM_TMPDIR, path())
+            .with(sys::PMIX_HOSTNAME, Value::Text(host.step.node_name().into()))
+            .with(sys::PMIX_HOSTNAME_KEEP_FQDN, Value::Bool(true))
+            .with(sys::PMIX_NODEID, Value::U32(host.step.node.0))
+            .with(sys::PMIX_SERVER_SHARE_TOPOLOGY, Value::Bool(settings.share_topology))
+            .with(sys::PMIX_TOPOLOGY2, Value::Topology(topology::load(libpmix, spool)?));
+        let ((info, count), mut table) = (infos.raw(), upcalls::table());
+        // SAFETY: libpmix copies the table, whose padding covers any later size, and what it needs of the array.
+        libpmix.check("start its server", unsafe {
+            libpmix.PMIx_server_init(ptr::from_mut(&mut table).cast(), info, count)
+        })?;
+        topology::share(directory);
+        let server = Self { host };
+        server.watch_connections()?;
+        server.register()?;
+        Ok(server)
+    }
+
+    fn watch_connections(&self) -> Result<(), String> {
+        let (mut code, handler) = (sys::PMIX_ERR_LOST_CONNECTION, upcalls::clients::lost_connection);
+        // SAFETY: without a callback the call blocks, and keeps no argument but the handler.
+        let id = unsafe {
+            self.host.libpmix.PMIx_Register_event_handler(
+                &mut code,
+                1,
+                ptr::null_mut(),
+                0,
+                Some(handler),
+                None,
+                ptr::null_mut(),
+            )
+        };
+        self.host.libpmix.check("register a handler", id.min(sys::PMIX_SUCCESS))
+    }
+
+    /// Every client must be registered before the first fence, or libpmix packs data in another format.
+    fn register(&self) -> Result<(), String> {
+        let Host { libpmix, step, .. } = self.host;
+        let (mut infos, job) = (step.infos(), namespace::proc(&step.card.namespace, sys::RANK_WILDCARD));
+        let ((info, count), local) = (infos.raw(), step.local_ranks());
+        // SAFETY: without a callback the call blocks, and copies what it keeps.
+        let status = unsafe {
+            libpmix.PMIx_server_register_nspace(
+                job.nspace.as_ptr(),
+                local.len() as i32,
+                info,
+                count,
+                None,
+                ptr::null_mut(),
+            )
+        };
+        libpmix.check("register the step", status)?;
+        local.iter().try_for_each(|rank| {
+            let proc = sys::pmix_proc_t { rank: rank.0, ..job };
+            // SAFETY: as above.
+            let status = unsafe {
+                libpmix.PMIx_server_register_client(
+                    &proc,
+                    step.uid,
+                    step.gid,
+                    ptr::null_mut(),
+                    None,
+                    ptr::null_mut(),
+                )
+            };
+            libpmix.check("register a rank", status)
+        })
+    }
+
+    /// The variables by which a rank finds the server.
+    pub fn environment(&self, rank: Rank) -> Result<Vec<(CString, CString)>, String> {
+        let (proc, mut list) = (namespace::proc(&self.host.step.card.namespace, rank.0), ptr::null_mut());
+        // SAFETY: libpmix allocates the list and each string in it, and leaves them to us.
+        let (status, assignments) = unsafe {
+            let status = self.host.libpmix.PMIx_server_setup_fork(&proc, &mut list);
+            let texts: Vec<_> = info::c_strs(list)
+                .iter()
+                .filter_map(|text| MallocText::own(text.as_ptr().cast_mut()))
+                .collect();
+            libc::free(list.cast());
+            (status, texts)
+        };
+        self.host.libpmix.check("prepare a rank's environment", status)?;
+        let split = |assignment: &MallocText| {
+            let mut halves = assignment.as_c_str().to_bytes().splitn(2, |&byte| byte == b'=');
+            Some((c_string(halves.next()?), c_string(halves.next()?)))
+        };
+        Ok(assignments.iter().filter_map(split).collect())
+    }
+
+    pub fn answer(&self, ticket: Ticket, result: Result<Reply, Failure>) {
+        self.host.answer(ticket, result);
+    }
+
+    pub fn read_local(&self, id: u64, rank: Rank, last_chance: bool) {
+        self.host.read_local(id, rank, last_chance);
+    }
+
+    /// libpmix hands these to a rank with the rest of the job's description, when it connects.
+    pub fn set_bindings(&self, cpus: &[(Rank, String)]) {
+        let Host { libpmix, step, .. } = self.host;
+        let mut ranks_in_package = HashMap::<String, u16>::new();
+        for (rank, cpus) in cpus {
+            let Some(binding) = topology::binding(libpmix, cpus) else { continue };
+            let package_rank = ranks_in_package.entry(binding.packages).or_default();
+            let mut infos = Infos::default()
+                .with(sys::PMIX_CPUSET, Value::Text(binding.cpuset))
+                .with(sys::PMIX_LOCALITY_STRING, Value::Text(binding.locality))
+                .with(sys::PMIX_PACKAGE_RANK, Value::U16(*package_rank));
+            *package_rank += 1;
+            let proc = namespace::proc(&step.card.namespace, rank.0);
+            for entry in infos.entries() {
+                // SAFETY: the call blocks, and copies the value.
+                let status =
+                    unsafe { libpmix.PMIx_Store_internal(&proc, entry.key.as_ptr(), &mut entry.value) };
+                libpmix
+                    .check("store a rank's locality", status)
+                    .unwrap_or_else(|error| log::info!("{error}"));
+            }
+        }
+    }
+}
+
+/// libpmix takes its settings from slurmstepd's own environment. That holds the site's choices, from
+/// slurmd and `PMIxEnv`, and nothing of the job's.
+fn configure(settings: &Settings, directory: &Path) {
+    let set = |name: &str, value: &OsStr| {
+        // SAFETY: libpmix's thread has not started, and Slurm's do not use the environment meanwhile.
+        unsafe { env::set_var(name, value) }
+    };
+    for (name, value) in &settings.site_env {
+        set(name, value.as_ref());
+    }
+    let unless_chosen = [
+        // The shared-memory stores make files where the user can plant links, and abort when full.
+        ("PMIX_MCA_gds", "hash"),
+        ("PMIX_MCA_psec", "native"),
+        // hwloc's plugins open GPUs and displays; discovery runs in a process of its own.
+        ("HWLOC_PLUGINS_PATH", ""),
+    ];
+    topology::remember_plugin_path();
+    for (name, value) in unless_chosen.into_iter().filter(|(name, _)| env::var_os(name).is_none()) {
+        set(name, value.as_ref());
+    }
+    let always = [
+        // Sensors would have root watch files that a rank names.
+        ("PMIX_MCA_psensor", "^file,heartbeat"),
+        // A fence within one node must be seen too, for the rules on lost ranks.
+        ("PMIX_MCA_pmix_server_fence_localonly_opt", "0"),
+        ("PMIX_MCA_pmix_event_caching_window", "0"),
+    ];
+    always.into_iter().for_each(|(name, value)| set(name, value.as_ref()));
+    set("PMIX_SERVER_TMPDIR", directory.as_ref());
+}

@@ -1,0 +1,46 @@
+//! Upcalls that wait for their answers. This table is the one thing that libpmix's thread and the
+//! loop share. Taking a ticket out is the only way to answer, so no upcall is answered twice.
+
+use super::sys;
+use crate::engine::Ticket;
+use dashmap::DashMap;
+use std::{
+    ffi::c_void,
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+/// libpmix's own context for a callback.
+#[derive(Clone, Copy)]
+pub struct CallbackData(pub *mut c_void);
+
+// SAFETY: we never look behind the pointer, and libpmix takes it back on any thread.
+unsafe impl Send for CallbackData {}
+// SAFETY: as above.
+unsafe impl Sync for CallbackData {}
+
+pub enum Callback {
+    Modex(sys::pmix_modex_cbfunc_t),
+    Op(sys::pmix_op_cbfunc_t),
+}
+
+pub struct Tickets {
+    parked: DashMap<Ticket, (Callback, CallbackData)>,
+    issued: AtomicU64,
+}
+
+impl Tickets {
+    pub fn new() -> Self {
+        // Two threads use it, however many CPUs the node has.
+        Self { parked: DashMap::with_shard_amount(2), issued: AtomicU64::new(0) }
+    }
+
+    pub fn park(&self, callback: Callback, data: *mut c_void) -> Ticket {
+        let ticket = Ticket(self.issued.fetch_add(1, Ordering::Relaxed));
+        self.parked.insert(ticket, (callback, CallbackData(data)));
+        ticket
+    }
+
+    pub fn take(&self, ticket: Ticket) -> Option<(Callback, CallbackData)> {
+        self.parked.remove(&ticket).map(|(_, parked)| parked)
+    }
+}

@@ -1,0 +1,132 @@
+//! Fence, connect and disconnect.
+
+use super::{Callback, Host, guard};
+use crate::engine::{Collective, Request};
+use crate::pmix::{info, info::Directives, sys};
+use crate::step::{Failure, Kind, ProcList};
+use bytes::Bytes;
+use std::ffi::{CStr, c_char, c_void};
+
+const KNOWN: &[&CStr] = &[
+    sys::PMIX_COLLECT_DATA,
+    sys::PMIX_COLLECT_GENERATED_JOB_INFO,
+    sys::PMIX_SORTED_PROC_ARRAY,
+    sys::PMIX_LOCAL_COLLECTIVE_STATUS,
+];
+
+/// A node's data, which libpmix leaves for its host to free.
+struct Blob(*mut c_char, usize);
+
+// SAFETY: nothing else refers to the memory.
+unsafe impl Send for Blob {}
+
+impl AsRef<[u8]> for Blob {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: libpmix gave the length with the pointer.
+        unsafe { info::slice(self.0.cast(), self.1) }
+    }
+}
+
+impl Drop for Blob {
+    fn drop(&mut self) {
+        // SAFETY: it is null or from `malloc`.
+        unsafe { libc::free(self.0.cast()) }
+    }
+}
+
+impl Host {
+    pub(super) fn collective(
+        &self,
+        kind: Kind,
+        procs: &[sys::pmix_proc_t],
+        directives: Directives<'_>,
+        known: &[&CStr],
+    ) -> Collective {
+        let procs = self.proc_list(procs);
+        let unsupported =
+            directives.require_more_than(&[KNOWN, known].concat()).then_some(Failure::Unsupported);
+        let refusal = unsupported.or(procs.is_none().then_some(Failure::ForeignNamespace));
+        let statuses = directives.iter().filter(|entry| entry.key() == sys::PMIX_LOCAL_COLLECTIVE_STATUS);
+        Collective {
+            refusal,
+            kind,
+            procs: procs.unwrap_or_else(|| ProcList::all(self.step.card.id)),
+            data: Bytes::new(),
+            collect: false,
+            wants_context_id: false,
+            timeout: directives.timeout(),
+            incomplete: statuses.filter_map(|entry| entry.number()).any(|status| status != 0),
+        }
+    }
+}
+
+pub unsafe extern "C" fn fence(
+    procs: *const sys::pmix_proc_t,
+    proc_count: usize,
+    info: *const sys::pmix_info_t,
+    info_count: usize,
+    data: *mut c_char,
+    data_length: usize,
+    callback: sys::pmix_modex_cbfunc_t,
+    context: *mut c_void,
+) -> sys::pmix_status_t {
+    guard(|host| {
+        // SAFETY: libpmix's arguments are valid during the call.
+        let (procs, directives) =
+            unsafe { (info::slice(procs, proc_count), Directives::new(info, info_count)) };
+        let (blob, collect) = (Blob(data, data_length), directives.flag(sys::PMIX_COLLECT_DATA));
+        // Version 6 sends a flag even when it does not collect; nobody needs it.
+        let data = if collect { Bytes::from_owner(blob) } else { Bytes::new() };
+        let request = Request::Collective(Collective {
+            data,
+            collect,
+            ..host.collective(Kind::Fence, procs, directives, &[])
+        });
+        host.request(Callback::Modex(callback), context, request)
+    })
+}
+
+/// # Safety
+/// The arguments are an upcall's.
+unsafe fn meet(
+    kind: Kind,
+    (procs, proc_count): (*const sys::pmix_proc_t, usize),
+    (info, info_count): (*const sys::pmix_info_t, usize),
+    callback: sys::pmix_op_cbfunc_t,
+    context: *mut c_void,
+) -> sys::pmix_status_t {
+    guard(|host| {
+        // SAFETY: by the caller's promise.
+        let (procs, directives) =
+            unsafe { (info::slice(procs, proc_count), Directives::new(info, info_count)) };
+        host.request(
+            Callback::Op(callback),
+            context,
+            Request::Collective(host.collective(kind, procs, directives, &[])),
+        )
+    })
+}
+
+pub unsafe extern "C" fn connect(
+    procs: *const sys::pmix_proc_t,
+    proc_count: usize,
+    info: *const sys::pmix_info_t,
+    info_count: usize,
+    callback: sys::pmix_op_cbfunc_t,
+    context: *mut c_void,
+) -> sys::pmix_status_t {
+    // SAFETY: this is an upcall.
+    unsafe { meet(Kind::Connect, (procs, proc_count), (info, info_count), callback, context) }
+}
+
+pub unsafe extern "C" fn disconnect(
+    procs: *const sys::pmix_proc_t,
+    proc_count: usize,
+    info: *const sys::pmix_info_t,
+    info_count: usize,
+    callback: sys::pmix_op_cbfunc_t,
+    context: *mut c_void,
+) -> sys::pmix_status_t {
+    // SAFETY: this is an upcall.
+    unsafe { meet(Kind::Disconnect, (procs, proc_count), (info, info_count), callback, context) }
+}

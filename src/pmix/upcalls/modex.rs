@@ -1,0 +1,63 @@
+//! Direct modex: both the request for a remote rank's data, and the reading of a local one's.
+
+use super::{Callback, Host, guard};
+use crate::engine::{Input, Request};
+use crate::pmix::{info, info::Directives, namespace, sys};
+use crate::step::Rank;
+use bytes::Bytes;
+use std::ffi::{CStr, c_char, c_void};
+
+pub unsafe extern "C" fn direct_modex(
+    proc: *const sys::pmix_proc_t,
+    info: *const sys::pmix_info_t,
+    info_count: usize,
+    callback: sys::pmix_modex_cbfunc_t,
+    context: *mut c_void,
+) -> sys::pmix_status_t {
+    guard(|host| {
+        // SAFETY: libpmix's arguments are valid during the call.
+        let (proc, directives) = unsafe { (proc.as_ref(), Directives::new(info, info_count)) };
+        // libpmix already holds all that is known of the job as a whole.
+        let Some(proc) = proc.and_then(|proc| host.proc(proc)) else { return sys::PMIX_ERR_NOT_FOUND };
+        let packed_key = directives.get(sys::PMIX_REQUIRED_KEY).and_then(|entry| packed(entry.text()?));
+        let (refresh, timeout) = (directives.flag(sys::PMIX_GET_REFRESH_CACHE), directives.timeout());
+        host.request(
+            Callback::Modex(callback),
+            context,
+            Request::Fetch { proc, packed_key, refresh, timeout },
+        )
+    })
+}
+
+/// A key as libpmix packs it: twice its length in one byte, and the terminated text. If that ever
+/// changes, or the key is too long for one byte, no kept snapshot matches and the owner is asked.
+fn packed(key: &CStr) -> Option<Bytes> {
+    let text = key.to_bytes_with_nul();
+    (text.len() < 64).then(|| [&[text.len() as u8 * 2], text].concat().into())
+}
+
+impl Host {
+    pub fn read_local(&'static self, id: u64, rank: Rank, last_chance: bool) {
+        unsafe extern "C" fn read(
+            status: sys::pmix_status_t,
+            data: *mut c_char,
+            length: usize,
+            id: *mut c_void,
+        ) {
+            // SAFETY: the data is valid during the call.
+            let data = (status == sys::PMIX_SUCCESS)
+                .then(|| Bytes::copy_from_slice(unsafe { info::slice(data.cast(), length) }));
+            guard(|host| {
+                (host.tell)(Input::LocalData { id: id as u64, data });
+                sys::PMIX_SUCCESS
+            });
+        }
+        let proc = namespace::proc(&self.step.card.namespace, rank.0);
+        // SAFETY: libpmix copies the name, and the context is only a number.
+        let status = unsafe { self.libpmix.PMIx_server_dmodex_request(&proc, Some(read), id as *mut c_void) };
+        // libpmix works in order, so if the rank had committed anything, that has been told first.
+        if last_chance || status != sys::PMIX_SUCCESS {
+            self.on_progress_thread(move || (self.tell)(Input::LocalData { id, data: None }));
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! All that differs between libpmix versions.
+
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version {
+    pub major: u16,
+    pub minor: u16,
+}
+
+impl Version {
+    pub const OLDEST: Self = Self { major: 4, minor: 2 };
+
+    /// Reads the first number of a text such as `OpenPMIx 5.0.7 (PMIx Standard: 5.1)`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut numbers =
+            text.trim_start_matches(|c: char| !c.is_ascii_digit()).split(|c: char| !c.is_ascii_digit());
+        Some(Self { major: numbers.next()?.parse().ok()?, minor: numbers.next()?.parse().ok()? })
+    }
+
+    /// 5 and 6 give a fence's error to the first local rank, and success to the others.
+    pub fn fence_errors_reach_all(self) -> bool {
+        !matches!(self.major, 5 | 6)
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.major, self.minor)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Version;
+
+    #[test]
+    fn versions_are_read_from_libpmixs_banner() {
+        assert_eq!(Version::parse("OpenPMIx 4.2.2 (PMIx Standard: 4.2)"), Some(Version::OLDEST));
+        assert_eq!(Version::parse("7.0.0rc1"), Some(Version { major: 7, minor: 0 }));
+        assert_eq!(Version::parse("unknown"), None);
+    }
+}

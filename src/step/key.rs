@@ -1,0 +1,37 @@
+use super::ProcSet;
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+
+/// The type of a collective.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Kind {
+    Fence,
+    Connect,
+    Disconnect,
+    Construct(Arc<str>),
+    Destruct(Arc<str>),
+}
+
+impl Kind {
+    pub fn group(&self) -> Option<&str> {
+        match self {
+            Self::Construct(name) | Self::Destruct(name) => Some(name),
+            _ => None,
+        }
+    }
+}
+
+/// What nodes meet on: two calls with one key belong to one series of rounds.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Key {
+    pub kind: Kind,
+    pub set: ProcSet,
+}
+
+impl Key {
+    /// The memory that the key holds.
+    pub fn weight(&self) -> usize {
+        let ranks: usize = self.set.parts().iter().map(|part| part.1.weight()).sum();
+        ranks + self.kind.group().map_or(0, str::len)
+    }
+}

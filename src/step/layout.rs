@@ -1,0 +1,149 @@
+use super::{NodeId, Rank, RankSet, limits};
+use serde::{Deserialize, Serialize};
+use std::fmt::Write;
+
+/// One program of a step: a heterogeneous component, or a `--multi-prog` line.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct App {
+    pub ranks: RankSet,
+    /// The command line, where this node knows it.
+    pub command: Option<String>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum LayoutError {
+    #[error("the step has {0} ranks; it takes 1 to {max}", max = limits::RANKS)]
+    Size(usize),
+    #[error("rank {0} is on no node of the step")]
+    Unplaced(Rank),
+    #[error("node {0} has no rank")]
+    IdleNode(String),
+    #[error("the step's applications do not cover each rank once")]
+    Apps,
+}
+
+/// Which rank runs where, and as part of which application.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "(Vec<String>, Vec<NodeId>, Vec<App>)")]
+pub struct Layout {
+    names: Vec<String>,
+    node_of: Vec<NodeId>,
+    apps: Vec<App>,
+    #[serde(skip)]
+    ranks_on: Vec<Vec<Rank>>,
+}
+
+impl TryFrom<(Vec<String>, Vec<NodeId>, Vec<App>)> for Layout {
+    type Error = LayoutError;
+
+    fn try_from(parts: (Vec<String>, Vec<NodeId>, Vec<App>)) -> Result<Self, LayoutError> {
+        Self::new(parts.0, parts.1, parts.2)
+    }
+}
+
+impl Layout {
+    /// `node_of` is indexed by rank, and points into `names`.
+    pub fn new(names: Vec<String>, node_of: Vec<NodeId>, apps: Vec<App>) -> Result<Self, LayoutError> {
+        let size = node_of.len();
+        if size == 0 || size > limits::RANKS as usize {
+            return Err(LayoutError::Size(size));
+        }
+        let mut ranks_on = vec![Vec::new(); names.len()];
+        for (rank, node) in (0..).map(Rank).zip(&node_of) {
+            ranks_on.get_mut(node.index()).ok_or(LayoutError::Unplaced(rank))?.push(rank);
+        }
+        if let Some(idle) = ranks_on.iter().position(Vec::is_empty) {
+            return Err(LayoutError::IdleNode(names[idle].clone()));
+        }
+        let covered = RankSet::join(apps.iter().map(|app| app.ranks.clone()));
+        let counted: usize = apps.iter().map(|app| app.ranks.len()).sum();
+        let any_empty = apps.iter().any(|app| app.ranks.is_empty());
+        if covered != RankSet::from(0..size as u32) || counted != size || any_empty {
+            return Err(LayoutError::Apps);
+        }
+        Ok(Self { names, node_of, apps, ranks_on })
+    }
+
+    pub fn size(&self) -> u32 {
+        self.node_of.len() as u32
+    }
+
+    pub fn nodes(&self) -> impl ExactSizeIterator<Item = NodeId> + use<> {
+        (0..self.names.len() as u32).map(NodeId)
+    }
+
+    pub fn names(&self) -> &[String] {
+        &self.names
+    }
+
+    pub fn name(&self, node: NodeId) -> Option<&str> {
+        self.names.get(node.index()).map(String::as_str)
+    }
+
+    pub fn node_of(&self, rank: Rank) -> Option<NodeId> {
+        self.node_of.get(rank.index()).copied()
+    }
+
+    /// In rising order, so a rank's position is its local rank.
+    pub fn ranks_on(&self, node: NodeId) -> &[Rank] {
+        self.ranks_on.get(node.index()).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn apps(&self) -> &[App] {
+        &self.apps
+    }
+
+    /// The placement in MPICH's notation: blocks of (first node, nodes, ranks on each).
+    pub fn anl_map(&self) -> String {
+        let mut blocks: Vec<(u32, u32, usize)> = Vec::new();
+        for run in self.shortest_period().chunk_by(|a, b| a == b) {
+            match blocks.last_mut() {
+                Some((first, nodes, each)) if *first + *nodes == run[0].0 && *each == run.len() => {
+                    *nodes += 1
+                }
+                _ => blocks.push((run[0].0, 1, run.len())),
+            }
+        }
+        let mut map = String::from("(vector");
+        for (first, nodes, each) in blocks {
+            let _ = write!(map, ",({first},{nodes},{each})");
+        }
+        map + ")"
+    }
+
+    /// Readers repeat a map that is shorter than the job, so a cyclic placement needs one turn.
+    fn shortest_period(&self) -> &[NodeId] {
+        let all = &self.node_of[..];
+        let returns = (1..all.len()).find(|&rank| all[rank] == all[0] && all[rank - 1] != all[0]);
+        match returns {
+            Some(period) if all[period..] == all[..all.len() - period] => &all[..period],
+            _ => all,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn layout(nodes: &[u32]) -> Result<Layout, LayoutError> {
+        let app = App { ranks: (0..nodes.len() as u32).into(), command: None };
+        Layout::new(vec!["a".into(), "b".into()], nodes.iter().copied().map(NodeId).collect(), vec![app])
+    }
+
+    #[test]
+    fn anl_maps_describe_block_cyclic_and_uneven_placement() {
+        let map = |nodes| layout(nodes).unwrap().anl_map();
+        assert_eq!(map(&[0, 0, 1, 1]), "(vector,(0,2,2))");
+        assert_eq!(map(&[0, 1, 0, 1, 0]), "(vector,(0,2,1))");
+        assert_eq!(map(&[0, 0, 1]), "(vector,(0,1,2),(1,1,1))");
+        assert_eq!(map(&[1, 0, 1, 1]), "(vector,(1,1,1),(0,1,1),(1,1,2))");
+    }
+
+    #[test]
+    fn impossible_placements_are_refused() {
+        assert_eq!(layout(&[0, 1, 2]), Err(LayoutError::Unplaced(Rank(2))));
+        assert_eq!(layout(&[0, 0]), Err(LayoutError::IdleNode("b".into())));
+        assert_eq!(layout(&[]), Err(LayoutError::Size(0)));
+    }
+}

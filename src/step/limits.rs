@@ -1,0 +1,26 @@
+//! The limits on what a job or a peer can make a root daemon hold. `docs/security.md` lists them.
+
+const MIB: u64 = 1 << 20;
+
+/// One message between nodes, and so one rank's data in a direct modex.
+pub const FRAME_BYTES: u64 = 256 * MIB;
+/// The part of a message that is not rank data.
+pub const HEADER_BYTES: u64 = 16 * MIB;
+/// All nodes' data in one collective. libpmix counts a reply's bytes in 32 bits.
+pub const COLLECTIVE_BYTES: u64 = 2048 * MIB;
+/// Collectives that other nodes have entered and this one has not.
+pub const EARLY_ROUNDS: usize = 65_536;
+/// What is held for those collectives.
+pub const EARLY_BYTES: u64 = 2048 * MIB;
+/// Requests from other nodes that wait here for a rank's data or for a name.
+pub const WAITING_REQUESTS: usize = 1 << 20;
+/// Connections that have not yet proved themselves, on each listener.
+pub const STRANGERS: usize = 256;
+/// Proved connections of one slurmstepd. Traffic for further peers goes through Slurm.
+pub const CONNECTIONS: usize = 4096;
+/// Nodes that one report describes; it counts the rest.
+pub const REPORTED_NODES: usize = 64;
+/// Collectives in the longest cycle of waits that is found.
+pub const CYCLE_LENGTH: usize = 1024;
+/// Ranks of one step.
+pub const RANKS: u32 = 1 << 24;

@@ -1,0 +1,101 @@
+//! Delivers each message once, across broken connections and changes of path.
+
+use super::Frame;
+use crate::step::Payload;
+use std::collections::{BTreeSet, VecDeque};
+
+/// Acknowledgements ride on other frames. One goes alone when the sender is holding this much.
+const ACKNOWLEDGE_AFTER_BYTES: usize = 512 << 10;
+const ACKNOWLEDGE_AFTER_FRAMES: u64 = 256;
+/// How far ahead of a missing frame others are accepted.
+const WINDOW: u64 = 1 << 16;
+
+/// What one peer is still to get. A frame is kept until the peer has acknowledged it.
+#[derive(Debug, Default)]
+pub struct Outbox {
+    urgent: VecDeque<Payload>,
+    bulk: VecDeque<Payload>,
+    /// Numbered from `acknowledged + 1`.
+    numbered: VecDeque<Payload>,
+    acknowledged: u64,
+    /// How many of `numbered` have gone out on the current path.
+    sent: usize,
+}
+
+impl Outbox {
+    pub fn push(&mut self, body: Payload, bulk: bool) {
+        if bulk { &mut self.bulk } else { &mut self.urgent }.push_back(body);
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        self.sent < self.numbered.len() || !self.urgent.is_empty() || !self.bulk.is_empty()
+    }
+
+    /// The next frame to send, which also acknowledges what `inbox` has had.
+    pub fn next_frame(&mut self, inbox: &mut Inbox) -> Option<Frame> {
+        if self.sent == self.numbered.len() {
+            match self.urgent.pop_front().or_else(|| self.bulk.pop_front()) {
+                Some(body) => self.numbered.push_back(body),
+                None if inbox.owes_acknowledgement() => {
+                    return Some(Frame {
+                        number: 0,
+                        acknowledged: inbox.acknowledge(),
+                        body: Payload::default(),
+                    });
+                }
+                None => return None,
+            }
+        }
+        self.sent += 1;
+        let body = self.numbered[self.sent - 1].clone();
+        Some(Frame { number: self.acknowledged + self.sent as u64, acknowledged: inbox.acknowledge(), body })
+    }
+
+    /// The path broke: whatever is not acknowledged goes again.
+    pub fn rewind(&mut self) {
+        self.sent = 0;
+    }
+
+    pub fn acknowledge(&mut self, number: u64) {
+        let count = number.saturating_sub(self.acknowledged).min(self.numbered.len() as u64);
+        self.numbered.drain(..count as usize);
+        self.acknowledged += count;
+        self.sent = self.sent.saturating_sub(count as usize);
+    }
+}
+
+/// Which of one peer's frames have come.
+#[derive(Debug, Default)]
+pub struct Inbox {
+    complete_to: u64,
+    ahead: BTreeSet<u64>,
+    acknowledged: u64,
+    unacknowledged_bytes: usize,
+}
+
+impl Inbox {
+    /// Whether the frame is new, and so to be delivered.
+    pub fn admit(&mut self, frame: &Frame) -> bool {
+        let gap = frame.number.saturating_sub(self.complete_to);
+        if gap == 1 && self.ahead.is_empty() {
+            self.complete_to += 1;
+        } else if gap == 0 || gap > WINDOW || !self.ahead.insert(frame.number) {
+            return false;
+        }
+        while self.ahead.remove(&(self.complete_to + 1)) {
+            self.complete_to += 1;
+        }
+        self.unacknowledged_bytes += frame.body.len();
+        true
+    }
+
+    pub fn owes_acknowledgement(&self) -> bool {
+        self.unacknowledged_bytes >= ACKNOWLEDGE_AFTER_BYTES
+            || self.complete_to - self.acknowledged >= ACKNOWLEDGE_AFTER_FRAMES
+    }
+
+    fn acknowledge(&mut self) -> u64 {
+        (self.acknowledged, self.unacknowledged_bytes) = (self.complete_to, 0);
+        self.complete_to
+    }
+}

@@ -1,0 +1,32 @@
+use super::{WireError, decode, encode};
+use crate::step::Secret;
+use serde::{Deserialize, Serialize};
+
+/// What the launcher tells every node, through the environment. Nodes take it out before tasks start.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Invitation {
+    pub secret: Secret,
+    /// Where every node tries to listen, so that none needs to be told of another's port.
+    pub node_port: u16,
+    /// `None` where the step has no srun to report to.
+    pub launcher_port: Option<u16>,
+    /// Each leaf switch's nodes, as a host list.
+    pub switches: Vec<String>,
+}
+
+impl Invitation {
+    pub const VARIABLE: &str = "SLURM_PMIX_INVITATION";
+
+    pub fn to_text(&self) -> String {
+        format!("{}:{}", super::VERSION, hex::encode(encode(self)))
+    }
+
+    pub fn from_text(text: &str) -> Result<Self, WireError> {
+        let (version, digits) = text.split_once(':').ok_or(WireError::Malformed)?;
+        match version.parse() {
+            Ok(super::VERSION) => decode(&hex::decode(digits).map_err(|_| WireError::Malformed)?),
+            Ok(other) => Err(WireError::Version(other)),
+            Err(_) => Err(WireError::Malformed),
+        }
+    }
+}

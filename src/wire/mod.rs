@@ -1,0 +1,23 @@
+//! What nodes say to each other and to the launcher, and its bounded encoding.
+#![forbid(unsafe_code)]
+
+mod channel;
+mod frame;
+pub mod handshake;
+mod invitation;
+mod message;
+mod report;
+mod survey;
+
+pub use channel::{Inbox, Outbox};
+pub use frame::{FRAME_PREFIX, Frame, WireError, decode, encode};
+pub use invitation::Invitation;
+pub use message::{Message, Notice, Snapshot, Verdict, Want};
+pub use report::{
+    Awaited, LauncherReply, LauncherRequest, NodeStatus, Report, RoundRecord, StatusRequest, Stream,
+    WaitStatus,
+};
+pub use survey::{Absence, Findings, Presence, Wait};
+
+/// Changes whenever any encoding here does. Peers of different versions refuse each other.
+pub const VERSION: u16 = 1;
