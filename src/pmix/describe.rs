@@ -7,7 +7,7 @@ use std::{path::PathBuf, sync::Arc};
 
 /// Describing a rank costs libpmix about 14 µs and 7 kB. In larger steps only local ranks are
 /// described one by one; the maps still give every rank's host.
-const DESCRIBE_EVERY_RANK_UP_TO: u32 = 4096;
+pub(super) const LARGE_STEP: u32 = 4096;
 
 /// The step that this node serves.
 pub struct Description {
@@ -38,15 +38,22 @@ impl Description {
         self.card.layout.name(self.node).unwrap_or_default()
     }
 
-    pub(super) fn infos(&self) -> Infos {
+    /// A store that makes files would put them in the job's directories, following the user's links.
+    /// It is not told of them then; ranks still are.
+    pub(super) fn infos(&self, store_makes_files: bool) -> Infos {
         let (layout, local) = (&self.card.layout, self.local_ranks());
         let mut infos = job_infos(self.job, &self.card)
             .with(sys::PMIX_USERID, Value::U32(self.uid))
             .with(sys::PMIX_GRPID, Value::U32(self.gid))
             .with(sys::PMIX_SPAWNED, Value::Bool(false))
-            .with(sys::PMIX_TMPDIR, path(&self.scratch_base))
-            .with(sys::PMIX_NSDIR, path(&self.scratch))
             .with(sys::PMIX_TDIR_RMCLEAN, Value::Bool(true));
+        let add_directories = |infos: &mut Infos| {
+            infos.add(sys::PMIX_TMPDIR, path(&self.scratch_base));
+            infos.add(sys::PMIX_NSDIR, path(&self.scratch));
+        };
+        if !store_makes_files {
+            add_directories(&mut infos);
+        }
         let procs = local.iter().map(|rank| namespace::proc(&self.card.namespace, rank.0)).collect();
         let node = Infos::default()
             .with(sys::PMIX_NODEID, Value::U32(self.node.0))
@@ -63,6 +70,9 @@ impl Description {
             infos.add(sys::PMIX_APP_INFO_ARRAY, Value::Infos(about));
         }
         add_ranks(&mut infos, layout, Some(self.node), |rank, about| {
+            if store_makes_files {
+                add_directories(about);
+            }
             about.add(sys::PMIX_PROCDIR, path(&self.scratch.join(rank.to_string())));
         });
         infos
@@ -107,7 +117,7 @@ fn add_ranks(
     for (app, number) in layout.apps().iter().zip(0..) {
         for (rank, app_rank) in app.ranks.iter().zip(0..) {
             let Some(node) = layout.node_of(rank) else { continue };
-            if layout.size() > DESCRIBE_EVERY_RANK_UP_TO && Some(node) != this_node {
+            if layout.size() > LARGE_STEP && Some(node) != this_node {
                 continue;
             }
             let local_rank = layout.ranks_on(node).partition_point(|&other| other < rank) as u16;

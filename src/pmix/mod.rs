@@ -2,6 +2,8 @@
 
 mod answers;
 mod describe;
+mod environment;
+mod front_door;
 mod info;
 mod library;
 mod namespace;

@@ -2,16 +2,12 @@
 
 use super::info::{self, Infos, MallocText, Value, c_string};
 use super::upcalls::{self, HOST, Host};
-use super::{Description, Libpmix, namespace, sys, tickets::Tickets, topology};
+use super::{
+    Description, Libpmix, environment, front_door::FrontDoor, namespace, sys, tickets::Tickets, topology,
+};
 use crate::engine::{Input, Reply, Ticket};
 use crate::step::{Failure, Rank, Settings};
-use std::{
-    collections::HashMap,
-    env,
-    ffi::{CString, OsStr},
-    path::Path,
-    ptr,
-};
+use std::{collections::HashMap, ffi::CString, net::SocketAddr, path::Path, ptr};
 
 pub struct ServerConfig<'a> {
     pub step: Description,
@@ -30,8 +26,16 @@ pub struct Server {
 impl Server {
     pub fn start(libpmix: &'static Libpmix, config: ServerConfig<'_>) -> Result<Self, String> {
         let ServerConfig { step, settings, directory, spool, tell } = config;
-        let host = HOST.get_or_init(|| Host { libpmix, step, tickets: Tickets::new(), tell });
-        configure(settings, directory);
+        let host = HOST.get_or_init(|| Host {
+            libpmix,
+            step,
+            tickets: Tickets::new(),
+            front_door: Default::default(),
+            tell,
+        });
+        let store_makes_files =
+            environment::configure(settings, libpmix.version, host.step.card.layout.size(), directory);
+        let topology = topology::load(libpmix, spool)?;
         let path = || Value::Text(directory.to_string_lossy().into());
         let mut infos = Infos::default()
             .with(sys::PMIX_SERVER_TMPDIR, path())
@@ -39,17 +43,20 @@ impl Server {
             .with(sys::PMIX_HOSTNAME, Value::Text(host.step.node_name().into()))
             .with(sys::PMIX_HOSTNAME_KEEP_FQDN, Value::Bool(true))
             .with(sys::PMIX_NODEID, Value::U32(host.step.node.0))
-            .with(sys::PMIX_SERVER_SHARE_TOPOLOGY, Value::Bool(settings.share_topology))
-            .with(sys::PMIX_TOPOLOGY2, Value::Topology(topology::load(libpmix, spool)?));
+            .with(sys::PMIX_TOPOLOGY2, Value::Topology(topology.loaded));
         let ((info, count), mut table) = (infos.raw(), upcalls::table());
         // SAFETY: libpmix copies the table, whose padding covers any later size, and what it needs of the array.
         libpmix.check("start its server", unsafe {
             libpmix.PMIx_server_init(ptr::from_mut(&mut table).cast(), info, count)
         })?;
-        topology::share(directory);
+
         let server = Self { host };
         server.watch_connections()?;
-        server.register()?;
+        let mut description = host.step.infos(store_makes_files);
+        if let Some(xml) = topology.xml.filter(|_| settings.share_topology) {
+            description.add(sys::PMIX_HWLOC_XML_V2, Value::Text(xml));
+        }
+        server.register(description)?;
         Ok(server)
     }
 
@@ -71,9 +78,9 @@ impl Server {
     }
 
     /// Every client must be registered before the first fence, or libpmix packs data in another format.
-    fn register(&self) -> Result<(), String> {
+    fn register(&self, mut infos: Infos) -> Result<(), String> {
         let Host { libpmix, step, .. } = self.host;
-        let (mut infos, job) = (step.infos(), namespace::proc(&step.card.namespace, sys::RANK_WILDCARD));
+        let job = namespace::proc(&step.card.namespace, sys::RANK_WILDCARD);
         let ((info, count), local) = (infos.raw(), step.local_ranks());
         // SAFETY: without a callback the call blocks, and copies what it keeps.
         let status = unsafe {
@@ -118,11 +125,35 @@ impl Server {
             (status, texts)
         };
         self.host.libpmix.check("prepare a rank's environment", status)?;
-        let split = |assignment: &MallocText| {
-            let mut halves = assignment.as_c_str().to_bytes().splitn(2, |&byte| byte == b'=');
-            Some((c_string(halves.next()?), c_string(halves.next()?)))
+        let mut variables = Vec::new();
+        for assignment in assignments.iter().map(|assignment| assignment.as_c_str().to_string_lossy()) {
+            let Some((name, value)) = assignment.split_once('=') else { continue };
+            let value = if name.starts_with("PMIX_SERVER_URI") {
+                self.through_front_door(value)?
+            } else {
+                value.into()
+            };
+            variables.push((c_string(name), c_string(value)));
+        }
+        Ok(variables)
+    }
+
+    /// `uri` ends with `tcp4://127.0.0.1:PORT`, unless the site has moved the server.
+    fn through_front_door(&self, uri: &str) -> Result<String, String> {
+        let Host { libpmix, step, front_door, .. } = self.host;
+        let parts = uri
+            .rsplit_once("tcp4://")
+            .and_then(|(name, address)| Some((name, address.parse::<SocketAddr>().ok()?)));
+        let Some((name, server)) =
+            parts.filter(|(_, server)| server.ip().is_loopback() && libpmix.version.greeting_is_known())
+        else {
+            return Ok(uri.into());
         };
-        Ok(assignments.iter().filter_map(split).collect())
+        if front_door.get().is_none() {
+            let door = FrontDoor::open(server, &step.card.namespace, step.uid, step.gid, libpmix.version);
+            let _ = front_door.set(door.map_err(|error| format!("cannot listen for ranks: {error}"))?);
+        }
+        Ok(format!("{name}tcp4://127.0.0.1:{}", front_door.wait().port))
     }
 
     pub fn answer(&self, ticket: Ticket, result: Result<Reply, Failure>) {
@@ -156,36 +187,4 @@ impl Server {
             }
         }
     }
-}
-
-/// libpmix takes its settings from slurmstepd's own environment. That holds the site's choices, from
-/// slurmd and `PMIxEnv`, and nothing of the job's.
-fn configure(settings: &Settings, directory: &Path) {
-    let set = |name: &str, value: &OsStr| {
-        // SAFETY: libpmix's thread has not started, and Slurm's do not use the environment meanwhile.
-        unsafe { env::set_var(name, value) }
-    };
-    for (name, value) in &settings.site_env {
-        set(name, value.as_ref());
-    }
-    let unless_chosen = [
-        // The shared-memory stores make files where the user can plant links, and abort when full.
-        ("PMIX_MCA_gds", "hash"),
-        ("PMIX_MCA_psec", "native"),
-        // hwloc's plugins open GPUs and displays; discovery runs in a process of its own.
-        ("HWLOC_PLUGINS_PATH", ""),
-    ];
-    topology::remember_plugin_path();
-    for (name, value) in unless_chosen.into_iter().filter(|(name, _)| env::var_os(name).is_none()) {
-        set(name, value.as_ref());
-    }
-    let always = [
-        // Sensors would have root watch files that a rank names.
-        ("PMIX_MCA_psensor", "^file,heartbeat"),
-        // A fence within one node must be seen too, for the rules on lost ranks.
-        ("PMIX_MCA_pmix_server_fence_localonly_opt", "0"),
-        ("PMIX_MCA_pmix_event_caching_window", "0"),
-    ];
-    always.into_iter().for_each(|(name, value)| set(name, value.as_ref()));
-    set("PMIX_SERVER_TMPDIR", directory.as_ref());
 }

@@ -13,7 +13,7 @@ use std::{
     ffi::{CStr, OsString},
     fs,
     io::{self, Read, Write},
-    os::unix::{ffi::OsStrExt, fs::PermissionsExt, net::UnixStream},
+    os::unix::{ffi::OsStrExt, fs::OpenOptionsExt, net::UnixStream},
     path::Path,
     ptr,
     sync::OnceLock,
@@ -21,6 +21,7 @@ use std::{
 };
 
 const CACHE_FILE: &str = "fenceline.topology";
+const ONLINE_CPUS: &str = "/sys/devices/system/cpu/online";
 const DIGEST_BYTES: usize = 32;
 /// A GPU driver may hang.
 const DISCOVERY_TIME: Duration = Duration::from_secs(20);
@@ -34,44 +35,50 @@ pub fn remember_plugin_path() {
     SITE_PLUGIN_PATH.get_or_init(|| env::var_os("HWLOC_PLUGINS_PATH"));
 }
 
-/// The topology lives as long as the process.
-pub fn load(libpmix: &Libpmix, spool: &Path) -> Result<sys::pmix_topology_t, String> {
+pub struct Topology {
+    /// It lives as long as the process.
+    pub loaded: sys::pmix_topology_t,
+    /// For the ranks. A shared-memory copy would have them complain wherever a container hides its file.
+    pub xml: Option<String>,
+}
+
+pub fn load(libpmix: &Libpmix, spool: &Path) -> Result<Topology, String> {
     let (cache, fingerprint) = (spool.join(CACHE_FILE), fingerprint(libpmix));
     let digest = |xml: &[u8]| fingerprint.clone().chain_update(xml).finalize();
+    let from = |xml: Option<&[u8]>| {
+        let loaded = sys::pmix_topology_t {
+            source: c"hwloc".as_ptr().cast_mut(),
+            topology: open(libpmix, xml)?.cast(),
+        };
+        Some(Topology { loaded, xml: xml.map(|xml| String::from_utf8_lossy(xml).into()) })
+    };
     let cached = fs::read(&cache).unwrap_or_default();
     let fresh = cached.split_at_checked(DIGEST_BYTES).filter(|(stored, xml)| digest(xml)[..] == **stored);
-    let topology = match fresh.and_then(|(_, xml)| open(libpmix, Some(xml))) {
-        Some(topology) => topology,
-        None => match discover_in_child(libpmix)
-            .and_then(|xml| Ok((open(libpmix, Some(&xml)).ok_or(io::ErrorKind::InvalidData)?, xml)))
-        {
-            Ok((topology, xml)) => {
-                let draft = cache.with_extension(format!("topology.{}", std::process::id()));
-                if let Err(error) = fs::write(&draft, [&digest(&xml)[..], &xml].concat())
-                    .and_then(|()| fs::rename(&draft, &cache))
-                {
-                    log::info!("cannot keep {}: {error}", cache.display());
-                    let _ = fs::remove_file(draft);
-                }
-                topology
-            }
-            Err(error) => {
-                log::info!("discovering the topology failed ({error}); trying without hwloc's plugins");
-                open(libpmix, None).ok_or("hwloc cannot discover this node's topology")?
-            }
-        },
-    };
-    Ok(sys::pmix_topology_t { source: c"hwloc".as_ptr().cast_mut(), topology: topology.cast() })
+    if let Some(topology) = fresh.and_then(|(_, xml)| from(Some(xml))) {
+        return Ok(topology);
+    }
+    let xml = discover_in_child(libpmix)
+        .inspect_err(|error| log::info!("discovering the topology failed: {error}"));
+    if let Ok(xml) = &xml {
+        let draft = cache.with_extension(format!("topology.{}", std::process::id()));
+        let written = fs::OpenOptions::new().write(true).create_new(true).mode(0o644).open(&draft);
+        let written = written.and_then(|mut file| file.write_all(&[&digest(xml)[..], xml].concat()));
+        if let Err(error) = written.and_then(|()| fs::rename(&draft, &cache)) {
+            log::info!("cannot keep {}: {error}", cache.display());
+            let _ = fs::remove_file(draft);
+        }
+    }
+    // The last resort lacks what hwloc's plugins find, so ranks are left to look for themselves.
+    xml.ok()
+        .and_then(|xml| from(Some(&xml)))
+        .or_else(|| from(None))
+        .ok_or("hwloc cannot discover this node's topology".into())
 }
 
 /// Changes with a reboot, with the CPUs, memory nodes and devices that are present, and with hwloc's settings.
 fn fingerprint(libpmix: &Libpmix) -> Sha256 {
     let mut digest = Sha256::new_with_prefix(libpmix.version.to_string());
-    for file in [
-        "/proc/sys/kernel/random/boot_id",
-        "/sys/devices/system/cpu/online",
-        "/sys/devices/system/node/online",
-    ] {
+    for file in ["/proc/sys/kernel/random/boot_id", ONLINE_CPUS, "/sys/devices/system/node/online"] {
         digest.update(fs::read(file).unwrap_or_default());
     }
     let buses = ["/sys/bus/pci/devices", "/sys/class/infiniband", "/sys/class/drm"];
@@ -151,11 +158,6 @@ fn discover_in_child(libpmix: &Libpmix) -> io::Result<Vec<u8>> {
     if xml.last() == Some(&0) { Ok(xml) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
 }
 
-/// libpmix makes the shared copy for root alone. It holds nothing that `lstopo` would not show.
-pub fn share(server_directory: &Path) {
-    let _ = fs::set_permissions(server_directory.join("hwloc.sm"), fs::Permissions::from_mode(0o644));
-}
-
 /// Where a rank runs, in libpmix's notations.
 pub struct Binding {
     pub cpuset: String,
@@ -163,7 +165,8 @@ pub struct Binding {
     pub packages: String,
 }
 
-/// `cpus` is a list such as `0-3,8`. `None` if that is the whole node, so that the rank is not bound.
+/// `cpus` is a list such as `0-3,8`. `None` if the rank may run anywhere on a node of several packages:
+/// it would seem to share a socket with everyone.
 pub fn binding(libpmix: &Libpmix, cpus: &str) -> Option<Binding> {
     let cpuset = format!("hwloc:{cpus}");
     let (mut parsed, mut locality) = (sys::pmix_cpuset_t::default(), ptr::null_mut());
@@ -177,6 +180,8 @@ pub fn binding(libpmix: &Libpmix, cpus: &str) -> Option<Binding> {
         MallocText::own(locality)
     }?;
     let locality = CStr::to_string_lossy(locality.as_c_str()).into_owned();
-    let packages = locality.split(':').find(|level| level.starts_with("SK")).unwrap_or_default().into();
-    Some(Binding { cpuset, locality, packages })
+    let packages = locality.split(':').find(|level| level.starts_with("SK")).unwrap_or_default().to_owned();
+    let is_unbound = packages.contains(['-', ','])
+        && fs::read_to_string(ONLINE_CPUS).is_ok_and(|online| online.trim() == cpus);
+    (!is_unbound).then_some(Binding { cpuset, locality, packages })
 }

@@ -18,6 +18,24 @@ impl Version {
         Some(Self { major: numbers.next()?.parse().ok()?, minor: numbers.next()?.parse().ok()? })
     }
 
+    /// Whether a client's greeting, and the order in which it is handled, have been checked against the source.
+    pub(super) fn greeting_is_known(self) -> bool {
+        self.major <= 7
+    }
+
+    /// 4 and 5 answer a greeting before they tell their host of the client; later ones after.
+    pub(super) fn answers_before_connected(self) -> bool {
+        self.major <= 5
+    }
+
+    /// `hash` is the fastest for ordinary steps, needs no files, and is the one store that clients of
+    /// every version share. It gives each client its own copy of the job's description, though, so
+    /// large steps use shared memory where that is safe: 4's store makes its files in a directory that it
+    /// gives to the user, and from 6 on the store also holds fence data, and aborts when it fills.
+    pub(super) fn store_for(self, ranks: u32) -> &'static str {
+        if self.major == 5 && ranks > super::describe::LARGE_STEP { "shmem2,hash" } else { "hash" }
+    }
+
     /// 5 and 6 give a fence's error to the first local rank, and success to the others.
     pub fn fence_errors_reach_all(self) -> bool {
         !matches!(self.major, 5 | 6)

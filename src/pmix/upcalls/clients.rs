@@ -13,7 +13,12 @@ use std::{
 unsafe fn note(proc: *const sys::pmix_proc_t, event: RankEvent) -> sys::pmix_status_t {
     guard(|host| {
         // SAFETY: by the caller's promise.
-        unsafe { host.own_rank(proc) }.inspect(|&rank| (host.tell)(Input::Rank(rank, event)));
+        if let Some(rank) = unsafe { host.own_rank(proc) } {
+            (host.tell)(Input::Rank(rank, event));
+            if let Some(door) = host.front_door.get().filter(|_| event == RankEvent::Connected) {
+                door.hand_over(rank);
+            }
+        }
         sys::PMIX_OPERATION_SUCCEEDED
     })
 }

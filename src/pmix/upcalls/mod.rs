@@ -6,10 +6,14 @@ mod collectives;
 pub mod modex;
 
 use super::tickets::{Callback, Tickets};
-use super::{Description, Libpmix, namespace, sys};
+use super::{Description, Libpmix, front_door::FrontDoor, namespace, sys};
 use crate::engine::{Input, Request};
 use crate::step::{Proc, ProcList, Rank};
-use std::{ffi::c_void, panic::AssertUnwindSafe, sync::OnceLock};
+use std::{
+    ffi::c_void,
+    panic::AssertUnwindSafe,
+    sync::{Arc, OnceLock},
+};
 
 /// Upcalls carry no context, and a process has one server.
 pub static HOST: OnceLock<Host> = OnceLock::new();
@@ -18,6 +22,7 @@ pub struct Host {
     pub libpmix: &'static Libpmix,
     pub step: Description,
     pub tickets: Tickets,
+    pub front_door: OnceLock<Arc<FrontDoor>>,
     pub tell: Box<dyn Fn(Input) + Send + Sync>,
 }
 

@@ -13,6 +13,7 @@
 #![forbid(unsafe_code)]
 
 mod cluster;
+mod extras;
 mod job;
 mod leftovers;
 mod outcome;

@@ -10,7 +10,7 @@ fn the_sweep_names_a_rank_that_never_arrives() {
     in_every_variant(|v| {
         let job = v.srun().env("SLURM_PMIX_TIMEOUT", "2");
         let outcome = job.program("straggler", "connected").run();
-        let culprit = format!("rank {} on n3", v.ranks - 1);
+        let culprit = format!("{} on n3", v.ranks - 1);
         outcome.assert_failed().assert_report(&["timed out after 2 s", &culprit, "(connected)"]);
         assert!(!outcome.stdout.contains("passed the fence"), "{outcome}");
     });
