@@ -40,7 +40,6 @@ extern int slurm_error(const char *format, ...) __attribute__((format(printf, 1,
 #define STEP_ID(job, step) ((slurm_step_id_t) { .job_id = job, .step_id = step, .step_het_comp = NO_VAL })
 #define kill_job_step(job, step, signal) slurm_kill_job_step(&STEP_ID(job, step), signal, 0)
 #define get_job_steps(job, step, response) slurm_get_job_steps(&STEP_ID(job, step), response, SHOW_ALL)
-#define load_job(job, response) slurm_load_job(response, STEP_ID(job, NO_VAL), SHOW_ALL)
 #else
 #if SLURM_SINCE(23, 11)
 #define kill_job_step(job, step, signal) slurm_kill_job_step(job, step, signal, 0)
@@ -48,7 +47,24 @@ extern int slurm_error(const char *format, ...) __attribute__((format(printf, 1,
 #define kill_job_step(job, step, signal) slurm_kill_job_step(job, step, signal)
 #endif
 #define get_job_steps(job, step, response) slurm_get_job_steps(0, job, step, response, SHOW_ALL)
+#endif
+
+#if SLURM_SINCE(26, 5)
+#define load_job(job, response) slurm_load_job(response, STEP_ID(job, NO_VAL), SHOW_ALL)
+#else
 #define load_job(job, response) slurm_load_job(response, job, SHOW_ALL)
+#endif
+
+#if SLURM_SINCE(25, 5)
+#define load_topology(response) slurm_load_topo(response, NULL)
+#define print_topology(stream, topology) slurm_print_topo_info_msg(stream, topology, NULL, NULL, 1)
+#else
+#define load_topology(response) slurm_load_topo(response)
+#if SLURM_SINCE(23, 11)
+#define print_topology(stream, topology) slurm_print_topo_info_msg(stream, topology, NULL, 1)
+#else
+#define print_topology(stream, topology) slurm_print_topo_info_msg(stream, topology, 1)
+#endif
 #endif
 
 #if SLURM_SINCE(23, 2)

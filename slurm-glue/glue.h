@@ -26,6 +26,10 @@ extern const fenceline_host slurm_host;
 void host_serve_step(const stepd_step_rec_t *step);
 uint32_t leader_job_id(uint32_t het_job_id, uint32_t job_id);
 
+/* switches.c: each leaf switch's host list. The array ends with NULL. */
+char **leaf_switches(void);
+void free_switches(char **lists);
+
 /* describe.c */
 void describe_step(const stepd_step_rec_t *step, char **environment, fenceline_step *description);
 void free_description(fenceline_step *description);

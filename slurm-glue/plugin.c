@@ -29,6 +29,8 @@ extern void *mpi_p_client_prelaunch(const mpi_step_info_t *step, char ***environ
 {
 	const struct library *library = open_library();
 	const uint16_t *ports = slurm_get_srun_port_range();
+	/* slurmstepd knows only its own switch, and fewer than three nodes have no use for a hierarchy. */
+	char **switches = step->step_layout->node_cnt >= 3 ? leaf_switches() : NULL;
 	fenceline_launch launch = {
 		.size = sizeof(launch),
 		.job_id = leader_job_id(step->het_job_id, step->step_id.job_id),
@@ -36,11 +38,12 @@ extern void *mpi_p_client_prelaunch(const mpi_step_info_t *step, char ***environ
 		.first_port = ports ? ports[0] : 0,
 		.last_port = ports ? ports[1] : 0,
 		.detached = running_in_slurmstepd(),
+		.switches = (const char *const *) switches,
 	};
+	bool started = library && library->launcher_start(&slurm_host, &launch, editable(environment));
 
-	if (!library || !library->launcher_start(&slurm_host, &launch, editable(environment)))
-		return NULL;
-	return (void *) library;
+	free_switches(switches);
+	return started ? (void *) library : NULL;
 }
 
 extern int mpi_p_client_fini(void *state)

@@ -44,13 +44,13 @@ impl Host {
         }
         let status = result.as_ref().map_or_else(status_of, |_| sys::PMIX_SUCCESS);
         match callback {
-            Callback::Modex(callback) => {
-                let data = match result {
-                    Ok(Reply::Collective { data, .. } | Reply::Data(data)) => data.joined(),
-                    _ => Bytes::new(),
-                };
-                answer_modex(callback, context, status, data);
+            Callback::Collecting(callback, receipt) => {
+                if result.is_ok() {
+                    self.repeats().confirm(receipt);
+                }
+                answer_modex(callback, context, status, data_of(result));
             }
+            Callback::Modex(callback) => answer_modex(callback, context, status, data_of(result)),
             Callback::Op(callback) => self.on_progress_thread(move || {
                 let context = context;
                 // SAFETY: this is the upcall's own callback and context, used once.
@@ -79,6 +79,13 @@ impl Host {
                 Box::into_raw(Box::new(work)).cast(),
             )
         }
+    }
+}
+
+fn data_of(result: Result<Reply, Failure>) -> Bytes {
+    match result {
+        Ok(Reply::Collective { data, .. } | Reply::Data(data)) => data.joined(),
+        _ => Bytes::new(),
     }
 }
 

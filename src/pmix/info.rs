@@ -151,6 +151,10 @@ impl<'a> Entry<'a> {
         namespace::name_in(&self.0.key)
     }
 
+    pub fn raw(self) -> &'a sys::pmix_info_t {
+        self.0
+    }
+
     fn kind(self) -> i32 {
         self.0.value.type_.into()
     }

@@ -1,12 +1,15 @@
 //! Hosts libpmix's server. It meets the rest of the code only through the engine's inputs and outputs.
 
 mod answers;
+#[expect(dead_code)]
+mod buffer;
 mod describe;
 mod environment;
 mod front_door;
 mod info;
 mod library;
 mod namespace;
+mod repeats;
 mod server;
 mod tickets;
 mod topology;

@@ -31,6 +31,7 @@ impl Server {
             step,
             tickets: Tickets::new(),
             front_door: Default::default(),
+            repeats: Default::default(),
             tell,
         });
         let store_makes_files =

@@ -19,6 +19,8 @@ unsafe impl Send for CallbackData {}
 unsafe impl Sync for CallbackData {}
 
 pub enum Callback {
+    /// A collecting fence, with what it carries.
+    Collecting(sys::pmix_modex_cbfunc_t, super::repeats::Receipt),
     Modex(sys::pmix_modex_cbfunc_t),
     Op(sys::pmix_op_cbfunc_t),
 }

@@ -36,6 +36,16 @@ impl Version {
         if self.major == 5 && ranks > super::describe::LARGE_STEP { "shmem2,hash" } else { "hash" }
     }
 
+    /// 4 and 5 share one format for a fence's data.
+    pub(super) fn fence_data_is_known(self) -> bool {
+        self.major <= 5
+    }
+
+    /// 4 and 5 number the ranks in a fence's data by the namespaces that each node happens to host.
+    pub(super) fn tells_namespaces_apart(self) -> bool {
+        self.major >= 6
+    }
+
     /// 5 and 6 give a fence's error to the first local rank, and success to the others.
     pub fn fence_errors_reach_all(self) -> bool {
         !matches!(self.major, 5 | 6)

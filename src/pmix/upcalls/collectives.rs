@@ -35,6 +35,11 @@ impl Drop for Blob {
 }
 
 impl Host {
+    /// Where libpmix would give one step's data to another's ranks, direct modex does the work instead.
+    pub(super) fn can_share_data(&self, procs: &ProcList) -> bool {
+        self.libpmix.version.tells_namespaces_apart() || procs.steps().all(|step| step == self.step.card.id)
+    }
+
     pub(super) fn collective(
         &self,
         kind: Kind,
@@ -75,14 +80,15 @@ pub unsafe extern "C" fn fence(
         let (procs, directives) =
             unsafe { (info::slice(procs, proc_count), Directives::new(info, info_count)) };
         let (blob, collect) = (Blob(data, data_length), directives.flag(sys::PMIX_COLLECT_DATA));
+        let mut fence = Collective { collect, ..host.collective(Kind::Fence, procs, directives, &[]) };
+        let mut callback_with_data = Callback::Modex(callback);
         // Version 6 sends a flag even when it does not collect; nobody needs it.
-        let data = if collect { Bytes::from_owner(blob) } else { Bytes::new() };
-        let request = Request::Collective(Collective {
-            data,
-            collect,
-            ..host.collective(Kind::Fence, procs, directives, &[])
-        });
-        host.request(Callback::Modex(callback), context, request)
+        if collect && host.can_share_data(&fence.procs) {
+            let subset = Some(&fence.procs).filter(|&procs| *procs != ProcList::all(host.step.card.id));
+            let (news, receipt) = host.repeats().trim(host.libpmix, Bytes::from_owner(blob), subset);
+            (fence.data, callback_with_data) = (news, Callback::Collecting(callback, receipt));
+        }
+        host.request(callback_with_data, context, Request::Collective(fence))
     })
 }
 

@@ -6,13 +6,13 @@ mod collectives;
 pub mod modex;
 
 use super::tickets::{Callback, Tickets};
-use super::{Description, Libpmix, front_door::FrontDoor, namespace, sys};
+use super::{Description, Libpmix, front_door::FrontDoor, namespace, repeats::Repeats, sys};
 use crate::engine::{Input, Request};
 use crate::step::{Proc, ProcList, Rank};
 use std::{
     ffi::c_void,
     panic::AssertUnwindSafe,
-    sync::{Arc, OnceLock},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
 /// Upcalls carry no context, and a process has one server.
@@ -22,6 +22,7 @@ pub struct Host {
     pub libpmix: &'static Libpmix,
     pub step: Description,
     pub tickets: Tickets,
+    pub repeats: Mutex<Repeats>,
     pub front_door: OnceLock<Arc<FrontDoor>>,
     pub tell: Box<dyn Fn(Input) + Send + Sync>,
 }
@@ -63,6 +64,10 @@ pub fn guard(body: impl FnOnce(&'static Host) -> sys::pmix_status_t) -> sys::pmi
 }
 
 impl Host {
+    pub fn repeats(&self) -> MutexGuard<'_, Repeats> {
+        self.repeats.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn request(&self, callback: Callback, context: *mut c_void, request: Request) -> sys::pmix_status_t {
         (self.tell)(Input::Request(self.tickets.park(callback, context), request));
         sys::PMIX_SUCCESS

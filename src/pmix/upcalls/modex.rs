@@ -52,6 +52,7 @@ impl Host {
                 sys::PMIX_SUCCESS
             });
         }
+        self.repeats().forget(Some(rank));
         let proc = namespace::proc(&self.step.card.namespace, rank.0);
         // SAFETY: libpmix copies the name, and the context is only a number.
         let status = unsafe { self.libpmix.PMIx_server_dmodex_request(&proc, Some(read), id as *mut c_void) };

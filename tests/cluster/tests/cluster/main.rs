@@ -10,6 +10,7 @@ mod fence;
 mod locality;
 mod modex;
 mod mpi;
+mod repeats;
 mod settings;
 mod timeout;
 

@@ -1,0 +1,122 @@
+//! libpmix's own packing, for data that only libpmix need understand.
+
+use super::{Libpmix, info, info::Directives, sys};
+use bytes::Bytes;
+use std::{ffi::c_void, mem::MaybeUninit, ptr};
+
+/// Packs values, one call to libpmix for each.
+pub struct Packer<'a> {
+    libpmix: &'a Libpmix,
+    buffer: sys::pmix_data_buffer_t,
+}
+
+impl<'a> Packer<'a> {
+    pub fn new(libpmix: &'a Libpmix) -> Self {
+        Self { libpmix, buffer: Default::default() }
+    }
+
+    /// # Safety
+    /// `value` is a valid value of the C type that `kind` names.
+    unsafe fn pack<T>(&mut self, value: &T, kind: i32) -> Option<()> {
+        let source = ptr::from_ref(value).cast_mut().cast();
+        // SAFETY: by the caller's promise; libpmix only reads the value.
+        let status =
+            unsafe { self.libpmix.PMIx_Data_pack(ptr::null(), &mut self.buffer, source, 1, kind as u16) };
+        (status == sys::PMIX_SUCCESS).then_some(())
+    }
+
+    pub fn entry(&mut self, entry: info::Entry<'_>) -> Option<()> {
+        // SAFETY: libpmix made the entry.
+        unsafe { self.pack(entry.raw(), sys::PMIX_INFO) }
+    }
+
+    pub fn byte_object(&mut self, bytes: &[u8]) -> Option<()> {
+        let object = sys::pmix_byte_object_t { bytes: bytes.as_ptr().cast_mut().cast(), size: bytes.len() };
+        // SAFETY: the object describes the slice.
+        unsafe { self.pack(&object, sys::PMIX_BYTE_OBJECT) }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: libpmix keeps the buffer's fields true.
+        unsafe { info::slice(self.buffer.base_ptr.cast(), self.buffer.bytes_used) }
+    }
+}
+
+impl Drop for Packer<'_> {
+    fn drop(&mut self) {
+        // SAFETY: it is null or from `malloc`.
+        unsafe { libc::free(self.buffer.base_ptr.cast()) }
+    }
+}
+
+/// `None` if one of the entries is of a type that cannot travel.
+pub fn pack_entries<'a>(
+    libpmix: &Libpmix,
+    entries: impl IntoIterator<Item = info::Entry<'a>>,
+) -> Option<Bytes> {
+    let mut packer = Packer::new(libpmix);
+    entries.into_iter().try_for_each(|entry| packer.entry(entry))?;
+    Some(Bytes::copy_from_slice(packer.bytes()))
+}
+
+/// Takes one value off the front of `bytes`.
+///
+/// # Safety
+/// `T` is at least as large as the C type that `kind` names, and any bits are a valid `T`.
+pub unsafe fn unpack<T>(libpmix: &Libpmix, bytes: &mut &[u8], kind: i32) -> Option<T> {
+    let range = (!bytes.is_empty()).then(|| bytes.as_ptr_range())?;
+    let (start, end) = (range.start.cast_mut().cast(), range.end.cast_mut().cast());
+    let mut buffer = sys::pmix_data_buffer_t {
+        base_ptr: start,
+        pack_ptr: end,
+        unpack_ptr: start,
+        bytes_allocated: bytes.len(),
+        bytes_used: bytes.len(),
+    };
+    let (mut value, mut count) = (MaybeUninit::<T>::zeroed(), 1);
+    // SAFETY: libpmix only reads the bytes, and writes one value.
+    let status = unsafe {
+        libpmix.PMIx_Data_unpack(
+            ptr::null(),
+            &mut buffer,
+            value.as_mut_ptr().cast::<c_void>(),
+            &mut count,
+            kind as u16,
+        )
+    };
+    *bytes = bytes.get((buffer.unpack_ptr as usize).checked_sub(start as usize)?..)?;
+    // SAFETY: by the caller's promise.
+    (status == sys::PMIX_SUCCESS).then(|| unsafe { value.assume_init() })
+}
+
+/// Entries that were packed one by one, perhaps on several nodes.
+pub struct Unpacked {
+    libpmix: &'static Libpmix,
+    entries: Vec<sys::pmix_info_t>,
+}
+
+// SAFETY: it owns all that its entries point to.
+unsafe impl Send for Unpacked {}
+
+impl Unpacked {
+    /// Stops at the first entry that cannot be read.
+    pub fn new(libpmix: &'static Libpmix, mut bytes: &[u8]) -> Self {
+        // SAFETY: the type matches, and is plain C data.
+        let entries = std::iter::from_fn(|| unsafe { unpack(libpmix, &mut bytes, sys::PMIX_INFO) }).collect();
+        Self { libpmix, entries }
+    }
+
+    pub fn directives(&self) -> Directives<'_> {
+        // SAFETY: libpmix made the entries.
+        unsafe { Directives::new(self.entries.as_ptr(), self.entries.len()) }
+    }
+}
+
+impl Drop for Unpacked {
+    fn drop(&mut self) {
+        for entry in &mut self.entries {
+            // SAFETY: libpmix made the value, and it is freed once.
+            unsafe { self.libpmix.PMIx_Value_destruct(&mut entry.value) };
+        }
+    }
+}

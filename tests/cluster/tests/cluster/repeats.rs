@@ -1,0 +1,23 @@
+//! What every member already has is not moved again.
+
+use fenceline_cluster_tests::{Cluster, Suite};
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn only_news_is_carried() {
+    let cluster = Cluster::start(4);
+    for ranks in [4, 12] {
+        let job = cluster.srun(&format!("-N4 -n{ranks}")).env("SLURM_PMIX_SUMMARY", "1");
+        let outcome = job.program("repeats", "").run();
+        outcome.assert_code(0).assert_ranks_ok(0..ranks);
+        let whole_step = outcome.reports().into_iter().filter(|line| line.contains("a fence over all"));
+        let bytes: Vec<usize> = whole_step
+            .filter_map(|line| line.split(" bytes").next()?.rsplit(' ').next()?.parse().ok())
+            .collect();
+        assert!(bytes[0] > ranks * 100_000, "{outcome}");
+        // From version 6 on a node's data is compared as a whole, and holds its ranks in the order they came.
+        let by_key = Suite::current() != Suite::Forky;
+        assert!(bytes[1] == 0 || (!by_key && ranks > 4), "{outcome}");
+        assert!(bytes[3] < ranks * 200 || !by_key, "{outcome}");
+    }
+}
