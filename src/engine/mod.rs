@@ -210,6 +210,7 @@ impl Engine {
             Message::Cycle { key, cycle } => self.cycle_found(key, cycle),
             Message::Fetch { id, want } => self.fetch_for(from, id, want),
             Message::Fetched { id, result } => self.fetched(id, result),
+            Message::Trace { proc, waited, failed } => self.trace(proc, waited, failed),
         }
     }
 

@@ -25,6 +25,7 @@ struct Errand {
     asker: Asker,
     want: Want,
     via: Peer,
+    since: Instant,
     /// Later requests, which take the answer if it suits them.
     followers: Vec<(Asker, Want)>,
 }
@@ -125,7 +126,7 @@ impl Engine {
             self.send(via, Message::Fetch { id, want: want.clone() });
         }
         self.modex.latest_errand.insert(want.proc, id);
-        self.modex.errands.insert(id, Errand { asker, want, via, followers: Vec::new() });
+        self.modex.errands.insert(id, Errand { asker, want, via, since: self.now, followers: Vec::new() });
     }
 
     pub(super) fn local_data(&mut self, id: u64, data: Option<Bytes>) {
@@ -202,29 +203,54 @@ impl Engine {
 
     pub(super) fn fetch_timer(&mut self, ticket: Ticket) {
         let Some(&LocalWait { proc, since, deadline }) = self.modex.local.get(&ticket) else { return };
-        let (waited, timeout) = (self.now - since, self.settings.timeout);
-        let hop = self.world.host_of(proc).map_or(self.me, |host| self.routes.next_hop(host));
-        let silence = if hop == self.me { Duration::ZERO } else { self.silence_of(hop) };
-        let silent_hop = (!silence.is_zero()).then_some(hop);
         if deadline.is_some_and(|deadline| deadline <= self.now) {
             return self.deliver(Asker::Local(ticket), Err(Failure::Timeout));
         }
-        if silence >= timeout && self.settings.recover {
-            self.spread(Notice::NodeLost { peer: hop, had_finished: false });
-        } else if deadline.is_none() && waited >= timeout && (silent_hop.is_none() || silence >= timeout) {
-            let text = self.world.fetch_waits(proc, waited, silent_hop) + "; it fails";
-            self.say(Report::on(format!("failed get from {proc:?}"), text));
+        let (waited, timeout) = (self.now - since, self.settings.timeout);
+        // A silent hop gets the whole timeout, after which recovery may find another route.
+        let silence =
+            self.hop_towards(proc).map_or(Duration::ZERO, |hop| self.liveness.silence(hop, self.now));
+        let hop_has_time = !silence.is_zero() && (silence < timeout || self.settings.recover);
+        let failed = deadline.is_none() && waited >= timeout && !hop_has_time;
+        // A caller with a timeout of its own expects to wait, so that is no stall.
+        self.trace(proc, if deadline.is_none() { waited } else { Duration::ZERO }, failed);
+        if failed {
             return self.deliver(Asker::Local(ticket), Err(Failure::Timeout));
-        } else if deadline.is_none() && self.settings.stall_report.is_some_and(|stall| waited >= stall) {
-            self.say(Report::on(
-                format!("slow get from {proc:?}"),
-                self.world.fetch_waits(proc, waited, silent_hop),
-            ));
         }
         if self.modex.local.contains_key(&ticket) {
             let next_look = self.now + self.look_interval();
             self.timers
                 .set(Timer::Fetch(ticket), deadline.map_or(next_look, |deadline| deadline.min(next_look)));
+        }
+    }
+
+    fn hop_towards(&self, proc: Proc) -> Option<Peer> {
+        self.world.host_of(proc).map(|host| self.routes.next_hop(host)).filter(|&hop| hop != self.me)
+    }
+
+    pub(super) fn trace(&mut self, proc: Proc, waited: Duration, failed: bool) {
+        // A request that has only just come was held up elsewhere, and is about to be answered.
+        let is_stuck =
+            |errand: &Errand| errand.want.proc == proc && self.now - errand.since >= self.look_interval() / 2;
+        let latest = self.modex.latest_errand.get(&proc).map(|id| &self.modex.errands[id]);
+        if !latest.into_iter().chain(self.modex.errands.values()).any(is_stuck) {
+            return;
+        }
+        let hop = self.hop_towards(proc);
+        if let Some(hop) = hop {
+            let silence = self.silence_of(hop);
+            if silence >= self.settings.timeout && self.settings.recover {
+                return self.spread(Notice::NodeLost { peer: hop, had_finished: false });
+            } else if silence < self.look_interval() / 2 {
+                return self.send(hop, Message::Trace { proc, waited, failed });
+            }
+        }
+        let text = self.world.fetch_waits(proc, waited, hop);
+        if failed {
+            self.say(Report::on(format!("failed get from {proc:?}"), text + "; it fails"));
+        } else if self.settings.stall_report.is_some_and(|stall| waited >= stall) {
+            let topic = hop.map_or_else(|| format!("slow get from {proc:?}"), |hop| self.silence_topic(hop));
+            self.say(Report::on(topic, text));
         }
     }
 }

@@ -72,6 +72,12 @@ pub enum Message {
         id: u64,
         result: Result<Snapshot, Failure>,
     },
+    /// Follows a slow get's route. The node where it is stuck knows why, and says so.
+    Trace {
+        proc: Proc,
+        waited: Duration,
+        failed: bool,
+    },
 
     /// Spreads over the step's tree to every node.
     Notice(Notice),
