@@ -14,6 +14,7 @@ pub(super) struct Completion {
     done_children: BTreeSet<Peer>,
     told_parent: Option<Peer>,
     step_is_over: bool,
+    has_been_alone: bool,
     finished: bool,
     look_interval: Duration,
 }
@@ -63,14 +64,30 @@ impl Engine {
     pub(super) fn linger(&mut self) {
         let awaited =
             self.routes.neighbours().filter(|&peer| !self.completion.is_done(peer)).collect::<Vec<_>>();
-        let silence = awaited.into_iter().map(|peer| self.silence_of(peer)).max().unwrap_or_default();
-        if silence >= self.settings.timeout {
-            self.completion.step_is_over = true;
-        } else if !silence.is_zero() {
+        let silences: Vec<_> = awaited.into_iter().map(|peer| (peer, self.silence_of(peer))).collect();
+        let lost = silences.iter().filter(|(_, silence)| *silence >= self.settings.timeout);
+        let lost: Vec<_> = lost.map(|(peer, _)| *peer).collect();
+        if !lost.is_empty() {
+            self.give_up_on(&lost, lost.len() == silences.len());
+        } else if silences.iter().any(|(_, silence)| !silence.is_zero()) {
             self.outputs.push_back(Output::AskIfOver);
         }
         self.timers.set(Timer::Linger, self.now + self.completion.look_interval);
         self.completion.look_interval = (self.completion.look_interval * 2).min(self.settings.timeout / 4);
+    }
+
+    /// The tree closes around silent neighbours. If the new ones are all silent too, it is this node
+    /// that is cut off: it leaves, and says so, lest it be taken for lost.
+    fn give_up_on(&mut self, silent: &[Peer], hears_nobody: bool) {
+        for &peer in silent {
+            self.spread(Notice::NodeLost { peer, had_finished: false });
+        }
+        if hears_nobody && std::mem::replace(&mut self.completion.has_been_alone, true) {
+            for neighbour in self.routes.neighbours().collect::<Vec<_>>() {
+                self.send(neighbour, Message::Notice(Notice::NodeLost { peer: self.me, had_finished: true }));
+            }
+            self.completion.step_is_over = true;
+        }
     }
 
     pub(super) fn finish_if_due(&mut self) {
