@@ -188,7 +188,7 @@ impl Engine {
         Some(refusal)
     }
 
-    fn known_loss(&self, set: &ProcSet) -> Option<Failure> {
+    pub(super) fn known_loss(&self, set: &ProcSet) -> Option<Failure> {
         let rank = self.losses.ranks.iter().find(|(proc, _)| set.contains(**proc));
         let node = || self.routes.dead().find(|&peer| !self.world.members_on(peer, set).is_empty());
         rank.map(|(proc, loss)| Failure::RankLost(*proc, *loss)).or_else(|| node().map(Failure::NodeLost))

@@ -224,7 +224,10 @@ impl Engine {
         vigil.interval = (vigil.interval * 2).min(longest);
         self.timers.set(Timer::Vigil(key.clone()), now + pause);
 
-        if let Some(Absence { peer, ranks, presence: Presence::Exited(loss), .. }) = findings.absent.first()
+        // A known loss fails the round as its notice spreads. Ranks that it has released are not to blame.
+        if self.known_loss(&key.set).is_none()
+            && let Some(Absence { peer, ranks, presence: Presence::Exited(loss), .. }) =
+                findings.absent.first()
             && let Some(rank) = ranks.first()
         {
             return self.lose(Failure::RankLost(Proc { step: peer.step, rank }, *loss), Some(&key));
