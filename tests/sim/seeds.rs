@@ -1,0 +1,65 @@
+//! Random plans, each held to every check.
+
+use crate::simulator::{self, Plan};
+use crate::{checks, generate};
+use std::{env, ops::Range, panic, thread};
+
+const SEEDS: Range<u64> = 0..5000;
+const LISTED_FAILURES: usize = 10;
+
+/// `SEEDS` in the environment is one seed, or a range such as `0..1000000`.
+fn chosen_seeds() -> Range<u64> {
+    let Ok(text) = env::var("SEEDS") else { return SEEDS };
+    let number = |part: &str| part.parse().unwrap_or_else(|_| panic!("SEEDS={text}: it takes N or FROM..TO"));
+    let seeds = match text.split_once("..") {
+        Some((from, to)) => number(from)..number(to),
+        None => number(&text)..number(&text) + 1,
+    };
+    assert!(!seeds.is_empty(), "SEEDS={text} holds no seed");
+    seeds
+}
+
+fn judge(plan: &Plan) -> Result<(), String> {
+    panic::catch_unwind(|| checks::all(plan, &simulator::run(plan))).unwrap_or(Err("a panic".into()))
+}
+
+#[test]
+fn random_steps_pass_every_check() {
+    let seeds = chosen_seeds();
+    if seeds.end - seeds.start == 1 {
+        let plan = generate::plan(seeds.start);
+        println!("{}", simulator::transcript(&plan));
+    }
+    let threads = thread::available_parallelism().map_or(1, usize::from);
+    let failure = |seed| Some((seed, judge(&generate::plan(seed)).err()?));
+    let mut failures: Vec<_> = thread::scope(|scope| {
+        let share = |first| {
+            let seeds = seeds.clone().skip(first).step_by(threads);
+            scope.spawn(move || seeds.filter_map(failure).take(LISTED_FAILURES).collect::<Vec<_>>())
+        };
+        let workers: Vec<_> = (0..threads).map(share).collect();
+        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+    });
+    failures.sort();
+    let lines: Vec<_> =
+        failures.iter().map(|(seed, complaint)| format!("seed {seed}: {complaint}")).collect();
+    if let Some((seed, _)) = failures.first() {
+        panic!("{}\nRepeat with: SEEDS={seed} cargo test --test sim random_steps", lines.join("\n"));
+    }
+}
+
+#[test]
+fn large_steps_pass_every_check() {
+    for (seed, nodes) in (0..).zip([100, 127, 128, 129, 257, 1000]) {
+        let verdict = judge(&generate::plan_with_nodes(seed, nodes));
+        assert_eq!(verdict, Ok(()), "seed {seed} with {nodes} nodes");
+    }
+}
+
+#[test]
+fn a_seed_always_gives_the_same_run() {
+    for seed in 0..100 {
+        let transcript = || simulator::transcript(&generate::plan(seed));
+        assert!(transcript() == transcript(), "seed {seed} does not repeat");
+    }
+}

@@ -1,0 +1,137 @@
+//! Plays the links: the real codec and channels over connections that delay, repeat and break.
+
+use super::{Cluster, Event, Fate, ms, peer, secs};
+use bytes::BytesMut;
+use fenceline::engine::Input;
+use fenceline::step::NodeId;
+use fenceline::wire::{Frame, Inbox, Message, Outbox};
+use rand::Rng;
+use std::time::Duration;
+
+/// How long the real links take to be sure that a peer has gone.
+const GONE_AFTER: Duration = secs(2);
+
+/// One node's end of its link to another.
+#[derive(Default)]
+pub struct Link {
+    outbox: Outbox,
+    inbox: Inbox,
+    /// Counts resets. Frames of an earlier connection are lost.
+    connection: u32,
+    held: bool,
+    reached: bool,
+    told_gone: bool,
+}
+
+pub enum LinkEvent {
+    Up,
+    Frame { connection: u32, bytes: BytesMut },
+    Gone,
+}
+
+impl Cluster {
+    fn link(&mut self, at: NodeId, to: NodeId) -> &mut Link {
+        self.nodes[at.index()].links.entry(to).or_default()
+    }
+
+    /// The network's whole model of time.
+    fn transit(&mut self) -> Duration {
+        self.plan.weather.longest_delay.mul_f64(self.rng.random::<f64>().powi(2))
+    }
+
+    pub(super) fn hold(&mut self, node: NodeId, other: NodeId) {
+        self.link(node, other).held = true;
+        let delay = self.transit();
+        self.agenda.after(delay, Event::Link { from: other, to: node, event: LinkEvent::Up });
+        self.notice_if_gone(node, other);
+    }
+
+    pub(super) fn send(&mut self, from: NodeId, to: NodeId, message: Message) {
+        let bulk = message.is_bulk();
+        let body = message.into_body().expect("the engine's messages are within the limits");
+        self.link(from, to).outbox.push(body, bulk);
+        self.flush(from, to);
+        self.notice_if_gone(from, to);
+        if self.rng.random_bool(self.plan.weather.resets) {
+            let delay = self.transit();
+            self.agenda.after(delay, Event::Reset(from, to));
+        }
+    }
+
+    fn flush(&mut self, from: NodeId, to: NodeId) {
+        loop {
+            let Link { outbox, inbox, connection, .. } = self.link(from, to);
+            let (Some(frame), connection) = (outbox.next_frame(inbox), *connection) else { return };
+            let pieces = frame.into_pieces();
+            for _ in 0..=u8::from(self.rng.random_bool(self.plan.weather.duplicates)) {
+                let event = LinkEvent::Frame { connection, bytes: pieces.joined().into() };
+                let delay = self.transit();
+                self.agenda.after(delay, Event::Link { from, to, event });
+            }
+        }
+    }
+
+    pub(super) fn reset(&mut self, one: NodeId, other: NodeId) {
+        for (from, to) in [(one, other), (other, one)] {
+            let link = self.link(from, to);
+            link.connection += 1;
+            link.outbox.rewind();
+            // A finished node stays until its last words are out.
+            if matches!(self.history.fates[from.index()], Fate::Running | Fate::Finished { .. }) {
+                self.flush(from, to);
+            }
+        }
+    }
+
+    /// The node's slurmstepd has gone, which those who hold a link to it find out.
+    pub(super) fn close_links(&mut self, gone: NodeId) {
+        for other in self.nodes[gone.index()].links.keys().copied().collect::<Vec<_>>() {
+            if self.link(other, gone).held {
+                self.notice_if_gone(other, gone);
+            }
+        }
+    }
+
+    fn notice_if_gone(&mut self, node: NodeId, other: NodeId) {
+        let delay = match self.history.fates[other.index()] {
+            Fate::Crashed => ms(self.rng.random_range(1..=GONE_AFTER.as_millis() as u64)),
+            Fate::Finished { .. } => GONE_AFTER,
+            _ => return,
+        };
+        // Like the real links, these cannot tell a peer that was never reached from one that starts late.
+        let link = self.link(node, other);
+        if link.reached && !std::mem::replace(&mut link.told_gone, true) {
+            self.agenda.after(delay, Event::Link { from: other, to: node, event: LinkEvent::Gone });
+        }
+    }
+
+    pub(super) fn link_event(&mut self, from: NodeId, to: NodeId, event: LinkEvent) {
+        match event {
+            LinkEvent::Up if self.history.fates[from.index()] != Fate::Running => {}
+            LinkEvent::Up => {
+                self.link(to, from).reached = true;
+                self.link(from, to).reached = true;
+                self.give(to, Input::PeerUp(peer(from)));
+            }
+            LinkEvent::Gone => self.give(to, Input::PeerGone(peer(from))),
+            LinkEvent::Frame { connection, mut bytes } => {
+                let frame = Frame::split_from(&mut bytes).unwrap().expect("a whole frame");
+                self.link(from, to).reached = true;
+                let link = self.link(to, from);
+                link.reached = true;
+                if connection != link.connection {
+                    return;
+                }
+                link.outbox.acknowledge(frame.acknowledged);
+                if link.inbox.admit(&frame) {
+                    let message = Message::from_body(frame.body.joined()).expect("what was encoded decodes");
+                    self.give(to, Input::Message(peer(from), message));
+                }
+                self.flush(to, from);
+                if self.link(to, from).held {
+                    self.notice_if_gone(to, from);
+                }
+            }
+        }
+    }
+}

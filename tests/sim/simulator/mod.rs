@@ -1,0 +1,272 @@
+//! Carries out a [`Plan`] with one real engine a node, and returns the [`History`]. It judges nothing.
+
+mod agenda;
+pub mod history;
+mod links;
+mod plan;
+mod ranks;
+mod slurm;
+
+pub use history::{Call, Fate, History};
+pub use plan::{Fault, Fence, Op, Plan, Weather, ms, node_name, secs};
+
+use agenda::Agenda;
+use fenceline::collective::Shape;
+use fenceline::engine::{Config, Engine, Input, Output};
+use fenceline::step::{App, Exit, Layout, NodeId, Peer, Rank, Secret, StepCard, StepId, settings};
+use links::{Link, LinkEvent};
+use rand::{SeedableRng, rngs::SmallRng};
+use ranks::Ranks;
+use std::{
+    collections::{BTreeMap, HashSet},
+    fmt::Debug,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+pub const STEP: StepId = StepId(0);
+/// A run that is still busy after this much virtual time, or this many events a node, hangs.
+const LONGEST_RUN: Duration = secs(3 * 3600);
+const MOST_EVENTS_A_NODE: usize = 200_000;
+
+pub fn peer(node: NodeId) -> Peer {
+    Peer { step: STEP, node }
+}
+
+pub fn run(plan: &Plan) -> History {
+    Cluster::new(plan.clone()).run().history
+}
+
+/// The plan, and then every engine's inputs and outputs, one a line.
+pub fn transcript(plan: &Plan) -> String {
+    Cluster { transcript: Some(format!("{plan:?}\n")), ..Cluster::new(plan.clone()) }
+        .run()
+        .transcript
+        .unwrap()
+}
+
+enum Event {
+    Node(NodeId, NodeEvent),
+    Link { from: NodeId, to: NodeId, event: LinkEvent },
+    Reset(NodeId, NodeId),
+    Fault(Fault),
+}
+
+enum NodeEvent {
+    Start,
+    Input(Input),
+    Tick,
+    Wake,
+    /// libpmix has handed an answer to the ranks.
+    Returned(usize),
+    EndTask(Rank, Exit),
+    KillTasks,
+}
+
+struct Node {
+    engine: Engine,
+    ranks: Ranks,
+    links: BTreeMap<NodeId, Link>,
+    next_tick: Option<Duration>,
+    stalled_until: Duration,
+    cut_off_until: Duration,
+}
+
+struct Cluster {
+    plan: Plan,
+    rng: SmallRng,
+    /// The engines' clocks read this at virtual time zero.
+    origin: Instant,
+    agenda: Agenda<Event>,
+    nodes: Vec<Node>,
+    /// What the launcher has printed a report on.
+    topics: HashSet<String>,
+    history: History,
+    transcript: Option<String>,
+}
+
+impl Cluster {
+    fn new(plan: Plan) -> Self {
+        let resolved = settings::resolve(&plan.conf, &plan.job_env);
+        assert_eq!(resolved.complaints, [""; 0]);
+        let settings = Arc::new(resolved.settings);
+        let apps = vec![App { ranks: plan.everyone(), command: None }];
+        let layout = Layout::new(plan.nodes().map(node_name).collect(), plan.node_of.clone(), apps).unwrap();
+        let shape = Arc::new(Shape::new(&settings, &layout, &plan.switches));
+        let card = Arc::new(StepCard {
+            id: STEP,
+            namespace: "sim".into(),
+            layout,
+            secret: Secret([0; 32]),
+            port: 0,
+        });
+        let (members, origin, mut agenda) = (Config::members(&card, &shape), Instant::now(), Agenda::new());
+        let nodes = plan.nodes().map(|node| {
+            let start = plan.starts[node.index()];
+            agenda.at(start, Event::Node(node, NodeEvent::Start));
+            let config = Config {
+                card: card.clone(),
+                node,
+                settings: settings.clone(),
+                shape: shape.clone(),
+                members: members.clone(),
+                fence_errors_reach_all: plan.fence_errors_reach_all,
+            };
+            Node {
+                engine: Engine::new(config, origin + start),
+                ranks: Ranks::new(card.layout.ranks_on(node), &plan.programs[node.index()]),
+                links: BTreeMap::new(),
+                next_tick: None,
+                stalled_until: start,
+                cut_off_until: start,
+            }
+        });
+        let nodes: Vec<_> = nodes.collect();
+        for &(time, fault) in &plan.faults {
+            agenda.at(time, Event::Fault(fault));
+        }
+        let history = History { fates: vec![Fate::Running; nodes.len()], ..History::default() };
+        Self {
+            rng: SmallRng::seed_from_u64(plan.seed),
+            plan,
+            origin,
+            agenda,
+            nodes,
+            topics: HashSet::new(),
+            history,
+            transcript: None,
+        }
+    }
+
+    fn run(mut self) -> Self {
+        for _ in 0..MOST_EVENTS_A_NODE * self.nodes.len() {
+            match self.agenda.advance() {
+                Some(event) if self.agenda.now() < LONGEST_RUN => self.happen(event),
+                _ => break,
+            }
+        }
+        self
+    }
+
+    fn note(&mut self, node: NodeId, direction: &str, what: &impl Debug) {
+        if let Some(transcript) = &mut self.transcript {
+            let (time, what) = (self.agenda.now().as_secs_f64(), format!("{what:?}"));
+            *transcript += &format!("{time:.6} n{node} {direction} {what:.600}\n");
+        }
+    }
+
+    fn happen(&mut self, event: Event) {
+        let node = |id: &NodeId| &self.nodes[id.index()];
+        let earliest = match &event {
+            Event::Node(id, _) | Event::Link { to: id, .. } if !self.is_running(*id) => return,
+            // A node that wakes up reads its sockets before it looks at the clock.
+            Event::Node(id, NodeEvent::Tick) => node(id).stalled_until + Duration::from_nanos(1),
+            Event::Node(id, _) => node(id).stalled_until,
+            Event::Link { from, to, .. } => {
+                node(to).stalled_until.max(node(to).cut_off_until).max(node(from).cut_off_until)
+            }
+            Event::Reset(..) | Event::Fault(_) => Duration::ZERO,
+        };
+        match event {
+            event if earliest > self.agenda.now() => self.agenda.at(earliest, event),
+            Event::Node(node, event) => self.node_event(node, event),
+            Event::Link { from, to, event } => self.link_event(from, to, event),
+            Event::Reset(one, other) => self.reset(one, other),
+            Event::Fault(fault) => self.inflict(fault),
+        }
+    }
+
+    fn is_running(&self, node: NodeId) -> bool {
+        self.history.fates[node.index()] == Fate::Running
+    }
+
+    fn node_event(&mut self, node: NodeId, event: NodeEvent) {
+        match event {
+            NodeEvent::Start => {
+                self.carry_out_outputs(node);
+                self.wake(node);
+            }
+            NodeEvent::Input(input) => self.give(node, input),
+            NodeEvent::Tick => {
+                let now = self.agenda.now();
+                if self.nodes[node.index()].next_tick.take_if(|at| *at <= now).is_some() {
+                    self.give(node, Input::Tick);
+                }
+            }
+            NodeEvent::Wake => self.wake(node),
+            NodeEvent::Returned(ticket) => self.returned(node, ticket),
+            NodeEvent::EndTask(rank, exit) => self.end_task(node, rank, exit),
+            NodeEvent::KillTasks => self.end_tasks(node, Exit::Signal(9)),
+        }
+    }
+
+    fn inflict(&mut self, fault: Fault) {
+        let now = self.agenda.now();
+        match fault {
+            Fault::Crash(node) | Fault::Freeze(node) if !self.is_running(node) => {}
+            Fault::Crash(node) => {
+                self.history.fates[node.index()] = Fate::Crashed;
+                self.close_links(node);
+            }
+            Fault::Freeze(node) => self.history.fates[node.index()] = Fate::Frozen,
+            Fault::Stall(node, time) => {
+                let until = &mut self.nodes[node.index()].stalled_until;
+                *until = (*until).max(now + time);
+            }
+            Fault::Partition(node, time) => {
+                let until = &mut self.nodes[node.index()].cut_off_until;
+                *until = (*until).max(now + time);
+            }
+            Fault::LoseRank(rank, exit) => self
+                .agenda
+                .at(now, Event::Node(self.plan.node_of[rank.index()], NodeEvent::EndTask(rank, exit))),
+        }
+    }
+
+    fn give(&mut self, node: NodeId, input: Input) {
+        if self.is_running(node) {
+            self.note(node, "<-", &input);
+            self.nodes[node.index()].engine.handle(self.origin + self.agenda.now(), input);
+            self.carry_out_outputs(node);
+        }
+    }
+
+    /// For an input that comes from another thread of the node.
+    fn give_soon(&mut self, node: NodeId, input: Input) {
+        self.agenda.after(Duration::from_micros(100), Event::Node(node, NodeEvent::Input(input)));
+    }
+
+    fn carry_out_outputs(&mut self, id: NodeId) {
+        while let Some(output) = self.nodes[id.index()].engine.poll_output() {
+            self.note(id, "->", &output);
+            self.carry_out(id, output);
+        }
+        let node = &mut self.nodes[id.index()];
+        let deadline = node.engine.next_deadline().map(|at| at - self.origin);
+        if let Some(at) = deadline.filter(|&at| node.next_tick.is_none_or(|next| at < next)) {
+            node.next_tick = Some(at);
+            self.agenda.at(at, Event::Node(id, NodeEvent::Tick));
+        }
+    }
+
+    fn carry_out(&mut self, node: NodeId, output: Output) {
+        match output {
+            Output::Send(to, message) => self.send(node, to.node, message),
+            Output::Hold(other) => self.hold(node, other.node),
+            Output::Answer(ticket, result) => self.answer(node, ticket, result),
+            Output::ReadLocal { id, rank, last_chance } => self.read_local(node, id, rank, last_chance),
+            Output::Say(report) => self.say(node, report),
+            Output::Print(report) => self.history.printed.push(report.text),
+            Output::End { report, code, unless_cancelled } => self.end(node, report, code, unless_cancelled),
+            Output::KillStep => self.kill_step(),
+            Output::KillTasks => self.agenda.at(self.agenda.now(), Event::Node(node, NodeEvent::KillTasks)),
+            Output::AskIfOver => self.ask_if_over(node),
+            Output::Finished => {
+                self.history.fates[node.index()] =
+                    Fate::Finished { idle: self.nodes[node.index()].engine.is_idle() };
+                self.close_links(node);
+            }
+            Output::Forget(_) | Output::Record(_) => {}
+        }
+    }
+}
