@@ -2,6 +2,9 @@
 # make demo           run an MPI program through it on a throw-away cluster
 # make test           run every test
 # make cluster-test   run the tests on real clusters alone
+# make simulate       run a million simulated steps, or those of SEEDS=FROM..TO
+# make planted-bugs   show that the simulator catches known bugs
+# make fuzz           fuzz the decoder and the handshake for ten minutes
 # make lint           check formatting, and run clippy and shellcheck
 #
 # SUITE          bookworm, trixie or forky
@@ -42,6 +45,16 @@ unit-test: setup-build
 cluster-test: setup $(if $(STOCK),,plugin)
 	SUITE=$(SUITE) STOCK=$(STOCK) $(CARGO) test -p fenceline-cluster-tests --test cluster -- \
 		--include-ignored --test-threads=$(THREADS) $(ONLY)
+
+.PHONY: simulate planted-bugs fuzz
+simulate: setup-build
+	SEEDS=$(or $(SEEDS),0..1000000) $(CARGO) test --release -p fenceline --test sim random_steps
+
+planted-bugs: setup-build
+	scripts/planted-bugs
+
+fuzz: setup-build
+	$(CARGO) +nightly fuzz run --sanitizer none wire -- -max_total_time=600 -malloc_limit_mb=64
 
 lint:
 	@scripts/setup lint

@@ -1,0 +1,215 @@
+//! Properties of the codec, the handshake, sets, trees and schedules, on inputs from a fixed seed.
+
+use bytes::{Bytes, BytesMut};
+use fenceline::collective::{Exchange, Members, Shape, Team, schedule};
+use fenceline::step::{
+    Algorithm, Key, Kind, NodeId, Payload, Peer, Proc, ProcList, ProcSet, Rank, RankSet, RoundId, Secret,
+    StepId, Tally, limits,
+};
+use fenceline::wire::handshake::{self, Dialect, Hello, Refusal};
+use fenceline::wire::{self, Frame, Inbox, Message, Snapshot, Verdict, Want, WireError};
+use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+const STEP: StepId = StepId(0);
+
+fn peer(node: u32) -> Peer {
+    Peer { step: STEP, node: NodeId(node) }
+}
+
+fn ranges() -> impl Strategy<Value = Vec<(u32, u32)>> {
+    vec((0..60_u32, 0..60_u32), 0..6)
+}
+
+fn message() -> impl Strategy<Value = Message> {
+    (ranges(), any::<u64>(), vec(any::<u8>(), 0..200), ".{0,9}", 0..7).prop_map(
+        |(ranks, id, data, name, which)| {
+            let key = Key { kind: Kind::Construct(name.into()), set: ProcSet::of(STEP, ranks.into()) };
+            let (bytes, node) = (Bytes::from(data), peer(id as u32));
+            let data = Payload::from(bytes.clone());
+            match which {
+                0 => {
+                    let tally = Tally {
+                        collecting: Some(node),
+                        not_collecting: None,
+                        wants_context_id: true,
+                        sizes: vec![id],
+                        data,
+                        waited: Duration::from_nanos(id),
+                        last_to_arrive: node,
+                    };
+                    Message::Arrive { key, serial: id, tally }
+                }
+                1 => Message::Commit { serial: id, verdict: Verdict::Result { context_id: Some(id), data } },
+                2 => {
+                    Message::Parcel { round: RoundId { root: node, number: id }, spans: vec![(id, 1)], data }
+                }
+                3 => Message::Fetched { id, result: Ok(Snapshot { epoch: id, data }) },
+                4 => {
+                    let proc = Proc { step: STEP, rank: Rank(id as u32) };
+                    Message::Fetch {
+                        id,
+                        want: Want { proc, packed_key: Some(bytes), epoch: id, fresh: true },
+                    }
+                }
+                5 => Message::Withdraw { key, serial: id },
+                _ => Message::Ping,
+            }
+        },
+    )
+}
+
+fn hello() -> impl Strategy<Value = Hello> {
+    any::<(u16, u64, u32, u32, u32, [u8; 16])>().prop_map(|(port, shape, job, from, to, nonce)| {
+        let dialect = Dialect { wire: wire::VERSION, pmix_major: 5, shape };
+        Hello { dialect, job, from: peer(from), to: peer(to), port, nonce }
+    })
+}
+
+/// Every member's view of one collective, in tree order.
+fn teams() -> impl Strategy<Value = Vec<Team>> {
+    let table = |values: u32| prop_oneof![Just(Vec::new()), vec(0..values, 64)];
+    (vec(0..64_u32, 1..50), 2..6_usize, table(6), table(64)).prop_map(
+        |(nodes, width, switch_of, ring_turn)| {
+            let shape = Shape { width, switch_of, ring_turn };
+            let members = Arc::new(Members::new(nodes.into_iter().map(peer).collect(), &shape));
+            members.peers().iter().map(|&me| Team::new(members.clone(), me).unwrap()).collect()
+        },
+    )
+}
+
+fn algorithm() -> impl Strategy<Value = Algorithm> {
+    prop_oneof![Just(Algorithm::Tree), Just(Algorithm::Ring), Just(Algorithm::Bruck)]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn messages_survive_a_stream_cut_anywhere(messages in vec(message(), 1..5), cut in 1..99_usize) {
+        let frame = |message: &Message| Frame { number: 1, acknowledged: 2, body: message.clone().into_body().unwrap() };
+        let stream: Vec<u8> = messages.iter().flat_map(|message| frame(message).into_pieces().joined()).collect();
+        let (mut buffer, mut received) = (BytesMut::new(), Vec::new());
+        for piece in stream.chunks(cut) {
+            buffer.extend_from_slice(piece);
+            while let Some(frame) = Frame::split_from(&mut buffer).unwrap() {
+                received.push(Message::from_body(frame.body.joined()).unwrap());
+            }
+        }
+        prop_assert_eq!((received, buffer.len()), (messages, 0));
+    }
+
+    #[test]
+    fn a_damaged_message_is_refused_or_is_another_sound_one(message in message(), at: Index, byte: u8) {
+        let mut body = message.into_body().unwrap().joined().to_vec();
+        *at.get_mut(&mut body) = byte;
+        if let Ok(other) = Message::from_body(body.into()) {
+            prop_assert_eq!(Message::from_body(other.clone().into_body().unwrap().joined()), Ok(other));
+        }
+    }
+
+    #[test]
+    fn an_oversized_frame_is_refused_by_its_first_bytes(length in limits::FRAME_BYTES as u32 + 1..) {
+        prop_assert_eq!(Frame::claimed_length(&length.to_be_bytes()), Err(WireError::FrameTooLarge(length.into())));
+    }
+
+    #[test]
+    fn an_inbox_admits_each_number_once(numbers in vec(1..30_u64, 0..100)) {
+        let (mut inbox, mut seen) = (Inbox::default(), BTreeSet::new());
+        for number in numbers {
+            let frame = Frame { number, acknowledged: 0, body: Payload::default() };
+            prop_assert_eq!(inbox.admit(&frame), seen.insert(number));
+        }
+    }
+
+    #[test]
+    fn a_handshake_holds_for_one_nonce_only(hello in hello(), secret: [u8; 32], nonce: [u8; 16], later: [u8; 16]) {
+        let secret = Secret(secret);
+        let sealed = hello.seal(&secret);
+        prop_assert_eq!(Hello::open(&sealed, &secret, hello.job, hello.to), Ok(hello));
+        let challenge = handshake::challenge(&secret, &sealed, &nonce);
+        let proof = handshake::respond(&secret, &sealed, &challenge).unwrap();
+        prop_assert_eq!(handshake::conclude(&secret, &sealed, &nonce, &proof), Ok(()));
+        prop_assert_eq!(handshake::conclude(&secret, &sealed, &later, &proof), Err(Refusal::WrongProof));
+        let reflected = &challenge[handshake::NONCE_BYTES..];
+        prop_assert_eq!(handshake::conclude(&secret, &sealed, &nonce, reflected), Err(Refusal::WrongProof));
+    }
+
+    #[test]
+    fn a_changed_or_foreign_hello_is_refused(hello in hello(), at: Index, change in 1..=255_u8) {
+        let (secret, job) = (Secret([1; 32]), hello.job);
+        let mut sealed = hello.seal(&secret);
+        prop_assert_eq!(Hello::open(&sealed, &Secret([2; 32]), job, hello.to), Err(Refusal::WrongSecret));
+        prop_assert_eq!(Hello::open(&sealed, &secret, !job, hello.to), Err(Refusal::WrongAddress(job, hello.to)));
+        *at.get_mut(&mut sealed) ^= change;
+        prop_assert!(Hello::open(&sealed, &secret, job, hello.to).is_err());
+    }
+
+    #[test]
+    fn a_rank_set_is_the_union_of_its_ranges(ranges in ranges()) {
+        let model: BTreeSet<_> = ranges.iter().flat_map(|&(start, end)| (start..end).map(Rank)).collect();
+        let set = RankSet::from(ranges.clone());
+        prop_assert!(set.iter().eq(model.iter().copied()) && set.len() == model.len());
+        prop_assert!((0..61).map(Rank).all(|rank| set.contains(rank) == model.contains(&rank)));
+        prop_assert_eq!(&set, &model.into_iter().rev().collect::<RankSet>());
+        prop_assert_eq!(wire::decode(&wire::encode(&ranges)), Ok(set));
+    }
+
+    #[test]
+    fn a_process_set_hides_order_and_spelling(spelled in vec((0..3_u32, prop::option::weighted(0.8, 0..5_u32)), 0..12)) {
+        let list = ProcList(spelled.iter().map(|&(step, rank)| (StepId(step), rank.map(Rank))).collect());
+        let all = (0..3).flat_map(|step| (0..5).map(move |rank| Proc { step: StepId(step), rank: Rank(rank) }));
+        let model: Vec<_> = all.filter(|&proc| list.names(proc)).collect();
+        let one_by_one = ProcList(model.iter().rev().map(|proc| (proc.step, Some(proc.rank))).collect());
+        let set = list.resolve(|_| Some(5)).unwrap();
+        prop_assert_eq!(set.iter().collect::<Vec<_>>(), model);
+        prop_assert_eq!(one_by_one.resolve(|_| Some(5)), Ok(set));
+    }
+
+    #[test]
+    fn members_agree_on_one_tree_that_spans_them(teams in teams()) {
+        prop_assert_eq!((teams[0].parent(), &teams[0].place.subtree), (None, &(0..teams.len())));
+        for team in &teams {
+            let below = team.place.children.iter().cloned().flatten();
+            prop_assert!(below.eq(team.place.subtree.clone().skip(1)));
+            for subtree in &team.place.children {
+                let child = &teams[subtree.start];
+                prop_assert_eq!((child.parent(), &child.place.subtree), (Some(team.me()), subtree));
+            }
+        }
+    }
+
+    #[test]
+    fn a_schedule_brings_each_block_to_each_other_member_once(teams in teams(), algorithm in algorithm()) {
+        let mut blocks: Vec<_> = (0..teams.len()).map(|own| vec![own]).collect();
+        for team in &teams {
+            for transfer in schedule::transfers(algorithm, team) {
+                prop_assert!(schedule::sources(algorithm, &teams[transfer.to]).contains(&team.position()));
+                blocks[transfer.to].extend(transfer.blocks.into_iter().flatten());
+            }
+        }
+        for mut held in blocks {
+            held.sort_unstable();
+            prop_assert!(held.into_iter().eq(0..teams.len()));
+        }
+    }
+
+    #[test]
+    fn an_exchange_completes_in_any_order(teams in teams(), algorithm in algorithm(), sizes in vec(0..4_usize, 50), order: Index) {
+        let block = |member: usize| Bytes::from(vec![member as u8; sizes[member]]);
+        let offsets: Vec<_> = (0..=teams.len()).map(|end| sizes[..end].iter().sum::<usize>() as u64).collect();
+        let start = |team: &Team| Exchange::new(algorithm, team, &offsets, block(team.position())).unwrap();
+        let mut exchanges: Vec<_> = teams.iter().map(start).collect();
+        let mut in_flight: Vec<_> = exchanges.iter_mut().flat_map(Exchange::drain_parcels).collect();
+        while !in_flight.is_empty() {
+            let (to, parcel) = in_flight.swap_remove(order.index(in_flight.len()));
+            let exchange = &mut exchanges[teams[0].members.position(to).unwrap()];
+            exchange.receive(&parcel);
+            in_flight.extend(exchange.drain_parcels());
+        }
+        let whole: Payload = (0..teams.len()).map(block).collect();
+        for exchange in exchanges {
+            prop_assert!(exchange.is_complete() && exchange.into_result() == whole);
+        }
+    }
+}
