@@ -1,4 +1,6 @@
 # make plugin         build the plugin into target/plugin/SUITE/
+# make install        copy what make plugin built to DESTDIR and PREFIX (/usr/local)
+# make deb            build a Debian package into target/deb/
 # make demo           run an MPI program through it on a throw-away cluster
 # make test           run every test
 # make cluster-test   run the tests on real clusters alone
@@ -22,17 +24,30 @@ target := $(abspath $(or $(CARGO_TARGET_DIR),target))
 plugin := $(CURDIR)/target/plugin/$(SUITE)
 slurm_source = $(if $(SLURM_SOURCE),'$(abspath $(SLURM_SOURCE))',"$$(scripts/slurm-source $(SUITE))")
 
-.PHONY: plugin demo test unit-test cluster-test lint setup setup-build
+# pmix-sys does not ask pkg-config. These are expanded late, once setup has installed it.
+export PMIX_INCLUDE_DIR ?= $(shell pkg-config --variable=includedir pmix 2>/dev/null)
+export PMIX_LIB_DIR ?= $(shell pkg-config --variable=libdir pmix 2>/dev/null)
+
+.PHONY: plugin install deb demo test unit-test cluster-test lint setup setup-build
 .NOTPARALLEL:
 
 plugin: $(if $(SLURM_SOURCE),setup-build,setup)
 	@source=$(slurm_source) && \
 		$(MAKE) --no-print-directory -C slurm-glue SLURM_SOURCE="$$source" OUT='$(plugin)'
-	$(CARGO) build --release -p fenceline
-	@new=$$(mktemp '$(plugin)/.library.XXXXXX') && \
-		install '$(target)/release/libfenceline.so' "$$new" && mv "$$new" '$(plugin)/libfenceline.so'
+	$(CARGO) build --release -p fenceline -p fenceline-cli
+	@for file in libfenceline.so fenceline fenceline-rank; do \
+		new=$$(mktemp '$(plugin)/.new.XXXXXX') && \
+		install '$(target)/release/'$$file "$$new" && mv "$$new" '$(plugin)/'$$file || exit; \
+	done
 	@ln -sf mpi_pmix_rs.so '$(plugin)/mpi_pmix.so'
 	@echo 'The plugin is in $(plugin)'
+
+# It builds nothing, so that sudo needs no Rust. PREFIX, LIBDIR and DESTDIR pass in the environment.
+install:
+	@packaging/install '$(plugin)'
+
+deb: setup plugin
+	@packaging/deb $(SUITE)
 
 demo: setup plugin
 	@scripts/demo $(SUITE) '$(plugin)'
@@ -60,7 +75,7 @@ lint:
 	@scripts/setup lint
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets -- -D warnings
-	shellcheck -x .ci/run scripts/* tests/programs/*.sh
+	shellcheck -x .ci/run scripts/* $(addprefix packaging/,deb install rebuild-glue with-deb) tests/programs/*.sh
 
 setup:
 	@scripts/setup $(SUITE)

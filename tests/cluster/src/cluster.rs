@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::{fs, thread};
 
 use crate::job::Job;
+use crate::outcome::Outcome;
 use crate::subject::{Suite, is_stock, repository, variable};
 
 /// The configuration of a cluster that has not started yet.
@@ -16,6 +17,7 @@ use crate::subject::{Suite, is_stock, repository, variable};
 pub struct Builder {
     nodes: usize,
     plugin: Option<PathBuf>,
+    package: Option<PathBuf>,
     variables: BTreeMap<&'static str, String>,
     files: Vec<(String, String)>,
 }
@@ -58,6 +60,12 @@ impl Builder {
         self
     }
 
+    /// Installs a Debian package in a throw-away copy of the root, and adds nothing to `PluginDir`.
+    pub fn package(mut self, deb: &Path) -> Self {
+        (self.plugin, self.package) = (None, Some(deb.into()));
+        self
+    }
+
     pub fn start(self) -> Cluster {
         let suite = Suite::current().name();
         let root = output(Command::new(repository().join("scripts/suite-root")).arg(suite));
@@ -72,6 +80,13 @@ impl Builder {
             write_readable(&files.join(name), text);
         }
         let mut up = script(&cluster.name);
+        if let Some(deb) = &self.package {
+            let plain = up;
+            up = Command::new(repository().join("packaging/with-deb"));
+            up.env_clear().envs(plain.get_envs().filter_map(|(name, value)| Some((name, value?))));
+            up.envs(variable("FENCELINE_CACHE").map(|cache| ("FENCELINE_CACHE", cache)));
+            up.arg(suite).arg(deb).arg(plain.get_program()).stdin(Stdio::null());
+        }
         up.args(["up", &self.nodes.to_string()]).args(&self.plugin);
         up.env("ROOT", root.trim()).env("CONF_FILES", &files);
         let result = up.envs(&self.variables).output().unwrap();
@@ -110,6 +125,7 @@ impl Cluster {
         Builder {
             nodes,
             plugin: (!is_stock()).then(|| Suite::current().plugin()),
+            package: None,
             variables: BTreeMap::new(),
             files: Vec::new(),
         }
@@ -130,6 +146,17 @@ impl Cluster {
     #[track_caller]
     pub fn on(&self, host: &str, command: &str) -> String {
         output(self.script().args(["on", host]).args(SHELL).arg(command))
+    }
+
+    /// Runs a shell command on the login host as any user, whether it succeeds or not.
+    pub fn attempt(&self, user: &str, command: &str) -> Outcome {
+        let result = self.script().args(["as", user]).args(SHELL).arg(command).output().unwrap();
+        Outcome {
+            command: command.into(),
+            code: result.status.code().expect("scripts/cluster was killed"),
+            stdout: String::from_utf8_lossy(&result.stdout).into_owned(),
+            stderr: String::from_utf8_lossy(&result.stderr).into_owned(),
+        }
     }
 
     /// `scripts/cluster`, aimed at this cluster.

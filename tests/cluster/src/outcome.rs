@@ -62,6 +62,15 @@ impl Outcome {
         self
     }
 
+    /// One line of stdout has all of `fragments`. A run of spaces counts as one.
+    #[track_caller]
+    pub fn assert_line(&self, fragments: &[&str]) -> &Self {
+        let mut lines = self.stdout.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" "));
+        let found = lines.any(|line| fragments.iter().all(|fragment| line.contains(fragment)));
+        assert!(found, "no line has {fragments:?}{self}");
+        self
+    }
+
     /// The lines that Fenceline printed on stderr.
     pub fn reports(&self) -> Vec<&str> {
         self.stderr.lines().filter(|line| line.contains("fenceline: ")).collect()

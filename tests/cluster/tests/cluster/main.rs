@@ -4,14 +4,17 @@ mod abort;
 mod applications;
 mod back_to_back;
 mod cleanup;
+mod command;
 mod containers;
 mod description;
 mod fence;
 mod locality;
 mod modex;
 mod mpi;
+mod packages;
 mod repeats;
 mod settings;
+mod status;
 mod timeout;
 
 mod variant;

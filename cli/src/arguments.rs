@@ -1,0 +1,103 @@
+//! The command line. The help, the manual pages and the completions all come from here.
+
+use crate::status::Target;
+use clap::{Args, Parser, Subcommand, value_parser};
+use std::path::PathBuf;
+
+const EXAMPLES: &str = "\
+Examples:
+  fenceline doctor                          check this host
+  srun --mpi=pmix -N2 -n4 fenceline check   test the plugin that serves the step
+  fenceline status 4711.0                   see what a step is waiting for
+
+Exit codes:
+  0  all is well
+  1  a fault, a failed test, or a node that did not answer
+  2  a bad command line
+  3  the command could not do its work
+  4  the job is another user's";
+
+const DOCTOR_EXAMPLES: &str = "\
+Examples:
+  sudo fenceline doctor                   on a compute node, with slurmd's rights
+  fenceline doctor --mpi-conf new.conf    before new.conf replaces mpi.conf
+  srun -N8 fenceline doctor --json        on several nodes";
+
+const CHECK_EXAMPLES: &str = "\
+Examples:
+  srun --mpi=pmix_rs -N2 -n4 fenceline check   Fenceline
+  srun --mpi=pmix_v5 -N2 -n4 fenceline check   Slurm's own plugin, to compare";
+
+const STATUS_EXAMPLES: &str = "\
+Examples:
+  fenceline status 4711            every running step of a job
+  fenceline status 4711.2 --json   one step
+  fenceline status 4700_11         a task of a job array";
+
+const COMPLETIONS_EXAMPLES: &str = "\
+Examples:
+  source <(fenceline completions bash)";
+
+/// Check, test and watch Fenceline, the PMIx plugin behind srun --mpi=pmix
+#[derive(Parser)]
+#[command(name = "fenceline", bin_name = "fenceline", version, after_help = EXAMPLES)]
+#[command(disable_help_subcommand = true)]
+pub struct Arguments {
+    /// Print JSON in place of tables
+    #[arg(long, global = true)]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Check this host, and say how to mend each fault
+    #[command(after_help = DOCTOR_EXAMPLES)]
+    Doctor(Doctor),
+    /// Run under srun, to test whichever PMIx plugin serves the step
+    #[command(after_help = CHECK_EXAMPLES)]
+    Check(Check),
+    /// Show what the ranks of a running step are waiting for
+    #[command(after_help = STATUS_EXAMPLES)]
+    Status(Status),
+    /// Print the completions for a shell
+    #[command(after_help = COMPLETIONS_EXAMPLES)]
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a directory
+    #[command(hide = true)]
+    Manual { directory: PathBuf },
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Read this slurm.conf [default: $SLURM_CONF, or the usual places]
+    #[arg(long, value_name = "FILE")]
+    pub conf: Option<PathBuf>,
+    /// Read this mpi.conf [default: the one beside slurm.conf]
+    #[arg(long, value_name = "FILE")]
+    pub mpi_conf: Option<PathBuf>,
+    /// This node's name in slurm.conf [default: $SLURMD_NODENAME, or the host's name]
+    #[arg(long, value_name = "NAME")]
+    pub node: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Check {
+    /// How long a test may take before it counts as hung
+    #[arg(long, value_name = "SECONDS", default_value_t = 10, value_parser = value_parser!(u64).range(2..=86400))]
+    pub timeout: u64,
+}
+
+#[derive(Args)]
+pub struct Status {
+    /// The job, and perhaps one of its steps
+    #[arg(value_name = "JOB[.STEP]")]
+    pub target: Target,
+    /// How long to wait for the nodes' answers
+    #[arg(long, value_name = "SECONDS", default_value_t = 5, value_parser = value_parser!(u64).range(1..=86400))]
+    pub timeout: u64,
+    /// The name or address at which the nodes reach this host [default: the host's name]
+    #[arg(long, value_name = "HOST")]
+    pub address: Option<String>,
+}

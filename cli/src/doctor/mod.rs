@@ -1,0 +1,82 @@
+//! `fenceline doctor`: examines this host from its files alone, so it works while Slurm is down.
+
+mod directories;
+mod findings;
+mod plugins;
+mod ports;
+mod settings;
+
+use crate::arguments::Doctor;
+use crate::output::{self, Exit};
+use crate::slurm::{self, conf::Conf};
+use anyhow::Result;
+use fenceline::{pmix::Libpmix, step::text::counted};
+use findings::{Findings, Level};
+use serde::Serialize;
+use std::path::{Path, PathBuf};
+use std::{env, fmt};
+
+#[derive(Serialize)]
+struct Report {
+    node: String,
+    findings: Findings,
+    settings: Vec<settings::InForce>,
+}
+
+pub fn run(options: &Doctor, json: bool) -> Result<Exit> {
+    let host = slurm::host_name()?;
+    let host = host.split('.').next().unwrap_or_default();
+    let node = options.node.clone().or_else(|| env::var("SLURMD_NODENAME").ok()).unwrap_or(host.into());
+    let mut findings = Findings::default();
+
+    let slurm_conf = read_slurm_conf(options, &mut findings);
+    if let Some((conf, _)) = &slurm_conf {
+        plugins::examine(conf, &mut findings);
+    }
+    examine_libpmix(&mut findings);
+    let home = slurm_conf.as_ref().map(|(_, home)| home.as_path());
+    let (settings, in_force) = settings::examine(options.mpi_conf.as_deref(), home, &mut findings);
+    if let Some((conf, _)) = &slurm_conf {
+        directories::examine(conf, &settings, &node, host, &mut findings);
+        ports::examine(conf, &settings, &mut findings);
+    }
+
+    let report = Report { node, findings, settings: in_force };
+    output::print(&report, json)?;
+    Ok(Exit::fault_if(report.findings.count(Level::Fault) > 0))
+}
+
+/// The file's contents and its directory.
+fn read_slurm_conf(options: &Doctor, findings: &mut Findings) -> Option<(Conf, PathBuf)> {
+    const TOPIC: &str = "slurm.conf";
+    let read = options.conf.clone().map_or_else(slurm::conf::locate, Ok).and_then(|file| {
+        let home = file.parent().unwrap_or(Path::new("/")).to_owned();
+        let conf = Conf::read(&file, &home)?;
+        findings.ok(TOPIC, file.display());
+        Ok((conf, home))
+    });
+    let remedy = "mend the file, or name the right one with SLURM_CONF or --conf";
+    let (conf, home) = read.map_err(|error| findings.fault(TOPIC, format!("{error:#}"), remedy)).ok()?;
+    for (place, text) in &conf.unread {
+        findings.fault(TOPIC, format!("{place}: Slurm cannot parse {text:?}"), "write it as Key=value");
+    }
+    Some((conf, home))
+}
+
+fn examine_libpmix(findings: &mut Findings) {
+    const REMEDY: &str = "install libpmix on every compute node (Debian: libpmix2; Red Hat: pmix), or add \
+        its directory to /etc/ld.so.conf.d and run ldconfig";
+    match Libpmix::open() {
+        Ok(libpmix) => findings.ok("libpmix", format!("version {}", libpmix.version)),
+        Err(error) => findings.fault("libpmix", error, REMEDY),
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}\n{}", self.findings, settings::table(&self.settings))?;
+        let faults = counted(self.findings.count(Level::Fault), "fault");
+        let warnings = counted(self.findings.count(Level::Warning), "warning");
+        writeln!(f, "{faults} and {warnings} on {}", output::printable(&self.node))
+    }
+}

@@ -1,0 +1,112 @@
+//! The settings that a job started from this environment would get.
+
+use super::Findings;
+use crate::output;
+use crate::slurm::conf::Conf;
+use fenceline::step::settings::{self, Origin, Settings, TABLE};
+use serde::Serialize;
+use std::{env, ffi::OsString, path::Path};
+
+const TOPIC: &str = "settings";
+
+#[derive(Serialize)]
+pub struct InForce {
+    key: &'static str,
+    variable: Option<&'static str>,
+    value: String,
+    origin: String,
+    /// The file and line, or the variable.
+    place: Option<String>,
+}
+
+/// `home` is slurm.conf's directory.
+pub fn examine(
+    named: Option<&Path>,
+    home: Option<&Path>,
+    findings: &mut Findings,
+) -> (Settings, Vec<InForce>) {
+    let conf = read(named, home, findings);
+    report_ignored_text(&conf, findings);
+
+    let pairs: Vec<_> = TABLE
+        .iter()
+        .filter_map(|setting| Some((setting.key.into(), conf.value(setting.key)?.into())))
+        .collect();
+    let text = |text: OsString| text.to_string_lossy().into_owned();
+    let environment: Vec<_> = env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
+    let resolved = settings::resolve(&pairs, &environment);
+    // This shell's variables must not hide a bad value that other jobs would meet.
+    let mut complaints = settings::resolve(&pairs, &[]).complaints;
+    complaints
+        .extend(resolved.complaints.into_iter().filter(|new| !complaints.contains(new)).collect::<Vec<_>>());
+    for complaint in complaints {
+        findings.fault(
+            TOPIC,
+            complaint,
+            "correct the value or remove it; restart slurmd if mpi.conf changed",
+        );
+    }
+
+    let place_of = |key| conf.get(key).map(|entry| entry.place.to_string());
+    let in_force = resolved.in_force.into_iter().map(|settings::InForce { setting, value, origin }| {
+        let place = match origin {
+            Origin::SiteEnv => place_of("PMIxEnv"),
+            Origin::Conf => place_of(setting.key),
+            Origin::Job => setting.variable.map(String::from),
+            Origin::Default => None,
+        };
+        InForce { key: setting.key, variable: setting.variable, value, origin: origin.to_string(), place }
+    });
+    (resolved.settings, in_force.collect())
+}
+
+fn read(named: Option<&Path>, home: Option<&Path>, findings: &mut Findings) -> Conf {
+    let usual = home.map(|home| home.join("mpi.conf")).filter(|file| file.exists());
+    let Some(file) = named.or(usual.as_deref()) else {
+        findings.ok(TOPIC, "there is no mpi.conf, and none is needed");
+        return Conf::default();
+    };
+    let conf = Conf::read(file, home.or(file.parent()).unwrap_or(Path::new("/")));
+    match &conf {
+        Ok(_) => findings.ok(TOPIC, file.display()),
+        Err(error) => findings.fault(TOPIC, format!("{error:#}"), "mend the file before slurmd next starts"),
+    }
+    conf.unwrap_or_default()
+}
+
+/// Slurm drops all of this without a word.
+fn report_ignored_text(conf: &Conf, findings: &mut Findings) {
+    for (place, text) in &conf.unread {
+        findings.fault(TOPIC, format!("{place}: Slurm ignores {text:?}"), "write Key=value, in plain ASCII");
+    }
+    for entry in &conf.entries {
+        let (place, key) = (&entry.place, entry.key.as_str());
+        if !TABLE.iter().any(|setting| setting.key.eq_ignore_ascii_case(key)) {
+            let text = format!("{place}: {key} is not a key of Fenceline's");
+            match TABLE.iter().find(|setting| setting.variable == Some(key)) {
+                Some(setting) => {
+                    findings.fault(TOPIC, text, format!("in mpi.conf it is called {}", setting.key))
+                }
+                None => findings.warn(
+                    TOPIC,
+                    text,
+                    "unless another plugin reads it, use a key from the list below",
+                ),
+            }
+        } else if !entry.rest.is_empty() {
+            let text = format!("{place}: Slurm ignores {:?} after the value of {key}", entry.rest);
+            findings.fault(TOPIC, text, "give each setting its own line, and quote a value that has spaces");
+        } else if let Some(last) = conf.get(key).filter(|last| last.value != entry.value) {
+            let text = format!("{place}: {key} is set again at {}, which wins", last.place);
+            findings.warn(TOPIC, text, "remove one of the two");
+        }
+    }
+}
+
+pub fn table(settings: &[InForce]) -> String {
+    let row = |InForce { key, value, origin, place, .. }: &InForce| {
+        let from = place.as_ref().map_or(origin.clone(), |place| format!("{origin} ({place})"));
+        [key.to_string(), if value.is_empty() { "-".into() } else { value.clone() }, from]
+    };
+    output::table(["SETTING", "VALUE", "FROM"], settings.iter().map(row))
+}

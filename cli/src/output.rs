@@ -1,0 +1,62 @@
+//! What every subcommand prints and returns.
+
+use fenceline::step::text::one_line;
+use serde::Serialize;
+use std::io::{self, ErrorKind, Write};
+use std::{fmt::Display, process::ExitCode};
+
+/// clap exits with 2 for a bad command line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Well = 0,
+    Fault = 1,
+    Unable = 3,
+    Refused = 4,
+}
+
+impl Exit {
+    pub fn fault_if(faulty: bool) -> Self {
+        if faulty { Self::Fault } else { Self::Well }
+    }
+}
+
+/// Tells the user of an error, and gives the process's exit code.
+pub fn conclude(result: anyhow::Result<Exit>) -> ExitCode {
+    let exit = result.unwrap_or_else(|error| {
+        eprintln!("fenceline: {}", printable(&format!("{error:#}")));
+        if error.is::<crate::status::NotYours>() { Exit::Refused } else { Exit::Unable }
+    });
+    ExitCode::from(exit as u8)
+}
+
+/// JSON is one line, so that the reports of several tasks can share a stream.
+pub fn print(report: &(impl Serialize + Display), json: bool) -> io::Result<()> {
+    write(if json { serde_json::to_string(report)? + "\n" } else { report.to_string() }.as_bytes())
+}
+
+/// A reader that leaves early, as `head` does, is no error.
+pub fn write(bytes: &[u8]) -> io::Result<()> {
+    match io::stdout().write_all(bytes) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        result => result,
+    }
+}
+
+/// Text from a file or another host, with nothing left that a terminal would obey.
+pub fn printable(text: &str) -> String {
+    one_line(text, 4000)
+}
+
+/// Aligns the rows under their headings.
+pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut lines = vec![headings.map(String::from)];
+    lines.extend(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0)
+    });
+    let align = |line: &[String; N]| {
+        let cells: Vec<_> = line.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        cells.join("  ").trim_end().to_owned() + "\n"
+    };
+    lines.iter().map(align).collect()
+}

@@ -1,0 +1,209 @@
+//! libpmix's client, behind safe calls that cannot hang the caller.
+
+use anyhow::{Context, Result, bail};
+use pmix_sys as sys;
+use std::ffi::{CStr, CString};
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::{Duration, Instant};
+use std::{error::Error, fmt, mem, ptr, slice, thread};
+
+/// Stands for every rank. The header spells it as an expression, which bindgen does not follow.
+pub const WILDCARD: u32 = u32::MAX - 1;
+
+#[derive(Debug, PartialEq)]
+pub enum Value {
+    Number(u32),
+    Text(String),
+    Bytes(Vec<u8>),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fence {
+    Barrier,
+    Collect,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    /// Only what this node has already, so that direct modex cannot make up for a fence.
+    ThisNode,
+    AnyNode,
+}
+
+/// Names the call that did not return.
+#[derive(Debug)]
+pub struct Hung(String);
+
+impl fmt::Display for Hung {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl Error for Hung {}
+
+#[derive(Clone)]
+pub struct Client {
+    me: sys::pmix_proc_t,
+    pub size: u32,
+    /// Work that was given up makes no more calls, which would mix with the next row's.
+    deadline: Instant,
+    current_call: Arc<Mutex<String>>,
+}
+
+impl Client {
+    pub fn connect(patience: Duration) -> Result<Self> {
+        // SAFETY: all zeros is an empty name.
+        let nobody = Self {
+            me: unsafe { mem::zeroed() },
+            size: 0,
+            deadline: Instant::now(),
+            current_call: Arc::default(),
+        };
+        nobody.within(patience, |nobody| {
+            let mut me = nobody.me;
+            // SAFETY: it only fills in `me`.
+            nobody.call("PMIx_Init", || unsafe { sys::PMIx_Init(&mut me, ptr::null_mut(), 0) })?;
+            let client = Self { me, ..nobody.clone() };
+            Ok(Self { size: client.number(WILDCARD, name(sys::PMIX_JOB_SIZE))?, ..client })
+        })
+    }
+
+    /// Runs `work` on a thread, which is left behind if it takes too long. `PMIX_TIMEOUT` would not
+    /// do, since it is the plugin under test that has to honour it.
+    pub fn within<T: Send + 'static>(
+        &self,
+        patience: Duration,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let client =
+            Self { deadline: Instant::now() + patience, current_call: Arc::default(), ..self.clone() };
+        let current_call = client.current_call.clone();
+        let (sender, receiver) = mpsc::channel();
+        thread::spawn(move || drop(sender.send(work(&client))));
+        receiver.recv_timeout(patience).unwrap_or_else(|_| {
+            let call = current_call.lock().expect("only assignments hold the lock");
+            bail!(Hung(format!("{call} did not return in {} s", patience.as_secs())))
+        })
+    }
+
+    pub fn rank(&self) -> u32 {
+        self.me.rank
+    }
+
+    /// Puts and commits.
+    pub fn publish(&self, key: &str, bytes: &[u8]) -> Result<()> {
+        let key = CString::new(key)?;
+        let bo = sys::pmix_byte_object_t { bytes: bytes.as_ptr().cast_mut().cast(), size: bytes.len() };
+        // SAFETY: all zeros is a value without a type.
+        let mut value: sys::pmix_value_t = unsafe { mem::zeroed() };
+        (value.type_, value.data.bo) = (sys::PMIX_BYTE_OBJECT as _, bo);
+        // SAFETY: it copies the key and the value.
+        self.call("PMIx_Put", || unsafe { sys::PMIx_Put(sys::PMIX_GLOBAL as _, key.as_ptr(), &mut value) })?;
+        // SAFETY: it has no arguments.
+        self.call("PMIx_Commit", || unsafe { sys::PMIx_Commit() })
+    }
+
+    pub fn fence(&self, ranks: &[u32], kind: Fence) -> Result<()> {
+        let procs: Vec<_> = ranks.iter().map(|&rank| self.proc(rank)).collect();
+        let infos = Vec::from_iter((kind == Fence::Collect).then(|| flag(sys::PMIX_COLLECT_DATA)));
+        // SAFETY: both arrays outlive the call.
+        self.call("PMIx_Fence", || unsafe {
+            sys::PMIx_Fence(procs.as_ptr(), procs.len(), first(&infos), infos.len())
+        })
+    }
+
+    pub fn get(&self, rank: u32, key: &str, reach: Reach) -> Result<Value> {
+        let whose = if rank == WILDCARD { "the job".into() } else { format!("rank {rank}") };
+        let (call, key, proc) =
+            (format!("PMIx_Get of {key} from {whose}"), CString::new(key)?, self.proc(rank));
+        let infos = Vec::from_iter((reach == Reach::ThisNode).then(|| flag(sys::PMIX_IMMEDIATE)));
+        let mut found = ptr::null_mut();
+        // SAFETY: the arguments outlive the call.
+        self.call(&call, || unsafe {
+            sys::PMIx_Get(&proc, key.as_ptr(), first(&infos), infos.len(), &mut found)
+        })?;
+        // SAFETY: after a success the value is ours.
+        unsafe { take(found) }.with_context(|| format!("{call} gave a value of an unexpected type"))
+    }
+
+    pub fn number(&self, rank: u32, key: &str) -> Result<u32> {
+        match self.get(rank, key, Reach::ThisNode)? {
+            Value::Number(number) => Ok(number),
+            _ => bail!("{key} is not a number"),
+        }
+    }
+
+    pub fn text(&self, rank: u32, key: &str) -> Result<String> {
+        match self.get(rank, key, Reach::ThisNode)? {
+            Value::Text(text) => Ok(text),
+            _ => bail!("{key} is not a string"),
+        }
+    }
+
+    pub fn finalize(&self) -> Result<()> {
+        // SAFETY: it takes an empty array.
+        self.call("PMIx_Finalize", || unsafe { sys::PMIx_Finalize(ptr::null(), 0) })
+    }
+
+    fn proc(&self, rank: u32) -> sys::pmix_proc_t {
+        sys::pmix_proc_t { rank, ..self.me }
+    }
+
+    fn call(&self, what: &str, call: impl FnOnce() -> sys::pmix_status_t) -> Result<()> {
+        if Instant::now() > self.deadline {
+            bail!(Hung(format!("no time was left for {what}")));
+        }
+        *self.current_call.lock().expect("only assignments hold the lock") = what.into();
+        match call() {
+            0 => Ok(()),
+            // SAFETY: it returns a static string for any status.
+            status => bail!(
+                "{what}: {}",
+                unsafe { CStr::from_ptr(sys::PMIx_Error_string(status)) }.to_string_lossy()
+            ),
+        }
+    }
+}
+
+/// One of the header's keys, which end in NUL.
+pub fn name(key: &'static [u8]) -> &'static str {
+    std::str::from_utf8(&key[..key.len() - 1]).expect("keys are ASCII")
+}
+
+/// Spelled out, because the functions that fill one in differ between versions.
+fn flag(key: &[u8]) -> sys::pmix_info_t {
+    // SAFETY: all zeros is an empty info.
+    let mut info: sys::pmix_info_t = unsafe { mem::zeroed() };
+    info.key.iter_mut().zip(key).for_each(|(slot, &byte)| *slot = byte as _);
+    (info.value.type_, info.value.data.flag) = (sys::PMIX_BOOL as _, true);
+    info
+}
+
+/// libpmix refuses an empty array that is not NULL.
+fn first<T>(array: &[T]) -> *const T {
+    array.first().map_or(ptr::null(), ptr::from_ref)
+}
+
+/// # Safety
+/// `found` is NULL, or a value that libpmix allocated and that nothing else uses.
+unsafe fn take(found: *mut sys::pmix_value_t) -> Option<Value> {
+    // SAFETY: the type says which field of the union is set.
+    unsafe {
+        let sys::pmix_value_t { type_, data } = found.as_ref()?;
+        let value = match u32::from(*type_) {
+            sys::PMIX_UINT16 => Some(Value::Number(data.uint16.into())),
+            sys::PMIX_UINT32 | sys::PMIX_PROC_RANK => Some(Value::Number(data.uint32)),
+            sys::PMIX_STRING if !data.string.is_null() => {
+                Some(Value::Text(CStr::from_ptr(data.string).to_string_lossy().into()))
+            }
+            sys::PMIX_BYTE_OBJECT if !data.bo.bytes.is_null() => {
+                Some(Value::Bytes(slice::from_raw_parts(data.bo.bytes.cast(), data.bo.size).into()))
+            }
+            _ => None,
+        };
+        sys::PMIx_Value_destruct(found);
+        libc::free(found.cast());
+        value
+    }
+}

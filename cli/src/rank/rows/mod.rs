@@ -1,0 +1,68 @@
+//! The tests of `fenceline check`. A new one is a function and a line in [`ROWS`].
+//!
+//! A row makes all its collective calls before it judges anything, so that a rank that finds a fault
+//! leaves no other waiting.
+
+mod description;
+mod exchange;
+
+use crate::client::{Client, WILDCARD, name};
+use anyhow::Result;
+
+pub struct Row {
+    pub name: &'static str,
+    /// What a pass means.
+    pub shows: &'static str,
+    pub needs: Needs,
+    pub run: fn(&Client) -> Result<()>,
+}
+
+pub enum Needs {
+    Ranks(u32),
+    TwoNodes,
+}
+
+pub static ROWS: &[Row] = &[
+    // First, because libpmix asks no other node for a rank whose data a fence has once brought.
+    Row {
+        name: "direct modex",
+        shows: "ranks read each other's data without a fence",
+        needs: Needs::TwoNodes,
+        run: exchange::direct_modex,
+    },
+    Row {
+        name: "barrier",
+        shows: "no rank leaves a fence before the last one enters",
+        needs: Needs::Ranks(2),
+        run: exchange::barrier,
+    },
+    Row {
+        name: "data",
+        shows: "a fence brings every rank's data to every node",
+        needs: Needs::Ranks(1),
+        run: exchange::data,
+    },
+    Row {
+        name: "job description",
+        shows: "sizes, ranks and hosts are given, and agree",
+        needs: Needs::Ranks(1),
+        run: description::job,
+    },
+    Row {
+        name: "subsets",
+        shows: "the even and the odd ranks fence apart",
+        needs: Needs::Ranks(3),
+        run: exchange::subsets,
+    },
+];
+
+impl Needs {
+    /// What the step lacks for the row to mean anything.
+    pub fn unmet(&self, client: &Client) -> Result<Option<String>> {
+        Ok(match *self {
+            Self::Ranks(least) => (client.size < least).then(|| format!("{least} ranks")),
+            Self::TwoNodes => (client.number(WILDCARD, name(pmix_sys::PMIX_LOCAL_SIZE))? == client.size)
+                .then(|| "2 nodes".into()),
+        })
+    }
+}

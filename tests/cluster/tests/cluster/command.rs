@@ -1,0 +1,126 @@
+//! `fenceline doctor` and `fenceline check`.
+
+use std::fs;
+
+use fenceline_cluster_tests::{Cluster, Outcome, Suite};
+
+const ROWS: [&str; 5] = ["direct modex", "barrier", "data", "job description", "subsets"];
+
+/// The command, in the cluster's copy of the plugin's directory.
+pub fn fenceline(cluster: &Cluster) -> String {
+    cluster.dir().join("plugin/fenceline").display().to_string()
+}
+
+fn doctor(cluster: &Cluster, options: &str) -> Outcome {
+    cluster.attempt("root", &format!("{} doctor --node n0 {options}", fenceline(cluster)))
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn check_passes_every_row_that_the_step_is_large_enough_for() {
+    let cluster = Cluster::start(4);
+    let check = |layout| cluster.srun(layout).arg(&fenceline(&cluster)).arg("check");
+    for layout in ["-N4 -n4", "-N3 -n7 -m cyclic"] {
+        let outcome = check(layout).run();
+        outcome.assert_code(0).assert_quiet().assert_line(&["Plugin: Fenceline"]);
+        for row in ROWS {
+            outcome.assert_line(&[&format!("{row} ok")]);
+        }
+    }
+    let alone = check("-n1").arg("--json").run();
+    alone
+        .assert_code(0)
+        .assert_line(&[r#"{"test":"direct modex","verdict":"skipped","detail":"needs 2 nodes"}"#]);
+    alone.assert_line(&[r#"{"test":"data","verdict":"ok""#]);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn check_gives_every_row_a_verdict_under_stock() {
+    let cluster = Cluster::start(4);
+    let stock = match Suite::current() {
+        Suite::Bookworm => "pmix_v4",
+        Suite::Trixie => "pmix_v5",
+        Suite::Forky => {
+            assert!(!cluster.run("srun --mpi=list 2>&1").contains("pmix_v"), "forky has a stock plugin now");
+            return;
+        }
+    };
+    let command = format!("srun --mpi={stock} -N4 -n4 {} check --timeout 4", fenceline(&cluster));
+    let outcome = cluster.attempt("nobody", &command);
+    outcome.assert_failed().assert_line(&["Plugin: not Fenceline"]).assert_line(&["data ok"]);
+    outcome
+        .assert_line(&["barrier FAILED", "before rank 3 entered"])
+        .assert_line(&["subsets HUNG", "PMIx_Fence"]);
+    for row in ROWS {
+        outcome.assert_line(&[row]);
+    }
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn doctor_reads_mpi_conf_as_slurm_does() {
+    let cluster = Cluster::builder(1)
+        .mpi_conf("pmixtimeout = 70 # a comment\r")
+        .mpi_conf("PMIxTreeWidth=4 PMIxSummary=yes")
+        .mpi_conf("PMIxStallReport=5\nPMIxStallReport=\"6\"")
+        .mpi_conf("PMIxRingOrder=n0,\\\nn1")
+        .mpi_conf("PMIxTlsUCX=\"a b\\#c\"")
+        .mpi_conf("PMIxDebug: 1\nPMIxRecover=\n\u{feff}PMIxHierarchy=no")
+        .mpi_conf("Include more.conf")
+        .conf_file("more.conf", "PMIxCollFence+=ring\n")
+        .start();
+    let outcome = doctor(&cluster, "");
+    outcome.assert_code(1).assert_line(&["FAULT", "mpi.conf:2", "ignores \"PMIxSummary=yes\""]);
+
+    // The daemons print what Slurm's parser gave the plugin.
+    let config = cluster.run("scontrol show config");
+    let given = |key: &str| {
+        let pairs = config.lines().filter_map(|line| line.split_once('='));
+        let values = pairs.filter(|pair| pair.0.trim() == key).map(|pair| pair.1.trim());
+        values.filter(|value| *value != "(null)").collect::<Vec<_>>()
+    };
+    for (key, value) in [
+        ("PMIxTimeout", "70"),
+        ("PMIxTreeWidth", "4"),
+        ("PMIxStallReport", "6"),
+        ("PMIxRingOrder", "n0,n1"),
+        ("PMIxTlsUCX", "a b#c"),
+        ("PMIxCollFence", "ring"),
+    ] {
+        assert!(given(key).contains(&value), "{key}\n{config}");
+        outcome.assert_line(&[&format!("{key} {value} mpi.conf (")]);
+    }
+    for key in ["PMIxSummary", "PMIxRecover", "PMIxHierarchy"] {
+        assert!(given(key).is_empty(), "{key}\n{config}");
+        outcome.assert_line(&[key, "default"]);
+    }
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn doctor_names_each_fault_of_a_host() {
+    let cluster = Cluster::start(1);
+    let healthy = doctor(&cluster, "");
+    healthy.assert_code(0).assert_quiet().assert_line(&["ok --mpi=pmix Fenceline"]);
+    healthy.assert_line(&["0 faults and 0 warnings"]);
+
+    let with = |line: &str| {
+        let conf =
+            cluster.write("other.conf", &format!("Include {}/slurm.conf\n{line}\n", cluster.dir().display()));
+        doctor(&cluster, &format!("--conf {conf}"))
+    };
+    with("TmpFS=/nowhere").assert_code(1).assert_line(&["FAULT scratch /nowhere does not exist"]);
+    with("SrunPortRange=60001-60003").assert_code(1).assert_line(&["FAULT ports", "3 of the 3"]);
+    with("PluginDir=/nowhere")
+        .assert_line(&["FAULT PluginDir", "not a directory"])
+        .assert_line(&["-> set PluginDir="]);
+
+    // The mount hides libpmix from this one command.
+    let hide = "mount --bind /dev/null $(readlink -f /usr/lib/*/libpmix.so.2)";
+    let command = format!("unshare --mount sh -ec '{hide}; {} doctor'", fenceline(&cluster));
+    cluster.attempt("root", &command).assert_code(1).assert_line(&["FAULT libpmix cannot load"]);
+
+    fs::remove_file(cluster.dir().join("plugin/libfenceline.so")).unwrap();
+    doctor(&cluster, "").assert_code(1).assert_line(&["FAULT library", "No such file"]);
+}

@@ -1,0 +1,102 @@
+//! From a package, or from a fresh clone, to a running MPI job.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use fenceline_cluster_tests::{Builder, Cluster, Suite, repository};
+
+const DEFAULT: &str = "/usr/lib/fenceline/default";
+
+/// Runs a command that must succeed, and returns the last line of its output.
+#[track_caller]
+fn last_line(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success(), "{command:?}\n{stdout}{}", String::from_utf8_lossy(&output.stderr));
+    stdout.lines().last().unwrap_or_default().into()
+}
+
+fn with_plugin_dir(deb: &Path, ours: &str) -> Builder {
+    let slurms = format!("/usr/lib/{}-linux-gnu/slurm-wlm", env::consts::ARCH);
+    Cluster::builder(2).package(deb).slurm_conf(&format!("PluginDir={ours}:{slurms}"))
+}
+
+fn slurm_source() -> PathBuf {
+    match env::var("SLURM_SOURCE") {
+        Ok(source) if !source.is_empty() => repository().join(source),
+        _ => last_line(Command::new(repository().join("scripts/slurm-source")).arg(Suite::current().name()))
+            .into(),
+    }
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn the_deb_goes_from_idle_to_trial_to_default() {
+    let deb = PathBuf::from(last_line(
+        Command::new(repository().join("packaging/deb")).arg(Suite::current().name()),
+    ));
+
+    let idle = Cluster::builder(1).package(&deb).start();
+    assert!(!idle.run("srun --mpi=list 2>&1").contains("pmix_rs"));
+    let advice = idle.attempt("nobody", "fenceline doctor");
+    advice
+        .assert_code(1)
+        .assert_line(&["set PluginDir=/usr/lib/fenceline:"])
+        .assert_line(&[&format!("set PluginDir={DEFAULT}:")]);
+    drop(idle);
+
+    let trial = with_plugin_dir(&deb, "/usr/lib/fenceline").start();
+    trial
+        .attempt("nobody", "srun --mpi=pmix_rs -N2 -n4 fenceline check")
+        .assert_code(0)
+        .assert_line(&["Plugin: Fenceline"]);
+    assert!(!trial.attempt("nobody", "srun --mpi=pmix env").stdout.contains("FENCELINE_VERSION"));
+    trial.attempt("nobody", "fenceline doctor").assert_code(0).assert_line(&["warning --mpi=pmix "]);
+    drop(trial);
+
+    let cluster = with_plugin_dir(&deb, DEFAULT).start();
+    cluster.srun("-N2 -n4").program("mpi_exchange", "").run().assert_ok(4);
+    cluster
+        .attempt("nobody", "dpkg --listfiles fenceline")
+        .assert_line(&["/usr/share/man/man1/fenceline-doctor.1.gz"]);
+
+    // A glue for another Slurm is found out, and one command mends it.
+    let source = cluster.work().join("slurm source");
+    last_line(Command::new("cp").arg("-r").arg(slurm_source()).arg(&source));
+    let rebuild =
+        |version| cluster.on("head", &format!("fenceline-rebuild-glue '{}' {version}", source.display()));
+    let version = cluster.run("srun -V | cut -d' ' -f2");
+    rebuild(format!("{}.99", version.rsplit_once('.').unwrap().0));
+    let stale = cluster.attempt("nobody", "fenceline doctor");
+    stale
+        .assert_code(1)
+        .assert_line(&["FAULT plugin", &format!(".99, not {}", version.trim())])
+        .assert_line(&["fenceline-rebuild-glue"]);
+    rebuild(version);
+    cluster.attempt("nobody", "fenceline doctor").assert_code(0);
+    cluster.srun("-N2 -n4").program("mpi_exchange", "").run().assert_ok(4);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_fresh_clone_builds_a_deb_that_runs_mpi() {
+    let clone = env::temp_dir().join(format!("fenceline-clone-{}", std::process::id()));
+    let url = format!("file://{}", repository().display());
+    last_line(Command::new("git").args(["clone", "--quiet", "--depth=1", &url]).arg(&clone));
+
+    // A copy of the cache saves building the dependencies. Sharing it would leave the clone's build
+    // where cargo takes it for the checkout's.
+    let cache = repository().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
+    fs::create_dir(clone.join("target")).unwrap();
+    last_line(Command::new("cp").arg("-a").arg(cache.join("release")).arg(clone.join("target")));
+
+    let mut make = Command::new("make");
+    make.current_dir(&clone).env_remove("CARGO_TARGET_DIR").env_remove("MAKEFLAGS");
+    make.args(["--no-print-directory", "deb"])
+        .env("SUITE", Suite::current().name())
+        .env("SLURM_SOURCE", slurm_source());
+    let cluster = with_plugin_dir(last_line(&mut make).as_ref(), DEFAULT).start();
+    fs::remove_dir_all(clone).unwrap();
+    cluster.srun("-N2 -n4").program("mpi_exchange", "").run().assert_ok(4);
+}
