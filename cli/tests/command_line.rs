@@ -71,6 +71,7 @@ fn doctor_names_what_is_wrong_in_mpi_conf() {
 fn doctor_survives_files_that_cannot_be_read() {
     assert_finding(&doctor("loop", "Include mpi.conf\n", &[]), "fault", "include each other");
     assert_finding(&doctor("missing", "Include gone.conf\n", &[]), "fault", "gone.conf");
+    assert_finding(&doctor("cr", "# site\rPMIxTimeout=9\r", &[]), "fault", "CR alone");
     assert_finding(&doctor("wide", "P\0M\0", &[]), "fault", "UTF-16");
 }
 

@@ -69,7 +69,13 @@ impl Conf {
     fn add_file(&mut self, file: &Path, home: &Path, depth: usize) -> Result<()> {
         let bytes = fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
         ensure!(!bytes.contains(&0), "{} holds NUL bytes, as UTF-16 does; save it as UTF-8", file.display());
-        for (line, text) in logical_lines(&String::from_utf8_lossy(&bytes)) {
+        let contents = String::from_utf8_lossy(&bytes);
+        ensure!(
+            !contents.lines().any(|line| trim(line).contains('\r')),
+            "{} ends lines with CR alone, and Slurm reads them as one; save it with LF",
+            file.display()
+        );
+        for (line, text) in logical_lines(&contents) {
             let place = Place { file: file.into(), line };
             if let Some(name) = included(&text) {
                 ensure!(depth < DEEPEST_INCLUDE, "{place}: the files include each other without end");
