@@ -54,12 +54,8 @@ pub struct Client {
 impl Client {
     pub fn connect(patience: Duration) -> Result<Self> {
         // SAFETY: all zeros is an empty name.
-        let nobody = Self {
-            me: unsafe { mem::zeroed() },
-            size: 0,
-            deadline: Instant::now(),
-            current_call: Arc::default(),
-        };
+        let me = unsafe { mem::zeroed() };
+        let nobody = Self { me, size: 0, deadline: Instant::now(), current_call: Arc::default() };
         nobody.within(patience, |nobody| {
             let mut me = nobody.me;
             // SAFETY: it only fills in `me`.
@@ -157,11 +153,11 @@ impl Client {
         *self.current_call.lock().expect("only assignments hold the lock") = what.into();
         match call() {
             0 => Ok(()),
-            // SAFETY: it returns a static string for any status.
-            status => bail!(
-                "{what}: {}",
-                unsafe { CStr::from_ptr(sys::PMIx_Error_string(status)) }.to_string_lossy()
-            ),
+            status => {
+                // SAFETY: it returns a static string for any status.
+                let name = unsafe { CStr::from_ptr(sys::PMIx_Error_string(status)) };
+                bail!("{what}: {}", name.to_string_lossy())
+            }
         }
     }
 }
@@ -192,6 +188,8 @@ unsafe fn take(found: *mut sys::pmix_value_t) -> Option<Value> {
     unsafe {
         let sys::pmix_value_t { type_, data } = found.as_ref()?;
         let value = match u32::from(*type_) {
+            // Stock gives some numbers this type, and MPI libraries bear with it.
+            sys::PMIX_INT => data.integer.try_into().ok().map(Value::Number),
             sys::PMIX_UINT16 => Some(Value::Number(data.uint16.into())),
             sys::PMIX_UINT32 | sys::PMIX_PROC_RANK => Some(Value::Number(data.uint32)),
             sys::PMIX_STRING if !data.string.is_null() => {

@@ -19,8 +19,9 @@ fn doctor(cluster: &Cluster, options: &str) -> Outcome {
 #[ignore = "needs root and Slurm: run make test"]
 fn check_passes_every_row_that_the_step_is_large_enough_for() {
     let cluster = Cluster::start(4);
-    let check = |layout| cluster.srun(layout).arg(&fenceline(&cluster)).arg("check");
-    for layout in ["-N4 -n4", "-N3 -n7 -m cyclic"] {
+    let check = |layout: &str| cluster.srun(layout).arg(&fenceline(&cluster)).arg("check");
+    let heterogeneous = format!("-N1 -n2 {} check : -N2 -n2", fenceline(&cluster));
+    for layout in ["-N4 -n4", "-N3 -n7 -m cyclic", &heterogeneous] {
         let outcome = check(layout).run();
         outcome.assert_code(0).assert_quiet().assert_line(&["Plugin: Fenceline"]);
         for row in ROWS {
