@@ -7,6 +7,7 @@
 # make simulate       run a million simulated steps, or those of SEEDS=FROM..TO
 # make planted-bugs   show that the simulator catches known bugs
 # make fuzz           fuzz the decoder and the handshake for ten minutes
+# make soak           launch, cancel and fence for a long time; LAUNCHES, FENCES and SETS are its counts
 # make lint           check formatting, and run clippy and shellcheck
 #
 # SUITE          bookworm, trixie or forky
@@ -70,6 +71,10 @@ planted-bugs: setup-build
 
 fuzz: setup-build
 	$(CARGO) +nightly fuzz run --sanitizer none wire -- -max_total_time=600 -malloc_limit_mb=64
+
+.PHONY: soak
+soak: setup plugin
+	@scripts/soak $(SUITE) '$(plugin)' '$(LAUNCHES)' '$(FENCES)' '$(SETS)'
 
 lint:
 	@scripts/setup lint

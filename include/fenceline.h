@@ -45,7 +45,7 @@ typedef struct {
 						 const uint8_t *data, size_t length);
 	fenceline_task_record (*task)(uint32_t rank);
 	void (*kill_step)(void);
-	/* Whether the controller says that the step has ended or is being ended. */
+	/* Whether Slurm has ended the step or is ending it. */
 	bool (*step_is_over)(void);
 } fenceline_host;
 

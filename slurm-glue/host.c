@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <netdb.h>
 #include <signal.h>
+#include <sys/wait.h>
 
 static const stepd_step_rec_t *served;
 
@@ -73,12 +74,30 @@ static void kill_step(void)
 	kill_job_step(leader_job_id(served->het_job_id, served->step_id.job_id), served->step_id.step_id, SIGKILL);
 }
 
+/* Slurm marks a task before SIGTERM too, which the step may outlive. */
+static bool killed_by_slurm(const stepd_step_task_info_t *task)
+{
+	siginfo_t end = { 0 };
+
+	if (!__atomic_load_n(&task->killed_by_cmd, __ATOMIC_ACQUIRE) || task->pid <= 0)
+		return false;
+	if (!waitid(P_PID, task->pid, &end, WEXITED | WNOHANG | WNOWAIT))
+		return end.si_code == CLD_KILLED && end.si_status == SIGKILL;
+	/* Slurm has reaped it, and may not have stored the status yet. */
+	return !__atomic_load_n(&task->exited, __ATOMIC_ACQUIRE) ||
+	       (WIFSIGNALED(task->estatus) && WTERMSIG(task->estatus) == SIGKILL);
+}
+
 static bool step_is_over(void)
 {
 	job_step_info_response_msg_t *steps = NULL;
 	job_info_msg_t *jobs = NULL;
 	bool running = false;
 
+	/* The controller lists a cancelled step as running until its last node is done. */
+	for (uint32_t i = 0; i < served->node_tasks; i++)
+		if (killed_by_slurm(served->task[i]))
+			return true;
 	if (get_job_steps(served->step_id.job_id, served->step_id.step_id, &steps) != SLURM_SUCCESS)
 		return errno == ESLURM_INVALID_JOB_ID;
 	for (uint32_t i = 0; i < steps->job_step_count; i++)

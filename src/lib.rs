@@ -5,6 +5,7 @@
 
 pub mod collective;
 pub mod engine;
+mod fault;
 pub mod ffi;
 pub mod net;
 pub mod pmix;

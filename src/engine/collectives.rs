@@ -243,7 +243,9 @@ impl Engine {
 
     fn close_round(&mut self, key: &Key, round: &mut Round, verdict: Verdict, timing: Option<Timing>) {
         let (call, children) = round.close();
-        for (child, serial) in children {
+        // A rank that got the error would exit, and its loss could be printed before the true cause.
+        let withheld = matches!(verdict, Verdict::Failed(_)) && self.ending.is_expected();
+        for (child, serial) in children.into_iter().filter(|_| !withheld) {
             self.send(child, Message::Commit { serial, verdict: verdict.clone() });
         }
         self.drop_vigil(key);

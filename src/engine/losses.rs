@@ -20,6 +20,8 @@ pub(super) struct Losses {
     dormant: Option<Failure>,
     dormant_is_known_to_all: bool,
     finished_nodes: BTreeSet<Peer>,
+    /// The step is ending because libpmix dropped a rank from this. The next exit may tell which.
+    incomplete: Option<Key>,
     /// Failed rounds, and whether this node has yet to enter and be told.
     refusals: BTreeMap<Key, Option<Failure>>,
 }
@@ -40,7 +42,11 @@ impl Engine {
             return;
         };
         match loss {
-            Loss::Finished(_) => {}
+            Loss::Finished(_) => {
+                if let Some(key) = self.losses.incomplete.take_if(|key| key.set.contains(proc)) {
+                    self.lose(Failure::RankLost(proc, loss), Some(&key));
+                }
+            }
             Loss::NeverConnected(_) if !self.ranks.any_connected() => {
                 if self.losses.dormant.is_none() {
                     self.losses.dormant = Some(Failure::RankLost(proc, loss));
@@ -178,7 +184,9 @@ impl Engine {
         if incomplete {
             let failure = Failure::Incomplete(self.me);
             self.lose(failure.clone(), Some(key));
-            if !self.ending.is_expected() {
+            if self.ending.is_expected() {
+                self.losses.incomplete = Some(key.clone());
+            } else {
                 self.spread(Notice::Refused(key.clone(), failure.clone()));
             }
             return Some(failure);

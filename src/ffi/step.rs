@@ -50,16 +50,16 @@ pub unsafe extern "C" fn fenceline_step_start(
         // SAFETY: as above.
         let step = unsafe { Step::copy(step) };
         let cannot_start = format!("cannot start on {}", step.node_name);
-        let invitation = settings::lookup(&step.job_environment, Invitation::VARIABLE)
-            .ok_or("srun did not use Fenceline".into());
-        let invitation = invitation.and_then(|text| {
-            Invitation::from_text(text).map_err(|error| format!("srun's Fenceline sent {error}"))
-        });
-        let invitation = invitation.map_err(|cause| format!("{cannot_start}: {cause}"))?;
+        let text = settings::lookup(&step.job_environment, Invitation::VARIABLE);
+        let contact = text
+            .and_then(Invitation::from_text_of_any_version)
+            .ok_or_else(|| format!("{cannot_start}: srun did not use Fenceline"))?;
+        let invitation = Invitation::from_text(text.unwrap_or_default())
+            .map_err(|error| format!("srun's Fenceline sent {error}; install one release on all hosts"));
         environment.assign_text(Invitation::VARIABLE, None);
-        let (identity, launcher) = introduce(&step, &invitation);
+        let (identity, launcher) = introduce(&step, &contact);
         let mut herald = Herald::new(identity, launcher);
-        guarded(|| serve(host, step, &invitation, (identity, launcher), &mut herald, environment))
+        guarded(|| serve(host, step, &invitation?, (identity, launcher), &mut herald, environment))
             .flatten()
             .map_err(|cause| {
                 let text = format!("{cannot_start}: {cause}");
@@ -113,7 +113,8 @@ fn serve(
     let namespace = pmix::namespace_of(job, id, &invitation.secret);
     let card =
         Arc::new(StepCard { id, namespace, layout, secret: invitation.secret, port: invitation.node_port });
-    let directories = Directories::create(&spool, &step.tmp_fs, &settings, job, id, &owner)?;
+    let directories = Directories::create(&spool, &step.tmp_fs, &settings, job, id, &owner)?
+        .with_segments_of(&card.namespace);
     let settings = Arc::new(settings);
     let engine = engine::Config {
         card: card.clone(),
@@ -147,6 +148,7 @@ fn serve(
     };
     let server = Server::start(libpmix, config)?;
 
+    crate::fault::panic_if_asked("start");
     let environments = card
         .layout
         .ranks_on(node)

@@ -100,6 +100,10 @@ impl Connection {
         self.outgoing.is_empty()
     }
 
+    pub fn unfinished_bytes(&self) -> usize {
+        self.incoming.len()
+    }
+
     /// Takes the handshake as far as the bytes allow. It reads no byte beyond it.
     pub fn shake_hands(&mut self, identity: &Identity) -> Result<Handshake, Breach> {
         loop {

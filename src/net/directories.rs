@@ -1,6 +1,7 @@
 //! The step's two directories. Root acts only where the administrator points; wherever the user has a
 //! say, the work is done with the user's own rights, so a link can lead nowhere new.
 
+use super::segments;
 use crate::step::{Settings, StepId, text::one_line};
 use rustix::fs::{Gid, Mode, OFlags, Uid};
 use std::{
@@ -54,6 +55,7 @@ pub struct Directories {
     /// The ranks' `PMIX_NSDIR`.
     pub scratch: PathBuf,
     scratch_made: bool,
+    namespace: Option<String>,
     base_from_job: bool,
     owner: Owner,
 }
@@ -74,6 +76,7 @@ impl Directories {
             scratch: scratch_base.join(format!("spmix_appdir_{}_{job}.{step}", owner.uid)),
             scratch_base,
             scratch_made: false,
+            namespace: None,
             base_from_job: settings.scratch_base_from_job,
             owner: owner.clone(),
         };
@@ -110,7 +113,22 @@ impl Directories {
         }
     }
 
+    /// Has `remove_scratch` also take what this namespace's ranks leave in `/dev/shm`.
+    pub fn with_segments_of(mut self, namespace: &str) -> Self {
+        self.namespace = Some(namespace.into());
+        self
+    }
+
     pub fn remove_scratch(&mut self) {
+        let left = self.namespace.take().map(|namespace| segments::left_by(&namespace, self.owner.uid));
+        if let Some(left) = left.filter(|left| !left.is_empty()) {
+            let remove = |path: &PathBuf| log_leftover(path, fs::remove_file(path));
+            let as_user = || {
+                left.iter().for_each(remove);
+                Ok(())
+            };
+            log_leftover(&left[0], self.owner.act(as_user));
+        }
         if std::mem::take(&mut self.scratch_made) {
             log_leftover(&self.scratch, self.try_remove_scratch());
         }

@@ -25,7 +25,7 @@ pub trait Slurm: Send + Sync {
     fn forward(&self, node: &str, socket: &str, data: &[u8]) -> Result<(), ForwardError>;
     fn task(&self, rank: Rank) -> TaskRecord;
     fn kill_step(&self);
-    /// Whether the controller says that the step has ended or is being ended.
+    /// Whether Slurm has ended the step or is ending it.
     fn step_is_over(&self) -> bool;
 }
 

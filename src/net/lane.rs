@@ -1,5 +1,4 @@
-use super::{Mailbox, guarded};
-use crate::engine::Input;
+use super::{Event, Mailbox, guarded};
 use std::{
     sync::{Arc, Mutex, mpsc},
     thread,
@@ -44,11 +43,15 @@ impl Lane {
         if self.backlog() <= self.started_threads || self.spare_threads == 0 {
             return;
         }
-        let (receiver, mailbox) = (self.receiver.clone(), self.mailbox.clone());
+        let (name, receiver, mailbox) = (self.name, self.receiver.clone(), self.mailbox.clone());
         let work = move || {
             while let Some((job, _share)) = receiver.lock().ok().and_then(|receiver| receiver.recv().ok()) {
-                if let Err(text) = guarded(|| job(&mailbox)) {
-                    mailbox.input(Input::Fault(text));
+                let outcome = guarded(|| {
+                    crate::fault::panic_if_asked(name);
+                    job(&mailbox)
+                });
+                if let Err(text) = outcome {
+                    mailbox.post(Event::Panicked(text));
                 }
             }
         };

@@ -83,7 +83,11 @@ impl Links {
 
     pub fn send(&mut self, peer: Peer, message: Message) -> Result<(), WireError> {
         let bulk = message.is_bulk();
-        self.link(peer).outbox.push(message.into_body()?, bulk);
+        let outbox = &mut self.link(peer).outbox;
+        if outbox.is_full() {
+            return Err(WireError::QueueFull);
+        }
+        outbox.push(message.into_body()?, bulk);
         Ok(())
     }
 
@@ -182,10 +186,8 @@ impl Links {
         }
         match dial {
             Some((token, since)) if since + HANDSHAKE_TIME <= now => self.close(token, now, false),
-            Some((token, since)) if since + UNANSWERED_CALL <= now => {
-                if self.connections.get(&token).is_some_and(|(_, call)| call.stream.peer_addr().is_err()) {
-                    self.blame_firewall(peer, "no answer");
-                }
+            Some((token, since)) if since + UNANSWERED_CALL <= now && self.is_unanswered(token) => {
+                self.blame_firewall(peer, "no answer")
             }
             None if direct && (errand || courtesy) && next_dial <= now => self.dial(peer, now),
             _ => {}
@@ -203,6 +205,10 @@ impl Links {
         {
             self.timers.set(peer, next);
         }
+    }
+
+    fn is_unanswered(&self, token: Token) -> bool {
+        self.connections.get(&token).is_some_and(|(_, call)| call.stream.peer_addr().is_err())
     }
 
     fn dial(&mut self, peer: Peer, now: Instant) {
@@ -305,6 +311,10 @@ impl Links {
             self.news.push(News::Incompatible(hello.from, theirs));
             return false;
         }
+        if self.links.len() >= limits::PEERS && !self.links.contains_key(&hello.from) {
+            self.news.push(News::Broken(hello.from, WireError::TooManyPeers));
+            return false;
+        }
         let link = self.link(hello.from);
         (link.stated_port, link.ever_reached, link.broken) = (Some(hello.port), true, false);
         true
@@ -371,6 +381,12 @@ impl Links {
             let (peer, count) = (*peer, connection.read_into(&mut self.scratch)?);
             let frames =
                 std::iter::from_fn(|| connection.next_frame().transpose()).collect::<Result<Vec<_>, _>>()?;
+            // Small frames are bounded by the number of connections, and need no sum.
+            if connection.unfinished_bytes() > READ_BYTES
+                && self.unfinished_bytes() > limits::UNFINISHED_BYTES
+            {
+                return Err(WireError::TooMuchUnfinished.into());
+            }
             for frame in frames {
                 self.deliver(peer, frame);
             }
@@ -381,6 +397,10 @@ impl Links {
         // Registering again brings the rest back on the loop's next turn.
         let Some((_, connection)) = self.connections.get_mut(&token) else { return Ok(()) };
         Ok(self.registry.reregister(&mut connection.stream, token, BOTH_WAYS)?)
+    }
+
+    fn unfinished_bytes(&self) -> u64 {
+        self.connections.values().map(|(_, connection)| connection.unfinished_bytes() as u64).sum()
     }
 
     fn deliver(&mut self, peer: Peer, frame: Frame) {

@@ -13,6 +13,8 @@ pub enum Event {
     Input(Input),
     Resolved(Peer, Option<IpAddr>),
     Relayed(Peer, Result<(), ForwardError>),
+    /// The loop may be waiting for the job that panicked, so it must not go on.
+    Panicked(String),
 }
 
 #[derive(Clone)]

@@ -13,6 +13,7 @@ mod links;
 mod mailbox;
 mod node;
 mod relay;
+mod segments;
 mod summary;
 mod tasks;
 

@@ -138,7 +138,7 @@ impl Node {
         let mut ready = Events::with_capacity(256);
         loop {
             let now = Instant::now();
-            self.turn(&ready, now, pmix);
+            self.turn(&ready, now, pmix)?;
             if self.leave_by.is_some_and(|at| at <= now || self.links.is_flushed()) {
                 return Ok(());
             }
@@ -159,7 +159,7 @@ impl Node {
     }
 
     /// The order matters: libpmix's word on a rank, then its exit, and only then new upcalls.
-    fn turn(&mut self, ready: &Events, now: Instant, pmix: &mut impl Pmix) {
+    fn turn(&mut self, ready: &Events, now: Instant, pmix: &mut impl Pmix) -> io::Result<()> {
         while let Ok(event) = self.events.try_recv() {
             match event {
                 Event::Input(Input::Rank(rank, event)) => self.tasks.note(rank, event, now),
@@ -172,6 +172,7 @@ impl Node {
                 Event::Input(input) => self.engine.handle(now, input),
                 Event::Resolved(peer, ip) => self.links.resolved(peer, ip, now),
                 Event::Relayed(peer, result) => self.links.relayed(peer, result, now),
+                Event::Panicked(text) => return Err(io::Error::other(text)),
             }
         }
         for event in ready {
@@ -188,6 +189,7 @@ impl Node {
             self.tasks.look(now);
         }
         for (rank, event) in self.tasks.events.drain(..) {
+            crate::fault::panic_if_asked("loop");
             self.engine.handle(now, Input::Rank(rank, event));
         }
         while let Some(input) = self.held.pop_front_if(|_| self.tasks.is_settled()) {
@@ -207,7 +209,7 @@ impl Node {
             }
             self.links.service(now, |peer| contact(&self.engine, peer));
             if self.links.news.is_empty() {
-                return;
+                return Ok(());
             }
         }
     }

@@ -129,12 +129,13 @@ impl Relay {
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.callers.first_key_value().map(|(_, caller)| caller.deadline)
+        self.callers.values().map(|caller| caller.deadline).min()
     }
 
     pub fn sweep(&mut self, now: Instant) {
-        while self.next_deadline().is_some_and(|deadline| deadline <= now) {
-            self.dismiss_oldest("it did not finish in time");
+        // Progress puts a deadline off, so the oldest caller is not always the first one due.
+        for (_, Caller { uid, .. }) in self.callers.extract_if(.., |_, caller| caller.deadline <= now) {
+            self.refusals.note(format_args!("a forwarded message of uid {uid}"), "it did not finish in time");
         }
     }
 

@@ -18,6 +18,12 @@ pub const WAITING_REQUESTS: usize = 1 << 20;
 pub const STRANGERS: usize = 256;
 /// Proved connections of one slurmstepd. Traffic for further peers goes through Slurm.
 pub const CONNECTIONS: usize = 4096;
+/// Peers that one slurmstepd keeps a link's state for.
+pub const PEERS: usize = 65_536;
+/// What has come of unfinished frames, on all of a slurmstepd's links together.
+pub const UNFINISHED_BYTES: u64 = 2048 * MIB;
+/// Messages that one peer has yet to take or acknowledge.
+pub const QUEUED_MESSAGES: usize = 1 << 21;
 /// Nodes that one report describes; it counts the rest.
 pub const REPORTED_NODES: usize = 64;
 /// Collectives in the longest cycle of waits that is found.

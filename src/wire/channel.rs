@@ -1,7 +1,7 @@
 //! Delivers each message once, across broken connections and changes of path.
 
 use super::Frame;
-use crate::step::Payload;
+use crate::step::{Payload, limits};
 use std::collections::{BTreeSet, VecDeque};
 
 /// Acknowledgements ride on other frames. One goes alone when the sender is holding this much.
@@ -25,6 +25,10 @@ pub struct Outbox {
 impl Outbox {
     pub fn push(&mut self, body: Payload, bulk: bool) {
         if bulk { &mut self.bulk } else { &mut self.urgent }.push_back(body);
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.urgent.len() + self.bulk.len() + self.numbered.len() >= limits::QUEUED_MESSAGES
     }
 
     pub fn has_unsent(&self) -> bool {
@@ -97,5 +101,20 @@ impl Inbox {
     fn acknowledge(&mut self) -> u64 {
         (self.acknowledged, self.unacknowledged_bytes) = (self.complete_to, 0);
         self.complete_to
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outbox_is_full_until_the_peer_acknowledges() {
+        let mut outbox = Outbox::default();
+        (0..limits::QUEUED_MESSAGES).for_each(|_| outbox.push(Payload::default(), false));
+        let frame = outbox.next_frame(&mut Inbox::default()).unwrap();
+        assert!(outbox.is_full());
+        outbox.acknowledge(frame.number);
+        assert!(!outbox.is_full());
     }
 }

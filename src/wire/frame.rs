@@ -12,6 +12,15 @@ pub enum WireError {
     FrameTooLarge(u64),
     #[error("a message header of {0} bytes is past the limit of {limit}", limit = limits::HEADER_BYTES)]
     HeaderTooLarge(u64),
+    #[error(
+        "the start of a frame, past the limit of {} bytes for all unfinished ones,",
+        limits::UNFINISHED_BYTES
+    )]
+    TooMuchUnfinished,
+    #[error("a hello past the limit of {} peers", limits::PEERS)]
+    TooManyPeers,
+    #[error("the limit of {} queued messages is reached", limits::QUEUED_MESSAGES)]
+    QueueFull,
     #[error("wire version {0}, where {ours} is spoken", ours = super::VERSION)]
     Version(u16),
     #[error("a malformed message")]

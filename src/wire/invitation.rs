@@ -21,6 +21,14 @@ impl Invitation {
         format!("{}:{}", super::VERSION, hex::encode(encode(self)))
     }
 
+    /// Enough of any version's invitation to tell its launcher that the versions differ. For this, the
+    /// first three fields never change, nor does the encoding of `LauncherRequest::End`.
+    pub fn from_text_of_any_version(text: &str) -> Option<Self> {
+        let bytes = hex::decode(text.split_once(':')?.1).ok()?;
+        let (secret, node_port, launcher_port) = postcard::from_bytes(&bytes).ok()?;
+        Some(Self { secret, node_port, launcher_port, switches: Vec::new() })
+    }
+
     pub fn from_text(text: &str) -> Result<Self, WireError> {
         let (version, digits) = text.split_once(':').ok_or(WireError::Malformed)?;
         match version.parse() {

@@ -20,4 +20,4 @@ pub use report::{
 pub use survey::{Absence, Findings, Presence, Wait};
 
 /// Changes whenever any encoding here does. Peers of different versions refuse each other.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = if cfg!(feature = "test-faults") { u16::MAX } else { 1 };

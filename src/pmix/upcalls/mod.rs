@@ -69,6 +69,7 @@ impl Host {
     }
 
     fn request(&self, callback: Callback, context: *mut c_void, request: Request) -> sys::pmix_status_t {
+        crate::fault::panic_if_asked("upcall");
         (self.tell)(Input::Request(self.tickets.park(callback, context), request));
         sys::PMIX_SUCCESS
     }

@@ -125,6 +125,21 @@ impl Running {
         })
     }
 
+    /// Waits for Fenceline's first line on srun's stderr.
+    #[track_caller]
+    pub fn wait_for_report(&self) -> String {
+        wait_for(|| {
+            let stderr = self.stderr();
+            let report = stderr.lines().find(|line| line.contains("fenceline: "));
+            report.map(String::from).ok_or(format!("Fenceline has said nothing:\n{stderr}"))
+        })
+    }
+
+    /// What srun has printed on stderr so far.
+    pub fn stderr(&self) -> String {
+        self.read("err")
+    }
+
     /// Waits for srun, which must end within its limit and through the plugin under test.
     #[track_caller]
     pub fn wait(mut self) -> Outcome {

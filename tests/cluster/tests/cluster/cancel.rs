@@ -1,0 +1,48 @@
+//! A step that its user ends has lost nothing, so Fenceline says nothing.
+
+use fenceline_cluster_tests::Cluster;
+
+use crate::paused_job::PausedJob;
+
+/// Runs each shell command against a waiting step. `$job` is its job, and `$srun` srun's process.
+fn is_quiet_after(commands: &[&str]) {
+    let cluster = Cluster::start(3);
+    for command in commands {
+        for (layout, ranks) in [("-N3 -n6", 6), ("-N1 -n2", 2)] {
+            let job = PausedJob::start(&cluster, cluster.srun(layout), ranks);
+            cluster.run(&format!(
+                "job=$(squeue -h -t running -o %A)
+                 srun=$(scontrol show step $job.0 | sed -n 's/.*SrunHost:Pid=[^:]*:\\([0-9]*\\).*/\\1/p')
+                 {command}"
+            ));
+            let outcome = job.running.wait();
+            assert!(outcome.assert_failed().reports().is_empty(), "after {command}{outcome}");
+        }
+    }
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn scancel_of_the_job_or_the_step() {
+    is_quiet_after(&["scancel $job", "scancel $job.0"]);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn control_c_twice_or_a_terminated_srun() {
+    is_quiet_after(&["for _ in 1 2 3; do kill -INT $srun || break; sleep 0.2; done", "kill -TERM $srun"]);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn scancel_of_a_step_that_one_node_is_slow_to_end() {
+    let cluster = Cluster::start(3);
+    let job = PausedJob::start(&cluster, cluster.srun("-N3 -n3"), 3);
+    cluster.on("n2", &format!("kill -STOP {}", job.stepd(2)));
+    cluster.run("scancel 1.0 >/dev/null 2>&1 & sleep 3");
+    cluster.on("n2", &format!("kill -CONT {}", job.stepd(2)));
+    let outcome = job.running.wait();
+    assert!(outcome.assert_failed().reports().is_empty(), "{outcome}");
+    cluster.assert_clean();
+}

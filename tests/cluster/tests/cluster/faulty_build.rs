@@ -1,0 +1,73 @@
+//! Nodes with another library than the rest, and panics.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::OnceLock;
+use std::{env, fs};
+
+use fenceline_cluster_tests::{Cluster, repository};
+
+/// The library with the `test-faults` feature, which also gives it a wire version of its own.
+fn faulty_library() -> &'static PathBuf {
+    static BUILT: OnceLock<PathBuf> = OnceLock::new();
+    BUILT.get_or_init(|| {
+        let mut cargo = Command::new(env!("CARGO"));
+        cargo.args(["build", "--quiet", "-p", "fenceline", "--features", "test-faults"]);
+        assert!(cargo.current_dir(repository()).status().unwrap().success());
+        env::current_exe().unwrap().ancestors().nth(2).unwrap().join("libfenceline.so")
+    })
+}
+
+fn use_faulty_library(cluster: &Cluster, hosts: &[&str]) {
+    let directory = cluster.dir().display();
+    fs::copy(faulty_library(), cluster.dir().join("faulty.so")).unwrap();
+    for host in hosts {
+        cluster.on(
+            host,
+            &format!("cd {directory}; chmod 755 faulty.so; mount --bind faulty.so plugin/libfenceline.so"),
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_panic_fails_the_step_and_leaves_nothing() {
+    let cluster = Cluster::start(3);
+    use_faulty_library(&cluster, &["head", "n0", "n1", "n2"]);
+    for place in ["start", "upcall", "loop", "fenceline-names"] {
+        cluster.on("n1", &format!("printf {place} >/run/fenceline-panic"));
+        let outcome = cluster.srun("-N3 -n6").program("paced", "never").run();
+        outcome.assert_failed().assert_report(&["n1", "internal error"]);
+        cluster.assert_clean();
+    }
+    cluster.on("n1", "rm /run/fenceline-panic");
+    cluster.srun("-N3 -n6").program("fence", "data 1").run().assert_ok(6);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_node_with_another_wire_version_is_named() {
+    let cluster = Cluster::start(3);
+    use_faulty_library(&cluster, &["n1"]);
+    let outcome = cluster.srun("-N3 -n3").program("fence", "data 1").run();
+    outcome.assert_failed().assert_report(&["cannot start on n1", "wire version"]);
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_node_with_another_major_version_of_libpmix_is_named() {
+    let cluster = Cluster::start(3);
+    cluster.program("fence");
+    cluster.on(
+        "n1",
+        r#"real=$(realpath "$(ldconfig -p | awk '$1 == "libpmix.so.2" {print $NF; exit}')")
+           copy=$PWD/libpmix-9.so
+           LC_ALL=C sed 's/OpenPMIx [0-9]/OpenPMIx 9/' "$real" >"$copy"
+           chmod 755 "$copy"
+           mount --bind "$copy" "$real""#,
+    );
+    let outcome = cluster.srun("-N3 -n3").program("fence", "data 1").run();
+    outcome.assert_failed().assert_report(&["n1", " refuses ", "it has libpmix ", "9"]).assert_ranks_ok([]);
+    cluster.assert_clean();
+}

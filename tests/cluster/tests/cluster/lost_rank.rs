@@ -1,0 +1,119 @@
+//! A lost rank ends the step with one line, and ranks that merely finish do not.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use fenceline_cluster_tests::{Cluster, Outcome, Suite};
+
+use crate::paused_job::note_time;
+
+/// srun's options, and the last rank.
+const LAYOUTS: [(&str, &str); 3] = [
+    ("-N3 -n3", "rank 2 on n2"),
+    ("-N3 -n6 --ntasks-per-node=2", "rank 5 on n2"),
+    ("-w n1 -n3", "rank 2 on n1"),
+];
+
+#[track_caller]
+fn assert_ended_promptly(outcome: &Outcome) {
+    let gone = outcome.stdout.lines().find_map(|line| line.strip_prefix("goes at ")?.parse::<f64>().ok());
+    let gone = gone.unwrap_or_else(|| panic!("no rank went{outcome}"));
+    let seconds = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64() - gone;
+    note_time(&outcome.command, seconds);
+    assert!(seconds < 14.0, "the step ended {seconds} s after the loss{outcome}");
+    // libpmix 5 fails a fence within one node by itself, and tells only one of the ranks.
+    let beyond_us = Suite::current() == Suite::Trixie && outcome.command.contains(LAYOUTS[2].0);
+    assert!(beyond_us || !outcome.stdout.contains("passed the fence"), "{outcome}");
+}
+
+/// Each mishap comes with the cause that is to be named, and srun's exit code.
+fn ends_the_step(layouts: &[(&str, &str)], mishaps: &[(&str, &str, i32)]) {
+    let cluster = Cluster::start(3);
+    for (mishap, cause, code) in mishaps {
+        for (layout, culprit) in layouts {
+            let outcome = cluster.srun(layout).program("mishap", mishap).run();
+            outcome.assert_report(&[&format!("{culprit} {cause}")]).assert_code(*code);
+            assert_ended_promptly(&outcome);
+        }
+    }
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn an_exit_before_init() {
+    ends_the_step(
+        &LAYOUTS,
+        &[
+            ("before-init 0", "exited with code 0 before PMIx_Init", 1),
+            ("before-init 3", "exited with code 3 before PMIx_Init", 3),
+        ],
+    );
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn an_exit_without_finalizing() {
+    ends_the_step(&LAYOUTS, &[("unfinalized 0", "exited with code 0 without finalizing", 1)]);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_kill_before_or_in_a_fence() {
+    ends_the_step(
+        &LAYOUTS,
+        &[("killed 11", "was killed by SIGSEGV", 139), ("in-fence 9", "was killed by SIGKILL", 137)],
+    );
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_finished_rank_that_a_fence_needs() {
+    // Within one node libpmix does not tell its host of such a fence.
+    ends_the_step(&LAYOUTS[..2], &[("finalized 0", "finalized and exited with code 0; a fence over all", 1)]);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn the_child_of_a_wrapper_that_runs_on() {
+    let cluster = Cluster::start(3);
+    let wrapper = cluster.write("wrapper", "#!/bin/sh\n\"$@\"\nexec sleep 100\n");
+    for (layout, culprit) in LAYOUTS {
+        let outcome = cluster.srun(layout).arg(&wrapper).program("mishap", "killed 9").run();
+        outcome.assert_failed().assert_report(&[culprit, "disconnected from PMIx without finalizing"]);
+        assert_ended_promptly(&outcome);
+    }
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn with_the_rule_off_the_fence_fails_instead() {
+    let cluster = Cluster::start(3);
+    let job = |layout| cluster.srun(layout).env("SLURM_PMIX_END_ON_LOST_RANK", "no");
+    let outcome = job("-N3 -n3").program("mishap", "unfinalized 0").run();
+    outcome.assert_code(0).assert_ranks_ok(0..2).assert_report(&["rank 2 on n2", "needs it"]);
+    assert_eq!(outcome.stdout.matches("failed the fence").count(), 2, "{outcome}");
+
+    let outcome = job(LAYOUTS[1].0).program("mishap", "unfinalized 0").run();
+    assert!(!outcome.stdout.contains("passed the fence"), "{outcome}");
+    assert!(outcome.reports().iter().any(|line| line.contains("rank 5 on n2")), "{outcome}");
+    if Suite::current() == Suite::Trixie {
+        outcome.assert_failed();
+    } else {
+        outcome.assert_code(0).assert_ranks_ok(0..5);
+    }
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn ranks_that_finish_apart_or_use_no_pmix_are_not_lost() {
+    let cluster = Cluster::start(3);
+    for ((layout, _), ranks) in LAYOUTS.into_iter().zip([3, 6, 3]) {
+        cluster.srun(layout).program("discord", "staggered").run().assert_ok(ranks);
+        let job =
+            cluster.srun(layout).args("sh -c").arg("sleep $((SLURM_PROCID % 3)); echo rank $SLURM_PROCID ok");
+        job.run().assert_ok(ranks);
+    }
+    cluster.assert_clean();
+}
