@@ -167,6 +167,10 @@ impl Node {
                     if matches!(input, Input::TasksEnded) {
                         self.tasks.all_ended(now);
                     }
+                    if matches!(&input, Input::Request(_, engine::Request::Collective(call)) if call.incomplete)
+                    {
+                        self.tasks.expect_loss(now);
+                    }
                     self.held.push_back(input);
                 }
                 Event::Input(input) => self.engine.handle(now, input),

@@ -55,6 +55,8 @@ pub struct Tasks {
     gate_token: Option<Token>,
     next_look: Option<Instant>,
     unsettled: usize,
+    /// libpmix has dropped a rank from a collective, and has until then to say which.
+    unnamed_until: Option<Instant>,
     pub events: Vec<(Rank, RankEvent)>,
 }
 
@@ -76,6 +78,7 @@ impl Tasks {
                 gate_token: Some(token),
                 next_look: None,
                 unsettled: 0,
+                unnamed_until: None,
                 events,
             },
             Gate(tasks_side),
@@ -157,7 +160,13 @@ impl Tasks {
 
     /// While an end is unsettled, a collective may have been completed without its rank.
     pub fn is_settled(&self) -> bool {
-        self.unsettled == 0
+        self.unsettled == 0 && self.unnamed_until.is_none()
+    }
+
+    /// The upcall of a collective that has lost a rank comes just before the word on that rank.
+    pub fn expect_loss(&mut self, now: Instant) {
+        self.unnamed_until = Some(now + WAIT_FOR_EXIT);
+        self.look_by(now + WAIT_FOR_EXIT);
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -169,7 +178,8 @@ impl Tasks {
     }
 
     pub fn look(&mut self, now: Instant) {
-        self.next_look = None;
+        self.unnamed_until = self.unnamed_until.filter(|&until| now < until);
+        self.next_look = self.unnamed_until;
         for rank in self.tasks.keys().copied().collect::<Vec<_>>() {
             if self.tasks[&rank].polled {
                 self.check(rank, now, false);
