@@ -8,6 +8,8 @@
 # make planted-bugs   show that the simulator catches known bugs
 # make fuzz           fuzz the decoder and the handshake for ten minutes
 # make soak           launch, cancel and fence for a long time; LAUNCHES, FENCES and SETS are its counts
+# make bench          time Fenceline against Slurm's own plugin, into target/bench/
+# make bench-scale    simulate fences on up to 16,384 nodes
 # make lint           check formatting, and run clippy and shellcheck
 #
 # SUITE          bookworm, trixie or forky
@@ -16,6 +18,8 @@
 # ONLY           run the cluster tests whose names contain one of these words
 # STOCK=1        run the cluster tests against Slurm's own plugin
 # THREADS        how many cluster tests run at once
+# MODE           for bench: compare, thresholds, hierarchy or model
+# NODES, ROWS, SUBJECTS, SIZES, REPEATS, BENCH_FLAGS   narrow it; see /usr/bin/python3 -m bench --help
 
 SUITE ?= bookworm
 THREADS ?= 4
@@ -76,11 +80,21 @@ fuzz: setup-build
 soak: setup plugin
 	@scripts/soak $(SUITE) '$(plugin)' '$(LAUNCHES)' '$(FENCES)' '$(SETS)'
 
+.PHONY: bench bench-scale
+bench: setup plugin
+	@scripts/setup bench
+	$(if $(filter model,$(MODE)),$(CARGO) build --release -p fenceline-scale)
+	@/usr/bin/python3 -B -m bench --suite $(SUITE) --mode $(or $(MODE),compare) --nodes $(NODES) --rows $(ROWS) \
+		--subjects $(SUBJECTS) --sizes $(SIZES) $(if $(REPEATS),--repeats $(REPEATS)) $(BENCH_FLAGS)
+
+bench-scale: setup-build
+	$(CARGO) run --release -p fenceline-scale -- table $(NODES)
+
 lint:
 	@scripts/setup lint
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets -- -D warnings
-	shellcheck -x .ci/run scripts/* $(addprefix packaging/,deb install rebuild-glue with-deb) tests/programs/*.sh
+	shellcheck -x .ci/run bench/switches scripts/* $(addprefix packaging/,deb install rebuild-glue with-deb) tests/programs/*.sh
 
 setup:
 	@scripts/setup $(SUITE)

@@ -1,0 +1,132 @@
+"""What each mode runs on one cluster."""
+
+import os
+import re
+import subprocess
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from .cluster import REPOSITORY, running
+from .results import Results, progress
+from .rows import FLOOR, MPIRUN, NONE, Rows, Subject, fence_plan
+
+FENCE_SIZES = [0, 1 << 10, 64 << 10]
+ROWS = ["true", "launch", *(f"fence-{size}" for size in FENCE_SIZES), "get", "mpi", "idle", "describe"]
+# Larger clusters run each row once, and leave out the idle step.
+MOST_NODES_TO_REPEAT = 64
+MOST_MPI_NODES = 16
+VERSIONS = "dpkg-query -W -f '${Package} ${source:Upstream-Version}, ' slurmd libpmix-dev openmpi-bin"
+
+
+def fenceline(options: Namespace, name: str = "fenceline", *variables: str) -> Subject:
+    return Subject(name, "pmix_rs", (*options.env, *variables))
+
+
+@contextmanager
+def prepared(options: Namespace, results: Results, nodes: int, switches: int = 0) -> Iterator[Rows]:
+    progress(f"starting {nodes} nodes")
+    with running(options.suite, nodes, switches) as cluster:
+        results.about["Software"] = cluster.shell(VERSIONS).rstrip(",")
+        rows = Rows(cluster, results, options.limit)
+        # Fills the page cache, and Fenceline's cache of the topology.
+        rows.launch(fenceline(options), ["true"])
+        yield rows
+
+
+def in_turns(subjects: list[Subject], repeats: int) -> Iterator[Subject]:
+    """Each repeat starts with another subject, so that none always follows the same one."""
+    for repeat in range(repeats):
+        first = repeat % max(1, len(subjects))
+        yield from subjects[first:] + subjects[:first]
+
+
+def compare(options: Namespace, results: Results, nodes: int) -> None:
+    once = nodes > MOST_NODES_TO_REPEAT
+    repeats = 1 if once else options.repeats
+    with prepared(options, results, nodes) as rows:
+        plugins = re.findall(r"pmix_v\d+", rows.cluster.shell("srun --mpi=list 2>&1"))[:1]
+        stock = [Subject("stock", plugin) for plugin in plugins]
+        forced = [
+            Subject(f"stock {algorithm}", plugin, (f"SLURM_PMIX_FENCE={algorithm}",))
+            for plugin in plugins
+            for algorithm in ["tree", "ring"]
+        ]
+        ours = fenceline(options)
+
+        def measure(row: str, work: Callable[[Subject], object], subjects: list[Subject], times: int) -> None:
+            chosen = [s for s in subjects if not options.subjects or s.name.split()[0] in options.subjects]
+            for subject in in_turns(chosen, times if row in options.rows else 0):
+                work(subject)
+
+        # This row is a small difference of two large times, so its quick subjects run more often.
+        for _ in range(repeats):
+            measure("true", rows.true, [NONE, ours, FLOOR, *stock], 1)
+            measure("true", rows.true, [ours, FLOOR, NONE], 0 if once else 2)
+        measure("launch", rows.whole_launch, [ours, *forced, FLOOR], repeats)
+        if plan := fence_plan(nodes, [size for size in FENCE_SIZES if f"fence-{size}" in options.rows]):
+            # Each job gives many samples.
+            work = partial(rows.fences, plan=plan)
+            measure(f"fence-{min(plan)}", work, [ours, *forced, FLOOR], (repeats + 1) // 2)
+        measure("get", rows.get, [ours, *stock, FLOOR], repeats)
+        measure("mpi", rows.mpi, [ours, *forced, MPIRUN], repeats if nodes <= MOST_MPI_NODES else 0)
+        measure("idle", rows.idle, [NONE, ours, *stock], 0 if once else 1)
+        measure("describe", rows.large_step, [ours], repeats if nodes == options.nodes[0] else 0)
+
+
+def thresholds(options: Namespace, results: Results, nodes: int) -> None:
+    subjects = [fenceline(options, "default")]
+    subjects += [fenceline(options, name, f"SLURM_PMIX_FENCE={name}") for name in ["tree", "ring", "bruck"]]
+    plan = fence_plan(nodes, options.sizes or [256, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20])
+    with prepared(options, results, nodes) as rows:
+        # A job for each size, so that none meets servers that a smaller size has swollen.
+        for size, rounds in plan.items():
+            for subject in in_turns(subjects, options.repeats):
+                rows.fences(subject, {size: min(rounds, 8)})
+
+
+def hierarchy(options: Namespace, results: Results, nodes: int) -> None:
+    switches = max(2, min(options.switches, nodes // 2))
+    results.about["Switches"] = f"up to {options.switches}, with interleaved nodes; delayed by {options.delay} ms"
+    subjects = [fenceline(options, word, f"SLURM_PMIX_HIERARCHY={word}") for word in ["yes", "no"]]
+    plan = {size: min(n, 8) for size, n in fence_plan(nodes, options.sizes or [0, 1 << 10, 16 << 10]).items()}
+    with prepared(options, results, nodes, switches) as rows:
+        call = partial(rows.cluster.call, "bench/switches")
+
+        def crossings(subject: Subject, size: int, rounds: int) -> list[int]:
+            """Packets and bytes of a whole job; empty if it fails."""
+            call("count", nodes, switches)
+            program = [rows.cluster.program("client"), "fence", "GATE", f"{size}:{rounds}"]
+            if failure := rows.launch(subject, program).failure:
+                rows.add(f"crossing-bytes-{size}", subject, [], failure)
+                return []
+            counts = [map(int, line.split()) for line in call("read", nodes).splitlines()]
+            return [sum(column) for column in zip(*counts)]
+
+        for size, rounds in plan.items():
+            for subject in subjects:
+                # The difference of two jobs leaves out their start and end.
+                jobs = zip(["packets", "bytes"], crossings(subject, size, 1), crossings(subject, size, 1 + rounds))
+                for unit, short, long in jobs:
+                    rows.add(f"crossing-{unit}-{size}", subject, [(long - short) / rounds])
+        for subject in in_turns(subjects, options.repeats):
+            rows.fences(subject, plan)
+        call("delay", nodes, switches, options.delay)
+        for subject in in_turns(subjects, options.repeats):
+            rows.fences(subject, plan, " delayed")
+
+
+def model(options: Namespace, results: Results, nodes: int) -> None:
+    """Predicts the last comparison's fences from its floor, which stands for libpmix's share."""
+    measured = Results.load(options.output / f"compare-{options.suite}.json")
+    program = REPOSITORY / os.environ.get("CARGO_TARGET_DIR", "target") / "release/fenceline-scale"
+    for size in FENCE_SIZES:
+        floor, ours = (measured.find(f"fence-{size}", nodes, name) for name in ["floor", "fenceline"])
+        if floor and floor.samples and ours and ours.samples:
+            command = [str(program), "predict", str(nodes), str(size), str(floor.median())]
+            results.add(ours.row, nodes, "measured", ours.samples)
+            results.add(ours.row, nodes, "simulated", [float(subprocess.check_output(command))])
+
+
+MODES = {"compare": compare, "thresholds": thresholds, "hierarchy": hierarchy, "model": model}

@@ -1,0 +1,164 @@
+/*
+ * The rank of every benchmark row.
+ *
+ * client launch                     connect, exchange 1 KiB, finalize
+ * client idle LOCK                  the same, but wait for the file's lock before finalizing
+ * client fence GATE SIZE:ROUNDS...  time fences with that many bytes a rank
+ * client get GATE                   time every rank getting from every rank, with no collection
+ *
+ * The nodes share a kernel, so ranks start each round together at a gate in a mapped file, which
+ * owes nothing to the plugin. Rank 0 prints the time from the first rank's start to the last one's end.
+ */
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <stdatomic.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
+
+#include "rank.h"
+
+enum { KIB = 1024 };
+
+static struct {
+	atomic_uint waiting, opened;
+	struct {
+		double began, ended;
+	} ranks[];
+} *gate;
+
+static void map_gate(const char *path)
+{
+	size_t size = sizeof *gate + job_size * sizeof *gate->ranks;
+	int file = open(path, O_RDWR | O_CREAT, 0600);
+
+	if (file < 0 || ftruncate(file, size) ||
+	    (gate = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)) == MAP_FAILED)
+		FAIL("cannot map %s: %m", path);
+}
+
+static void pass_gate(void)
+{
+	unsigned opened = gate->opened;
+
+	if (++gate->waiting == job_size) {
+		gate->waiting = 0;
+		gate->opened++;
+		syscall(SYS_futex, &gate->opened, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+	}
+	while (gate->opened == opened)
+		syscall(SYS_futex, &gate->opened, FUTEX_WAIT, opened, NULL, NULL, 0);
+}
+
+static double milliseconds(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * 1e3 + now.tv_nsec / 1e6;
+}
+
+static void begin_round(void)
+{
+	pass_gate();
+	gate->ranks[me.rank].began = milliseconds();
+}
+
+static void end_round(const char *name)
+{
+	gate->ranks[me.rank].ended = milliseconds();
+	pass_gate();
+	if (me.rank)
+		return;
+	double began = gate->ranks[0].began, ended = 0;
+	for (pmix_rank_t rank = 0; rank < job_size; rank++) {
+		began = gate->ranks[rank].began < began ? gate->ranks[rank].began : began;
+		ended = gate->ranks[rank].ended > ended ? gate->ranks[rank].ended : ended;
+	}
+	printf("sample %s %f\n", name, ended - began);
+}
+
+static void exchange(void)
+{
+	put_pattern("launch", 0, KIB);
+	collect(NULL, 0);
+	expect_collected((me.rank + 1) % job_size, "launch", KIB);
+}
+
+static void idle(const char *lock)
+{
+	exchange();
+	puts("idle");
+	if (flock(open(lock, O_RDONLY), LOCK_SH))
+		FAIL("cannot lock %s: %m", lock);
+}
+
+/*
+ * One key is overwritten, because libpmix resends every key at every fence. A client keeps the first
+ * value that it reads, so each pair of ranks is checked in one round, and the rounds share the pairs.
+ * A size carries the earlier ones along, so they must be far smaller.
+ */
+static void fences(const char *plan)
+{
+	size_t size;
+	unsigned rounds;
+	char key[32];
+
+	if (sscanf(plan, "%zu:%u", &size, &rounds) != 2 || !rounds)
+		FAIL("%s is not SIZE:ROUNDS", plan);
+	snprintf(key, sizeof key, "fence-%zu", size);
+	for (unsigned round = 0; round < rounds; round++) {
+		if (size)
+			put_pattern(key, round, size);
+		begin_round();
+		if (size)
+			collect(NULL, 0);
+		else
+			barrier();
+		end_round(key);
+		for (pmix_rank_t rank = 0; size && rank < job_size; rank++)
+			if (rank != me.rank && (me.rank * (job_size + 1) + rank) % rounds == round &&
+			    !has_pattern(rank, key, round, size, flag(PMIX_IMMEDIATE)))
+				FAIL("rank %u's %s has the wrong bytes in round %u", rank, key, round);
+	}
+}
+
+static void get_all(void)
+{
+	pmix_info_t patience = info(PMIX_TIMEOUT, &(int){300}, PMIX_INT);
+
+	put_pattern("direct", 0, KIB);
+	barrier();
+	begin_round();
+	for (pmix_rank_t ahead = 1; ahead < job_size; ahead++)
+		if (!has_pattern((me.rank + ahead) % job_size, "direct", 0, KIB, patience))
+			FAIL("rank %u's value has the wrong bytes", (me.rank + ahead) % job_size);
+	end_round("get");
+}
+
+int main(int argc, char **argv)
+{
+	const char *mode = argc > 1 ? argv[1] : "";
+
+	start();
+	if (!strcmp(mode, "launch")) {
+		exchange();
+	} else if (!strcmp(mode, "idle") && argc == 3) {
+		idle(argv[2]);
+	} else if (!strcmp(mode, "fence") && argc > 3) {
+		map_gate(argv[2]);
+		/* The first fence opens links, which the launch row counts. */
+		barrier();
+		for (int i = 3; i < argc; i++)
+			fences(argv[i]);
+	} else if (!strcmp(mode, "get") && argc == 3) {
+		map_gate(argv[2]);
+		get_all();
+	} else {
+		FAIL("bad arguments");
+	}
+	CHECK(PMIx_Finalize(NULL, 0));
+	return 0;
+}

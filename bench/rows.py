@@ -1,0 +1,158 @@
+"""How each row is measured, for one subject on a running cluster."""
+
+import contextlib
+import fcntl
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from .cluster import Cluster, Outcome
+from .results import Results
+
+# Every server grows by every reply, and holds a few copies of the current one.
+GROWTH_FOR_A_SIZE = 1 << 30
+LARGEST_ROUND = 5 << 29
+IDLE_SECONDS = 2
+RANKS_ON_AN_MPI_NODE = 4
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    mpi: str
+    variables: tuple[str, ...] = ()
+
+
+NONE = Subject("none", "none")
+FLOOR = Subject("floor", "none")
+MPIRUN = Subject("mpirun", "none")
+
+
+def fence_plan(nodes: int, sizes: list[int]) -> dict[int, int]:
+    """The rounds for each size that fits in memory."""
+    most = 5 if nodes > 64 else 20
+    fitting = [size for size in sizes if nodes * nodes * size <= LARGEST_ROUND]
+    return {size: max(1, min(most, GROWTH_FOR_A_SIZE // (nodes * nodes * size or 1))) for size in fitting}
+
+
+class Rows:
+    def __init__(self, cluster: Cluster, results: Results, limit: float | None) -> None:
+        self.cluster, self.results = cluster, results
+        self.limit = limit or 20 + cluster.nodes / 8
+        self.recordings: dict[str, str] = {}
+
+    def add(self, row: str, subject: Subject, samples: list[float], failure: str | None = None) -> None:
+        self.results.add(row, self.cluster.nodes, subject.name, samples, failure)
+
+    def add_wall_time(self, row: str, subject: Subject, outcome: Outcome) -> None:
+        self.add(row, subject, [] if outcome.failure else [outcome.milliseconds()], outcome.failure)
+
+    def add_samples(self, row: str, rounds: int, subject: Subject, outcome: Outcome) -> None:
+        """A job that fails keeps the rows that it had finished and checked."""
+        lines = [line.split() for line in outcome.lines if line.startswith("sample ")]
+        samples = [float(value) for _, name, value in lines if name == row]
+        if outcome.failure and (len(samples) < rounds or lines[-1][1] == row):
+            self.add(row, subject, [], outcome.failure)
+        else:
+            self.add(row, subject, samples)
+
+    def command(self, subject: Subject, program: list[str]) -> list[str]:
+        return ["env", *subject.variables, *self.cluster.srun(subject.mpi), *program]
+
+    def launch(self, subject: Subject, program: list[str]) -> Outcome:
+        """The word GATE in `program` stands for a new file."""
+
+        def run(host: list[str]) -> Outcome:
+            words = [str(self.cluster.fresh_path("gate")) if word == "GATE" else word for word in program]
+            return self.cluster.run(self.command(subject, host + words), self.limit)
+
+        if subject != FLOOR:
+            return run([])
+        floor, key = self.cluster.program("floor"), " ".join(program)
+        if key not in self.recordings:
+            directory = self.cluster.fresh_path("replies").name
+            self.cluster.shell(f"mkdir {directory}; [ -e topology.xml ] || {floor} topology topology.xml")
+            if program != ["true"] and (outcome := run([floor, "record", "topology.xml", directory])).failure:
+                return Outcome([], outcome.failure)
+            self.recordings[key] = directory
+        return run([floor, "replay", "topology.xml", self.recordings[key]])
+
+    def true(self, subject: Subject) -> None:
+        before = self.cluster.reaped_cpu()
+        outcome = self.launch(subject, ["true"])
+        self.add_wall_time("true", subject, outcome)
+        if not outcome.failure:
+            self.add("true-cpu", subject, [self.cluster.reaped_cpu() - before])
+
+    def whole_launch(self, subject: Subject) -> None:
+        self.add_wall_time("launch", subject, self.launch(subject, [self.cluster.program("client"), "launch"]))
+
+    def fences(self, subject: Subject, plan: dict[int, int], suffix: str = "") -> Outcome:
+        words = [f"{size}:{rounds}" for size, rounds in plan.items()]
+        outcome = self.launch(subject, [self.cluster.program("client"), "fence", "GATE", *words])
+        for size, rounds in plan.items():
+            self.add_samples(f"fence-{size}", rounds, Subject(subject.name + suffix, subject.mpi), outcome)
+        return outcome
+
+    def get(self, subject: Subject) -> None:
+        self.add_samples("get", 1, subject, self.launch(subject, [self.cluster.program("client"), "get", "GATE"]))
+
+    def mpi(self, subject: Subject) -> None:
+        ranks = self.cluster.nodes * RANKS_ON_AN_MPI_NODE
+        allocation = ("salloc", "--quiet", f"-N{self.cluster.nodes}", f"--ntasks-per-node={RANKS_ON_AN_MPI_NODE}")
+        launcher = ["mpirun", "--bind-to", "none"] if subject == MPIRUN else ["srun", f"--mpi={subject.mpi}"]
+        # Ranks that spin would measure the scheduler, since they far outnumber the cores.
+        command = ["env", "OMPI_MCA_mpi_yield_when_idle=1", *subject.variables, *launcher]
+        outcome = self.cluster.run([*command, self.cluster.program("hello")], 2 * self.limit, allocation)
+        if not outcome.failure and sum(f" of {ranks} on " in line for line in outcome.lines) != ranks:
+            outcome.failure = f"failed: the job did not have {ranks} ranks"
+        self.add_wall_time("mpi", subject, outcome)
+
+    def idle(self, subject: Subject) -> None:
+        cluster, limit = self.cluster, self.limit + 2 * IDLE_SECONDS
+        lock, output = cluster.fresh_path("lock"), cluster.fresh_path("output")
+        waiter = ["sh", "-c", 'echo idle; exec flock --shared "$0" true']
+        program = waiter if subject == NONE else [cluster.program("client"), "idle"]
+        samples: dict[str, list[float]] = {}
+        with lock.open("w") as held:
+            lock.chmod(0o644)
+            fcntl.flock(held, fcntl.LOCK_EX)
+            process = cluster.start(self.command(subject, [*program, str(lock)]), limit, output)
+            while process.poll() is None and output.read_text().count("idle") < cluster.nodes:
+                time.sleep(0.05)
+            # A step that dies meanwhile is reported below.
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if process.poll() is None:
+                    samples = watch(cluster.stepds())
+        failure = cluster.finish(process, limit, output).failure
+        for row in ["memory", "private-memory", "wake-ups"]:
+            self.add(row, subject, [] if failure else samples[row], failure)
+
+    def large_step(self, subject: Subject) -> None:
+        library = str(self.cluster.dir / "plugin/libfenceline.so")
+        spool = self.cluster.fresh_path("spool").name
+        self.cluster.shell(f"mkdir {spool}")
+        host = [self.cluster.program("large_step"), library, str(self.cluster.work / spool)]
+        outcome = self.cluster.run([*host, self.cluster.program("reader")], self.limit)
+        cpu = [float(line.split()[1]) for line in outcome.lines if line.startswith("cpu ")]
+        self.results.add("describe", 1, subject.name, [] if outcome.failure else cpu, outcome.failure)
+
+
+def total(file: Path, field: str) -> int:
+    return sum(map(int, re.findall(rf"^{field}:\s*(\d+)", file.read_text(), re.MULTILINE)))
+
+
+def watch(stepds: list[Path]) -> dict[str, list[float]]:
+    def sleeps() -> list[int]:
+        statuses = [stepd.glob("task/*/status") for stepd in stepds]
+        return [sum(total(status, "voluntary_ctxt_switches") for status in threads) for threads in statuses]
+
+    time.sleep(1)
+    before = sleeps()
+    time.sleep(IDLE_SECONDS)
+    return {
+        "wake-ups": [max(0, now - then) / IDLE_SECONDS for now, then in zip(sleeps(), before)],
+        "memory": [total(stepd / "smaps_rollup", "Rss") / 1024 for stepd in stepds],
+        "private-memory": [total(stepd / "smaps_rollup", "Private_Dirty") / 1024 for stepd in stepds],
+    }

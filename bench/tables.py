@@ -1,0 +1,101 @@
+"""Markdown tables of a run."""
+
+import math
+import re
+from dataclasses import replace
+
+from .results import Results, Series
+
+TITLES = {
+    "true": "`srun true`, ms",
+    "true-added": "Added to `srun true`, ms",
+    "true-cpu": "CPU of slurmstepd and `true`, ms",
+    "launch": "Whole launch, ms",
+    "get": "Every rank gets from every rank, ms",
+    "mpi": "Open MPI hello, 4 ranks a node, ms",
+    "memory": "slurmstepd resident, MiB",
+    "private-memory": "slurmstepd private, MiB",
+    "wake-ups": "Idle slurmstepd, wake-ups a second",
+    "describe": "CPU to describe 100,000 ranks, ms",
+}
+SIZED_TITLES = {
+    "fence": "Fence, {}, ms",
+    "crossing-packets": "Packets between switches, a fence with {}",
+    "crossing-bytes": "Bytes between switches, a fence with {}",
+}
+
+
+def title(row: str) -> str:
+    if not (match := re.fullmatch(r"(.*)-(\d+)", row)):
+        return TITLES[row]
+    size = int(match[2])
+    amount = f"{size} B" if size % 1024 else f"{size // 1024} KiB"
+    return SIZED_TITLES[match[1]].format(f"{amount} a rank" if size else "no data")
+
+
+def number(value: float) -> str:
+    digits = max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
+    return f"{value:,.{min(digits, 2)}f}"
+
+
+def pick(results: Results, row: str, nodes: int, subject: str) -> Series | None:
+    """`stock` is the better of its tree and its ring."""
+    names = [subject, "stock tree", "stock ring"] if subject == "stock" else [subject]
+    found = [series for name in names if (series := results.find(row, nodes, name))]
+    return min(found, key=lambda series: series.median() if series.samples else math.inf, default=None)
+
+
+def with_added_time(results: Results) -> Results:
+    added = []
+    for series in results.series:
+        none = results.find("true", series.nodes, "none")
+        if series.row == "true" and series is not none and none and none.samples:
+            samples = [sample - none.median() for sample in series.samples]
+            added.append(replace(series, row="true-added", samples=samples))
+    return replace(results, series=added + results.series)
+
+
+def cell(series: Series | None) -> str:
+    if not series:
+        return ""
+    if not series.samples:
+        text = series.failures[0].partition(":")[0]
+    elif len(series.samples) == 1:
+        text = number(series.median())
+    else:
+        text = f"{number(series.median())} ({' to '.join(map(number, series.quartiles()))})"
+    algorithm = series.subject.partition("stock ")[2]
+    return text + (f", {algorithm}" if algorithm and series.samples else "")
+
+
+def ratio(above: Series | None, below: Series | None) -> str:
+    if above and below and above.samples and below.samples and min(above.median(), below.median()) > 0:
+        return f"{above.median() / below.median():.2f}×"
+    return ""
+
+
+def markdown(results: Results) -> str:
+    results = with_added_time(results)
+    columns, ratios = {
+        "compare": (["fenceline", "stock", "floor", "none", "mpirun"], [("stock", "fenceline"), ("fenceline", "floor")]),
+        "thresholds": (["default", "tree", "ring", "bruck"], [("default", "best")]),
+        "hierarchy": (["yes", "no", "yes delayed", "no delayed"], [("no", "yes"), ("no delayed", "yes delayed")]),
+        "model": (["measured", "simulated"], [("simulated", "measured")]),
+    }[results.mode]
+    headings = ["Row", "Nodes", *columns, *(f"{above} / {below}" for above, below in ratios)]
+    table = [headings, ["---"] * len(headings)]
+    for row in dict.fromkeys(series.row for series in results.series):
+        for nodes in sorted({series.nodes for series in results.series if series.row == row}):
+            found = {name: pick(results, row, nodes, name) for name in columns}
+            timed = [series for name in columns[1:] if (series := found[name]) and series.samples]
+            found["best"] = min(timed, key=Series.median, default=None)
+            cells = [cell(found[name]) for name in columns]
+            table.append([title(row), str(nodes), *cells, *(ratio(found[a], found[b]) for a, b in ratios)])
+    lines = [f"Medians, with quartiles in brackets, on {results.suite}.", ""]
+    lines += [f"| {' | '.join(cells)} |" for cells in table] + [""]
+    lines += [f"- {name}: {value}" for name, value in results.about.items()]
+    for series in results.series:
+        if series.failures and series.row != "true-added":
+            runs = f"{len(series.failures)} of its runs at {series.nodes} nodes"
+            lines.append(f"- {title(series.row)}: {series.subject}, {runs}: `{series.failures[0].replace('`', '')}`")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,54 @@
+//! What keeps a large or a long step cheap.
+
+use std::{fs, thread, time::Duration};
+
+use fenceline_cluster_tests::{Cluster, Suite, repository, wait_for};
+
+/// Each of Fenceline's threads in slurmstepd, and how often it has left the CPU.
+const SWITCHES: &str = r#"for pid in $(pgrep -x slurmstepd); do for thread in /proc/$pid/task/*; do
+    case $(cat $thread/comm) in fenceline*) grep -H ctxt_switches $thread/status ;; esac
+done; done 2>/dev/null || true"#;
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn an_idle_step_does_not_wake() {
+    let cluster = Cluster::start(3);
+    let fence = cluster.program("fence");
+    let script = format!("{fence} data 1024 && flock gate true");
+    let gate = fs::File::create(cluster.write("gate", "")).unwrap();
+    gate.lock().unwrap();
+    let job = cluster.srun("-N3 -n6 sh -c").arg(&script).limit(120).spawn();
+    job.wait_for_lines(6, " ok");
+
+    let switches = || cluster.nodes().map(|node| cluster.on(&node, SWITCHES)).collect::<Vec<_>>();
+    // The fence's last acknowledgements and timers come first.
+    wait_for(|| {
+        let before = switches();
+        assert!(before.iter().all(|threads| !threads.is_empty()), "a node has no thread of Fenceline's");
+        thread::sleep(Duration::from_secs(6));
+        let after = switches();
+        if after == before { Ok(()) } else { Err(format!("threads still wake:\n{before:#?}\n{after:#?}")) }
+    });
+    drop(gate);
+    job.wait().assert_ok(6);
+}
+
+/// `tests/abi` does this with the machine's own libpmix; here it is the suite's.
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_client_reads_a_step_of_100_000_ranks() {
+    let cluster = Cluster::start(1);
+    for source in
+        ["include/fenceline.h", "tests/programs/rank.h", "tests/abi/large_step.c", "tests/abi/reader.c"]
+    {
+        let text = fs::read_to_string(repository().join(source)).unwrap();
+        cluster.write(source.rsplit('/').next().unwrap(), &text);
+    }
+    let printed = cluster.run(
+        "gcc -D_GNU_SOURCE -o large_step large_step.c
+        gcc -D_GNU_SOURCE -o reader reader.c $(pkg-config --cflags --libs pmix)
+        ./large_step ../plugin/libfenceline.so /tmp ./reader",
+    );
+    assert!(printed.contains("rank 99999 ok"), "{printed}");
+    assert_eq!(printed.contains("store shmem2"), Suite::current() == Suite::Trixie, "{printed}");
+}
