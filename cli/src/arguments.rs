@@ -28,6 +28,11 @@ Examples:
   srun --mpi=pmix_rs -N2 -n4 fenceline check   Fenceline
   srun --mpi=pmix_v5 -N2 -n4 fenceline check   Slurm's own plugin, to compare";
 
+const BENCH_EXAMPLES: &str = "\
+Examples:
+  srun --mpi=pmix_rs -N64 fenceline bench                         Fenceline
+  SLURM_PMIX_FENCE=ring srun --mpi=pmix_v5 -N64 fenceline bench   Slurm's own ring, to compare";
+
 const STATUS_EXAMPLES: &str = "\
 Examples:
   fenceline status 4711            every running step of a job
@@ -58,6 +63,9 @@ pub enum Command {
     /// Run under srun, to test whichever PMIx plugin serves the step
     #[command(after_help = CHECK_EXAMPLES)]
     Check(Check),
+    /// Run under srun, to time the fences of whichever PMIx plugin serves the step
+    #[command(after_help = BENCH_EXAMPLES)]
+    Bench(Bench),
     /// Show what the ranks of a running step are waiting for
     #[command(after_help = STATUS_EXAMPLES)]
     Status(Status),
@@ -86,6 +94,19 @@ pub struct Doctor {
 pub struct Check {
     /// How long a test may take before it counts as hung
     #[arg(long, value_name = "SECONDS", default_value_t = 10, value_parser = value_parser!(u64).range(2..=86400))]
+    pub timeout: u64,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    /// How many bytes each rank puts; 0 is a fence without data
+    #[arg(long, value_name = "BYTES,...", value_delimiter = ',', default_value = "0,1024,65536")]
+    pub sizes: Vec<u32>,
+    /// The most fences to time for each size
+    #[arg(long, value_name = "COUNT", default_value_t = 20, value_parser = value_parser!(u32).range(1..=1000))]
+    pub rounds: u32,
+    /// How long one size may take before it counts as hung
+    #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = value_parser!(u64).range(1..=86400))]
     pub timeout: u64,
 }
 

@@ -17,7 +17,7 @@ fn run(Arguments { json, command }: Arguments) -> Result<Exit> {
     match command {
         Command::Doctor(options) => doctor::run(&options, json),
         Command::Status(options) => status::run(&options, json),
-        Command::Check(_) => become_rank(),
+        Command::Check(_) | Command::Bench(_) => become_rank(),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "fenceline", &mut script);

@@ -94,7 +94,7 @@ fn every_subcommand_has_examples_completions_and_a_manual_page() {
     let pages = directory("pages", &[]);
     assert!(fenceline(&["manual", pages.to_str().unwrap()], &[]).status.success());
     let completions = fenceline(&["completions", "bash"], &[]).stdout;
-    for name in ["doctor", "check", "status", "completions"] {
+    for name in ["doctor", "check", "bench", "status", "completions"] {
         assert!(text(&fenceline(&[name, "--help"], &[]).stdout).contains("Examples:"), "{name}");
         assert!(text(&completions).contains(name), "{name}");
         assert!(pages.join(format!("fenceline-{name}.1")).is_file(), "{name}");

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use std::{env, fmt, time::Duration};
 
 /// Nodes may start their tasks far apart.
-const START_TIME: Duration = Duration::from_secs(120);
+pub const START_TIME: Duration = Duration::from_secs(120);
 
 /// Gravest last.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -65,7 +65,7 @@ pub fn run(options: &Check, json: bool) -> Result<Exit> {
     Ok(Exit::fault_if(speaks && report.tests.iter().any(|line| line.outcome.verdict > Verdict::Ok)))
 }
 
-fn plugin() -> String {
+pub fn plugin() -> String {
     match (env::var("FENCELINE_VERSION"), env::var("SLURM_MPI_TYPE")) {
         (Ok(version), _) => format!("Fenceline {version}"),
         (_, Ok(name)) => format!("not Fenceline (--mpi={name})"),

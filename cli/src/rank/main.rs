@@ -1,6 +1,7 @@
 //! The subcommands of `fenceline` that run as a step's ranks. They use only libpmix's client, so
 //! they work under any plugin.
 
+mod bench;
 mod check;
 mod client;
 mod rows;
@@ -15,6 +16,7 @@ fn main() -> ExitCode {
     let Arguments { json, command } = Arguments::parse();
     output::conclude(match command {
         Command::Check(options) => check::run(&options, json),
+        Command::Bench(options) => bench::run(&options, json),
         _ => Err(anyhow!("this program is only the rank's side of fenceline; run fenceline itself")),
     })
 }

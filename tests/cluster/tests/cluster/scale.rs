@@ -4,6 +4,8 @@ use std::{fs, thread, time::Duration};
 
 use fenceline_cluster_tests::{Cluster, Suite, repository, wait_for};
 
+use crate::command::fenceline;
+
 /// Each of Fenceline's threads in slurmstepd, and how often it has left the CPU.
 const SWITCHES: &str = r#"for pid in $(pgrep -x slurmstepd); do for thread in /proc/$pid/task/*; do
     case $(cat $thread/comm) in fenceline*) grep -H ctxt_switches $thread/status ;; esac
@@ -51,4 +53,17 @@ fn a_client_reads_a_step_of_100_000_ranks() {
     );
     assert!(printed.contains("rank 99999 ok"), "{printed}");
     assert_eq!(printed.contains("store shmem2"), Suite::current() == Suite::Trixie, "{printed}");
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn the_bench_command_reports_every_size() {
+    let cluster = Cluster::start(3);
+    let bench = |options| cluster.srun("-N3 -n6").arg(&fenceline(&cluster)).arg("bench").args(options).run();
+    let table = bench("--rounds 7 --sizes 1024,0,65536,4000000000");
+    table.assert_code(0).assert_quiet().assert_line(&["Plugin: Fenceline", "6 ranks"]);
+    for row in ["0 7 ", "1024 7 ", "65536 7 ", "4000000000 too large"] {
+        table.assert_line(&[row]);
+    }
+    bench("--json --sizes 1").assert_code(0).assert_line(&[r#""fences":[{"bytes":1,"milliseconds":["#]);
 }
