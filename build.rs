@@ -5,8 +5,8 @@ use std::{env, error::Error, path::PathBuf};
 /// libpmix is opened at run time, so only functions that every supported version exports are named.
 const PMIX_FUNCTIONS: &str = "PMIx_(Get_version|Error_string|Store_internal|Register_event_handler|Notify_event\
     |Data_(pack|unpack)|Value_destruct|Parse_cpuset_string\
-    |server_(init|register_(nspace|client)|deregister_(nspace|client)|setup_fork|dmodex_request\
-    |generate_locality_string|define_process_set))";
+    |server_(init|register_(nspace|client|resources)|deregister_(nspace|client)|setup_fork|dmodex_request\
+    |generate_locality_string))";
 const HWLOC_FUNCTIONS: &str = "hwloc_(bitmap_free|free_xmlbuffer\
     |topology_(init|destroy|load|allow|set_flags|set_io_types_filter|set_xmlbuffer|export_xmlbuffer))";
 

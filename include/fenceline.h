@@ -34,6 +34,10 @@ typedef struct {
 	int32_t wait_status;
 } fenceline_task_record;
 
+/* tasks has node_count entries, one for each node of the host list, or is NULL if not asked for. */
+typedef void fenceline_step_visitor(void *context, uint32_t step_id, const char *host_list, const uint16_t *tasks,
+				    uint32_t node_count);
+
 /* Slurm's services. Any thread may call them, and all but log and task may block. */
 typedef struct {
 	size_t size;
@@ -47,6 +51,12 @@ typedef struct {
 	void (*kill_step)(void);
 	/* Whether Slurm has ended the step or is ending it. */
 	bool (*step_is_over)(void);
+	/* Seconds until the job's time limit: INT64_MAX without one, and -1 if the controller does not say. */
+	int64_t (*time_left)(void);
+	/* Calls visit for each running step of the job. Returns false if the controller does not say. */
+	bool (*running_steps)(uint32_t job_id, bool count_tasks, fenceline_step_visitor *visit, void *context);
+	/* In a forked task: runs argv, which ends with NULL and is never freed, in place of the step's program. */
+	void (*set_command)(uint32_t rank, char **argv);
 } fenceline_host;
 
 /* An environment that the library may change. A NULL value removes the variable. */

@@ -50,22 +50,39 @@ static enum fenceline_forward_result forward(const char *node, const char *socke
 	return code == ENOENT || code == ECONNREFUSED ? FENCELINE_NO_LISTENER : FENCELINE_UNREACHABLE;
 }
 
-static fenceline_task_record task_record(uint32_t rank)
+static stepd_step_task_info_t *task_of(uint32_t rank)
 {
 	uint32_t offset = served->het_job_task_offset == NO_VAL ? 0 : served->het_job_task_offset;
+
+	for (uint32_t i = 0; i < served->node_tasks; i++)
+		if (served->task[i]->gtid + offset == rank)
+			return served->task[i];
+	return NULL;
+}
+
+static fenceline_task_record task_record(uint32_t rank)
+{
+	const stepd_step_task_info_t *task = task_of(rank);
 	fenceline_task_record record = { 0 };
 
-	for (uint32_t i = 0; i < served->node_tasks; i++) {
-		const stepd_step_task_info_t *task = served->task[i];
-
-		if (task->gtid + offset != rank)
-			continue;
+	if (task) {
 		/* Slurm writes these without a lock: the status first, and then the flag. */
 		record.exited = __atomic_load_n(&task->exited, __ATOMIC_ACQUIRE);
 		record.wait_status = task->estatus;
 		record.pid = task->pid > 0 ? task->pid : 0;
 	}
 	return record;
+}
+
+static void set_command(uint32_t rank, char **argv)
+{
+	stepd_step_task_info_t *task = task_of(rank);
+
+	if (!task)
+		return;
+	task->argv = argv;
+	for (task->argc = 0; argv[task->argc];)
+		task->argc++;
 }
 
 /* Only SIGKILL to the leader spreads to every component of a heterogeneous job. */
@@ -112,6 +129,46 @@ static bool step_is_over(void)
 	return !running;
 }
 
+static int64_t time_left(void)
+{
+	job_info_msg_t *jobs = NULL;
+	int64_t seconds = -1;
+
+	if (load_job(served->step_id.job_id, &jobs) != SLURM_SUCCESS)
+		return -1;
+	if (jobs->record_count) {
+		const slurm_job_info_t *job = &jobs->job_array[0];
+
+		seconds = job->time_limit == INFINITE ? INT64_MAX : MAX(job->end_time - time(NULL), 0);
+	}
+	slurm_free_job_info_msg(jobs);
+	return seconds;
+}
+
+static bool running_steps(uint32_t job_id, bool count_tasks, fenceline_step_visitor *visit, void *context)
+{
+	job_step_info_response_msg_t *steps = NULL;
+
+	if (get_job_steps(job_id, NO_VAL, &steps) != SLURM_SUCCESS)
+		return false;
+	for (uint32_t i = 0; i < steps->job_step_count; i++) {
+		job_step_info_t *step = &steps->job_steps[i];
+		slurm_step_layout_t *layout;
+
+		/* The batch script, the extern step and steps that wait have numbers beyond the normal ones. */
+		if (step->step_id.step_id > SLURM_MAX_NORMAL_STEP_ID || (step->state & JOB_STATE_BASE) >= JOB_COMPLETE)
+			continue;
+		if (!count_tasks) {
+			visit(context, step->step_id.step_id, step->nodes, NULL, 0);
+		} else if ((layout = slurm_job_step_layout_get(&step->step_id))) {
+			visit(context, step->step_id.step_id, layout->node_list, layout->tasks, layout->node_cnt);
+			slurm_job_step_layout_free(layout);
+		}
+	}
+	slurm_free_job_step_info_response_msg(steps);
+	return true;
+}
+
 const fenceline_host slurm_host = {
 	.size = sizeof(slurm_host),
 	.log = log_line,
@@ -120,4 +177,7 @@ const fenceline_host slurm_host = {
 	.task = task_record,
 	.kill_step = kill_step,
 	.step_is_over = step_is_over,
+	.time_left = time_left,
+	.running_steps = running_steps,
+	.set_command = set_command,
 };

@@ -3,7 +3,7 @@
 use super::{Collective, Engine, Output, Reply, Ticket, exchanges::Committed, survey};
 use crate::collective::{Arrival, Call, Phase, Round, schedule};
 use crate::step::{Algorithm, Failure, Key, Kind, Payload, Peer, ProcSet, RoundId, Tally, limits};
-use crate::wire::{Message, Report, RoundRecord, Verdict};
+use crate::wire::{Errand, Message, Report, RoundRecord, Verdict};
 use std::time::{Duration, Instant};
 
 /// A request to withdraw may overtake the arrival, and is then not understood.
@@ -54,7 +54,12 @@ impl Engine {
             self.say(Report::once(self.world.cause(&failure)));
             return self.send(from, Message::Commit { serial, verdict: Verdict::Failed(failure) });
         }
-        let Ok(mut round) = self.open_round(&key) else { return };
+        let mut round = match self.open_round(&key) {
+            Ok(round) => round,
+            Err(failure) => {
+                return self.send(from, Message::Commit { serial, verdict: Verdict::Failed(failure) });
+            }
+        };
         if let Some(slot) = round.slot_of(from).filter(|_| round.phase == Phase::Gathering) {
             let sound = tally.sizes.is_empty() || tally.sizes.len() == round.team.place.children[slot].len();
             if sound {
@@ -197,18 +202,20 @@ impl Engine {
 
     fn decide(&mut self, key: &Key, round: &Round, tally: Tally) -> (Verdict, Option<Timing>) {
         let bytes = tally.total();
-        let failure = match (tally.collecting, tally.not_collecting) {
+        let checked = match (tally.collecting, tally.not_collecting) {
             (Some(collecting), Some(not_collecting)) => {
-                Some(Failure::CollectMismatch { collecting, not_collecting })
+                Err(Failure::CollectMismatch { collecting, not_collecting })
             }
-            _ if bytes > limits::COLLECTIVE_BYTES => Some(Failure::TooLarge { bytes }),
-            _ => None,
+            _ if bytes > limits::COLLECTIVE_BYTES => Err(Failure::TooLarge { bytes }),
+            _ => self.groups.decide(key, self.me, round.team.members.peers().len(), self.settings.max_groups),
         };
-        if let Some(failure) = failure {
-            self.say(self.world.collective_failed(key, &failure));
-            return (Verdict::Failed(failure), None);
-        }
-        let context_id = None;
+        let context_id = match checked {
+            Ok(context_id) => context_id.filter(|_| tally.wants_context_id),
+            Err(failure) => {
+                self.say(self.world.collective_failed(key, &failure));
+                return (Verdict::Failed(failure), None);
+            }
+        };
         let (verdict, algorithm) = if tally.carries_all_data() {
             (Verdict::Result { context_id, data: tally.data.joined().into() }, Algorithm::Tree)
         } else {
@@ -273,6 +280,11 @@ impl Engine {
         timing: Option<Timing>,
     ) {
         self.modex.passed_collective(key.kind == Kind::Fence && key.set == *self.world.everyone());
+        if matches!(key.kind, Kind::Connect | Kind::Disconnect) && self.world.leads_own_part(&key.set) {
+            for step in key.set.steps().filter(|&step| step != self.me.step).collect::<Vec<_>>() {
+                self.tell_head(Errand::Bond { step, bonded: key.kind == Kind::Connect });
+            }
+        }
         if let Some(Timing { algorithm, bytes, committed, waited, last_to_arrive }) = timing {
             let (collective, last_node) = (self.world.collective(key), self.world.node(last_to_arrive));
             let time = waited.saturating_add(self.now - committed);

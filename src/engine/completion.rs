@@ -92,8 +92,10 @@ impl Engine {
 
     pub(super) fn finish_if_due(&mut self) {
         let Completion { tasks_ended, step_is_over, finished, .. } = self.completion;
-        let released = self.ending.is_aborted() || (step_is_over && !self.ending.has_begun());
+        let released = self.ending.is_aborted()
+            || (step_is_over && !self.ending.has_begun() && !self.steps.is_searching());
         if tasks_ended && released && !finished {
+            self.say_farewell();
             self.completion.finished = true;
             while let Some(&ticket) = self.unanswered.first() {
                 self.answer(ticket, Err(Failure::Ending));

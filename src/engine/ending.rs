@@ -95,6 +95,12 @@ impl Engine {
         }
     }
 
+    pub(super) fn end_unless_cancelled(&mut self, report: Report) {
+        if matches!(self.ending.stage, Stage::Running) {
+            self.report_end(report, 1, true);
+        }
+    }
+
     pub(super) fn end_for_loss(&mut self, report: Report, failure: &Failure) {
         let exit = match failure {
             Failure::RankLost(_, loss) => loss.exit(),
@@ -152,6 +158,7 @@ impl Engine {
             return false;
         }
         self.ending.stage = Stage::Aborted;
+        self.say_farewell();
         self.timers.set(Timer::Ending, self.now + KILL_TASKS_AFTER);
         true
     }

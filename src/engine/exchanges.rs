@@ -103,11 +103,13 @@ impl Engine {
         self.timers.set(Timer::Exchange(round), self.now + self.look_interval());
     }
 
-    /// Fails the exchanges that a dead node was part of.
-    pub(super) fn break_exchanges(&mut self) {
+    /// Fails the exchanges for which `cause` gives one.
+    pub(super) fn break_exchanges(&mut self, cause: impl Fn(&Self, &Key, &Team) -> Option<Failure>) {
         let running = self.exchanges.running.iter();
         let broken: Vec<_> = running
-            .filter_map(|(round, (committed, _))| Some((*round, self.dead_member(&committed.team)?)))
+            .filter_map(|(round, (committed, _))| {
+                Some((*round, cause(self, &committed.key, &committed.team)?))
+            })
             .collect();
         for (round, failure) in broken {
             if let Some((committed, _)) = self.exchanges.running.remove(&round) {

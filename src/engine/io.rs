@@ -1,8 +1,11 @@
 use super::Ticket;
-use crate::step::{Exit, Failure, Kind, Payload, Peer, Proc, ProcList, Rank};
-use crate::wire::{Message, Report, RoundRecord};
+use crate::step::{Exit, Failure, Kind, Payload, Peer, Proc, ProcList, Rank, RankSet, StepCard, StepId};
+use crate::wire::{
+    EventBody, Introduction, Lookup, Message, Name, Persistence, Program, Range, Report, RoundRecord,
+    SpawnPlan, Spawned, TaskInfo,
+};
 use bytes::Bytes;
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 #[derive(Debug)]
 pub enum Input {
@@ -25,6 +28,18 @@ pub enum Input {
     /// No launcher took this [`Output::Say`].
     Unheard(Report),
     EndReported(Delivery),
+    /// The outcome of an [`Output::Log`] or an [`Output::AskTimeLeft`].
+    Served(Ticket, Result<Reply, Failure>),
+    Spawned {
+        ticket: Ticket,
+        rank: Rank,
+        result: Result<Spawned, String>,
+    },
+    /// A rank of this other step spawned this one.
+    SpawnedBy(StepId),
+    Introduced(Introduction),
+    /// The steps that an [`Output::Introduce`] reached.
+    IntroductionsSent(Vec<StepId>),
     /// Slurm has seen all this node's tasks end.
     TasksEnded,
     /// Slurm no longer counts the step as running.
@@ -34,6 +49,9 @@ pub enum Input {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RankEvent {
+    Forked {
+        pid: i32,
+    },
     Connected,
     Finalized,
     /// The connection closed without a finalize.
@@ -44,8 +62,62 @@ pub enum RankEvent {
 #[derive(Debug)]
 pub enum Request {
     Collective(Collective),
-    Fetch { proc: Proc, packed_key: Option<Bytes>, refresh: bool, timeout: Option<Duration> },
-    Abort { rank: Rank, status: i32, message: String },
+    Fetch {
+        proc: Proc,
+        packed_key: Option<Bytes>,
+        refresh: bool,
+        timeout: Option<Duration>,
+    },
+    Abort {
+        rank: Rank,
+        status: i32,
+        message: String,
+    },
+    /// Pairs of a key and a packed value.
+    Publish {
+        rank: Rank,
+        pairs: Vec<(Bytes, Bytes)>,
+        range: Range,
+        persistence: Persistence,
+    },
+    Lookup {
+        rank: Rank,
+        lookup: Lookup,
+    },
+    Unpublish {
+        rank: Rank,
+        keys: Vec<Bytes>,
+        range: Option<Range>,
+    },
+    Notify {
+        event: EventBody,
+        whole_job: bool,
+    },
+    Log(Vec<Report>),
+    Tasks {
+        local_only: bool,
+    },
+    Namespaces,
+    TimeLeft,
+
+    Spawn {
+        rank: Rank,
+        programs: Vec<Program>,
+        oversubscribe: bool,
+    },
+    /// The second half of a spawn.
+    Adopt(Spawned),
+}
+
+impl Request {
+    /// The steps that must be known to serve this.
+    pub(super) fn steps(&self) -> Vec<StepId> {
+        match self {
+            Self::Collective(collective) => collective.procs.steps().collect(),
+            Self::Fetch { proc: Proc { step, .. }, .. } | Self::Adopt(Spawned { step, .. }) => vec![*step],
+            _ => Vec::new(),
+        }
+    }
 }
 
 /// All of this node's members have entered a collective.
@@ -65,8 +137,18 @@ pub struct Collective {
 
 #[derive(Debug, PartialEq)]
 pub enum Reply {
-    Collective { data: Payload, context_id: Option<u64> },
+    Collective {
+        data: Payload,
+        context_id: Option<u64>,
+    },
     Data(Payload),
+    Done,
+    Names(Vec<Name>),
+    Tasks(Vec<TaskInfo>),
+    Namespaces(Vec<String>),
+    TimeLeft(Duration),
+    /// The new step's namespace.
+    Spawned(String),
 }
 
 /// What became of an [`Output::End`].
@@ -91,6 +173,27 @@ pub enum Output {
         id: u64,
         rank: Rank,
         last_chance: bool,
+    },
+    /// Tell libpmix of another step, or that it has ended.
+    Describe(Arc<StepCard>),
+    Undescribe(Arc<StepCard>),
+    /// Give an event to the local ranks.
+    Raise(EventBody),
+    /// Tell the local ranks that these ranks of that step have failed.
+    Lost(Arc<StepCard>, RankSet),
+    /// Print a rank's texts. [`Input::Served`] follows.
+    Log(Ticket, Vec<Report>),
+    AskTimeLeft(Ticket),
+    /// Have the launcher start a step. [`Input::Spawned`] follows.
+    Spawn {
+        ticket: Ticket,
+        rank: Rank,
+        plan: SpawnPlan,
+    },
+    /// Send the card to the job's running steps, but for those known. [`Input::IntroductionsSent`] follows.
+    Introduce {
+        card: Arc<StepCard>,
+        known: Vec<StepId>,
     },
     /// Have the launcher print this.
     Say(Report),

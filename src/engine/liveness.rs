@@ -1,7 +1,7 @@
 //! Whether peers answer. They are asked only while something waits for them.
 
 use super::Engine;
-use crate::step::{Key, Peer};
+use crate::step::{Key, Peer, StepId};
 use crate::wire::{Absence, Findings, Message, Notice, Presence, Report};
 use std::{
     collections::{HashMap, HashSet},
@@ -20,6 +20,11 @@ impl Liveness {
     pub fn heard_from(&mut self, peer: Peer) {
         self.heard.insert(peer);
         self.unanswered_since.remove(&peer);
+    }
+
+    pub fn forget_step(&mut self, step: StepId) {
+        self.heard.retain(|peer| peer.step != step);
+        self.unanswered_since.retain(|peer, _| peer.step != step);
     }
 
     /// Notes that the peer has been asked something. Returns whether it had answered all before.

@@ -2,7 +2,7 @@
 
 use super::{Engine, Output, RankEvent, Timer};
 use crate::collective::Team;
-use crate::step::{Exit, Failure, Key, Loss, Peer, Proc, ProcSet, Rank};
+use crate::step::{Exit, Failure, Key, Loss, Peer, Proc, ProcSet, Rank, RankSet, StepId};
 use crate::wire::{Message, Notice, Report};
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -27,6 +27,11 @@ pub(super) struct Losses {
 }
 
 impl Losses {
+    /// Whether a task is known to have failed without ever using PMIx.
+    pub fn any_failed_start(&self) -> bool {
+        matches!(self.dormant, Some(Failure::RankLost(_, Loss::NeverConnected(exit))) if exit.code() != 0)
+    }
+
     pub fn forget_refusal(&mut self, key: &Key) {
         self.refusals.remove(key);
     }
@@ -56,6 +61,7 @@ impl Engine {
             _ => self.lose(Failure::RankLost(proc, loss), None),
         }
         self.reread_for_exited(rank);
+        self.retire_names_of_exited(rank);
         self.tell_vigils_of_exit(proc);
     }
 
@@ -104,13 +110,39 @@ impl Engine {
             return false;
         }
         self.losses.ranks.insert(proc, loss);
+        if !matches!(loss, Loss::Finished(_)) {
+            self.tell_survivors(proc.step, [proc.rank].into_iter().collect());
+        }
         for key in self.open_keys(|key, _| key.set.contains(proc)) {
             self.leave(&key, &Failure::RankLost(proc, loss));
         }
         true
     }
 
+    fn tell_survivors(&mut self, step: StepId, ranks: RankSet) {
+        if let Some(card) =
+            self.world.card(step).filter(|_| self.settings.recover && self.ranks.any_running())
+        {
+            self.outputs.push_back(Output::Lost(card.clone(), ranks));
+        }
+    }
+
+    /// Another step has ended, so its nodes cannot be asked for anything.
+    pub(super) fn fail_rounds_with(&mut self, step: StepId) {
+        let failure = Failure::StepGone(step);
+        for key in self.open_keys(|key, _| key.set.steps().any(|other| other == step)) {
+            if self.registry.get(&key).is_some_and(|round| !round.calls.is_empty()) {
+                self.say(self.world.collective_failed(&key, &failure));
+            }
+            self.break_round(&key, &failure);
+        }
+        self.break_exchanges(|_, key, _| key.set.steps().any(|other| other == step).then(|| failure.clone()));
+    }
+
     pub(super) fn peer_gone(&mut self, peer: Peer) {
+        if peer.step != self.me.step {
+            return self.foreign_peer_gone(peer);
+        }
         self.spread(Notice::NodeLost { peer, had_finished: self.completion.is_done(peer) });
     }
 
@@ -118,7 +150,8 @@ impl Engine {
         if peer == self.me {
             self.fault(format!("the other nodes have given up on {}", self.world.node(peer)));
         }
-        let old_neighbours: BTreeSet<_> = self.routes.neighbours().collect();
+        let (old_head, old_neighbours) =
+            (self.routes.head(), self.routes.neighbours().collect::<BTreeSet<_>>());
         if !self.routes.bury(peer) {
             return false;
         }
@@ -126,6 +159,8 @@ impl Engine {
         if had_finished {
             self.losses.finished_nodes.insert(peer);
         } else {
+            let untold = self.world.procs_on(peer).filter(|proc| !self.losses.ranks.contains_key(proc));
+            self.tell_survivors(peer.step, untold.map(|proc| proc.rank).collect());
             self.losses.dormant.get_or_insert(Failure::NodeLost(peer));
             if self.ranks.any_connected() {
                 self.losses.dormant = None;
@@ -141,7 +176,9 @@ impl Engine {
             self.lose(Failure::NodeLost(peer), Some(&key));
             self.break_round(&key, &Failure::NodeLost(peer));
         }
-        self.break_exchanges();
+        self.break_exchanges(|engine, _, team| engine.dead_member(team));
+        self.repeat_name_requests(self.routes.head() != old_head);
+        self.ask_again_who_is();
         self.reroute_fetches();
         self.report_done();
         !self.ending.is_expected()

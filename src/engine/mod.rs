@@ -2,18 +2,27 @@
 //! simulator run this same code.
 #![forbid(unsafe_code)]
 
+mod cards;
+mod census;
 mod collectives;
 mod completion;
 mod deadlock;
+mod directory;
 mod ending;
+mod errands;
+mod events;
 mod exchanges;
+mod groups;
 mod io;
 mod liveness;
 mod losses;
 mod modex;
+mod names;
 mod ranks;
 mod routes;
+mod spawn;
 mod status;
+mod steps;
 mod survey;
 mod timers;
 mod wording;
@@ -27,7 +36,7 @@ use crate::collective::{Members, Registry, Shape, Team};
 use crate::step::{Failure, Key, NodeId, Peer, RoundId, Settings, StepCard, StepId};
 use crate::wire::{Message, Notice};
 use std::{
-    collections::{BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::Instant,
 };
@@ -56,6 +65,11 @@ enum Timer {
     Refusal(Key),
     Exchange(RoundId),
     Fetch(Ticket),
+    Name(u64),
+    Lookup(directory::Asker),
+    Census(u64),
+    Search,
+    Farewell(StepId, bool),
     Snapshots,
     NeverConnected,
     Ending,
@@ -76,6 +90,13 @@ pub struct Engine {
     ranks: ranks::Ranks,
     losses: losses::Losses,
     modex: modex::Modex,
+    groups: groups::Groups,
+    names: names::Names,
+    directory: directory::Directory,
+    events: events::Events,
+    censuses: BTreeMap<u64, census::Census>,
+    cards: cards::Cards,
+    steps: steps::Steps,
     ending: ending::Ending,
     completion: completion::Completion,
     timers: timers::Timers<Timer>,
@@ -105,6 +126,13 @@ impl Engine {
             liveness: Default::default(),
             losses: Default::default(),
             modex: Default::default(),
+            groups: Default::default(),
+            names: Default::default(),
+            directory: Default::default(),
+            events: Default::default(),
+            censuses: BTreeMap::new(),
+            cards: Default::default(),
+            steps: Default::default(),
             ending: Default::default(),
             completion: Default::default(),
             timers: Default::default(),
@@ -133,6 +161,11 @@ impl Engine {
             Input::Warning(report) => self.say(report),
             Input::Unheard(report) => self.pass_to_printer(report, false),
             Input::EndReported(delivery) => self.end_reported(delivery),
+            Input::Served(ticket, result) => self.answer(ticket, result),
+            Input::Spawned { ticket, rank, result } => self.spawned(ticket, rank, result),
+            Input::SpawnedBy(parent) => self.spawned_by(parent),
+            Input::Introduced(introduction) => self.introduced(introduction),
+            Input::IntroductionsSent(reached) => self.introductions_sent(reached),
             Input::TasksEnded => self.tasks_ended(),
             Input::StepOver => self.spread(Notice::Over),
             Input::Tick => self.sweep(),
@@ -156,7 +189,18 @@ impl Engine {
     /// Whether nothing is held for any request, local or remote.
     pub fn is_idle(&self) -> bool {
         let collectives = self.registry.is_empty() && self.exchanges.is_empty() && self.vigils.is_empty();
-        collectives && self.modex.is_idle() && self.unanswered.is_empty()
+        let names = self.names.is_idle() && self.directory.is_idle();
+        collectives
+            && names
+            && self.censuses.is_empty()
+            && self.cards.is_idle()
+            && self.modex.is_idle()
+            && self.unanswered.is_empty()
+    }
+
+    /// Whether every group that this node leads has been destructed.
+    pub fn leads_no_group(&self) -> bool {
+        self.groups.is_empty()
     }
 
     pub fn node_name(&self, peer: Peer) -> String {
@@ -176,7 +220,25 @@ impl Engine {
         if self.ending.has_begun() {
             return;
         }
+        if let Some(step) = self.first_unknown(request.steps()) {
+            return self.park(step, cards::Parked::Request(ticket, request));
+        }
         match request {
+            Request::Publish { rank, pairs, range, persistence } => {
+                self.publish(ticket, rank, pairs, range, persistence)
+            }
+            Request::Lookup { rank, lookup } => self.lookup(ticket, rank, lookup),
+            Request::Unpublish { rank, keys, range } => self.unpublish(ticket, rank, &keys, range),
+            Request::Notify { event, whole_job } => self.notify(ticket, event, whole_job),
+            Request::Log(reports) => self.outputs.push_back(Output::Log(ticket, reports)),
+            Request::Tasks { local_only } => self.start_census(ticket, local_only),
+            Request::Namespaces => self.answer(ticket, Ok(Reply::Namespaces(self.world.namespaces()))),
+            Request::TimeLeft => self.outputs.push_back(Output::AskTimeLeft(ticket)),
+
+            Request::Spawn { rank, programs, oversubscribe } => {
+                self.spawn(ticket, rank, programs, oversubscribe)
+            }
+            Request::Adopt(child) => self.adopt(ticket, child),
             Request::Collective(collective) => self.enter(ticket, collective),
             Request::Fetch { proc, packed_key, refresh, timeout } => {
                 self.fetch(ticket, proc, packed_key, refresh, timeout)
@@ -189,9 +251,17 @@ impl Engine {
         if self.routes.is_dead(from) || self.completion.has_finished() {
             return;
         }
+        if self.cards.ended_well(from.step).is_some() && !matches!(message, Message::Dispatch(_)) {
+            return;
+        }
+        if let Some(step) = self.first_unknown(message.steps()) {
+            return self.park(step, cards::Parked::Message(from, message));
+        }
         match message {
             Message::Ping => self.send(from, Message::Pong),
             Message::Pong => {}
+            Message::Notice(_) | Message::Done | Message::Routed { .. } | Message::StepIs(..)
+                if from.step != self.me.step => {}
             Message::Notice(notice) => self.notice_from(from, notice),
             Message::Done => self.child_done(from),
             Message::Print { report, descending } => self.pass_to_printer(report, descending),
@@ -208,6 +278,10 @@ impl Engine {
             Message::Found { key, wave, findings } => self.found(from, key, wave, findings),
             Message::Chase { path, wave, next } => self.chase(path, wave, next),
             Message::Cycle { key, cycle } => self.cycle_found(key, cycle),
+            Message::Routed { from, to, hops, errand } => self.routed(from, to, hops, errand),
+            Message::Dispatch(dispatch) => self.dispatch(from, dispatch),
+            Message::WhoIs(step) => self.who_is(from, step),
+            Message::StepIs(step, card) => self.step_is(step, card),
             Message::Fetch { id, want } => self.fetch_for(from, id, want),
             Message::Fetched { id, result } => self.fetched(id, result),
             Message::Trace { proc, waited, failed } => self.trace(proc, waited, failed),
@@ -228,6 +302,11 @@ impl Engine {
                 Timer::Refusal(key) => self.losses.forget_refusal(&key),
                 Timer::Exchange(round) => self.exchange_timer(round),
                 Timer::Fetch(ticket) => self.fetch_timer(ticket),
+                Timer::Name(id) => self.name_timer(id),
+                Timer::Lookup(asker) => self.lookup_timer(asker),
+                Timer::Census(id) => self.close_census(id),
+                Timer::Search => self.end_search(),
+                Timer::Farewell(step, clean) => self.farewell_timer(step, clean),
                 Timer::Snapshots => self.modex.forget_snapshots(),
                 Timer::NeverConnected => self.announce_never_connected(),
             }
@@ -245,6 +324,8 @@ impl Engine {
             Notice::RankLost(proc, loss) => self.hear_rank_lost(*proc, *loss),
             Notice::NodeLost { peer, had_finished } => self.hear_node_lost(*peer, *had_finished),
             Notice::Refused(key, failure) => self.hear_refusal(key, failure),
+            Notice::Event(event) => self.hear_event(event),
+            Notice::StepEnded { step, clean } => self.hear_step_ended(*step, *clean),
             Notice::Abort => self.hear_abort(),
             Notice::Over => self.completion.hear_over(),
         };

@@ -2,7 +2,7 @@
 //! own: like requests merge, and the answer is kept for a moment for those that follow.
 
 use super::{Engine, Output, Reply, Ticket, Timer};
-use crate::step::{Failure, Peer, Proc, Rank, limits};
+use crate::step::{Failure, Peer, Proc, Rank, StepId, limits};
 use crate::wire::{Message, Notice, Report, Snapshot, Want};
 use bytes::Bytes;
 use std::{
@@ -189,6 +189,13 @@ impl Engine {
             .iter()
             .filter(|(_, errand)| errand.via == self.me && errand.want.proc.rank == rank);
         self.outputs.extend(waiting.map(|(&id, _)| Output::ReadLocal { id, rank, last_chance: true }));
+    }
+
+    pub(super) fn fail_fetches_from(&mut self, step: StepId) {
+        let stranded = self.modex.errands.iter().filter(|(_, errand)| errand.want.proc.step == step);
+        for id in stranded.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.fetched(id, Err(Failure::StepGone(step)));
+        }
     }
 
     pub(super) fn reroute_fetches(&mut self) {

@@ -17,17 +17,26 @@ enum State {
 pub struct Ranks {
     step: StepId,
     states: BTreeMap<Rank, State>,
+    pids: BTreeMap<Rank, i32>,
 }
 
 impl Ranks {
     pub fn new(step: StepId, ranks: &[Rank]) -> Self {
-        Self { step, states: ranks.iter().map(|&rank| (rank, State::Started)).collect() }
+        Self {
+            step,
+            pids: BTreeMap::new(),
+            states: ranks.iter().map(|&rank| (rank, State::Started)).collect(),
+        }
     }
 
     /// Returns the loss if the rank has just gone.
     pub fn apply(&mut self, rank: Rank, event: RankEvent) -> Option<Loss> {
         let state = self.states.get_mut(&rank)?;
         *state = match (*state, event) {
+            (_, RankEvent::Forked { pid }) => {
+                self.pids.insert(rank, pid);
+                return None;
+            }
             (State::Gone(_), _) => return None,
             (_, RankEvent::Connected) => State::Connected,
             (_, RankEvent::Finalized) => State::Finalized,
@@ -45,6 +54,10 @@ impl Ranks {
             Some(State::Gone(loss)) => Some(*loss),
             _ => None,
         }
+    }
+
+    pub fn pid(&self, rank: Rank) -> Option<i32> {
+        self.pids.get(&rank).copied()
     }
 
     pub fn any_connected(&self) -> bool {

@@ -19,7 +19,6 @@ impl Routes {
         Self { team, dead: BTreeSet::new(), head, parent, children }
     }
 
-    #[expect(dead_code)]
     pub fn head(&self) -> Peer {
         self.head
     }

@@ -74,6 +74,16 @@ impl World {
             Failure::NotAMember => "the caller is not a member".into(),
             Failure::ForeignNamespace => "it names a namespace that is not this job's".into(),
             Failure::Unsupported => "it requires a directive that Fenceline does not know".into(),
+            Failure::NoSuchGroup => "there is no such group".into(),
+            Failure::OutOfContextIds(peer) => format!(
+                "{} has run out of context ids; destruct groups, or raise SLURM_PMIX_MAX_GROUPS",
+                self.node(*peer)
+            ),
+            Failure::DuplicateName => "the name is published already".into(),
+            Failure::TooManyNames => {
+                format!("the step's published names are past the limit of {} bytes", limits::NAME_BYTES)
+            }
+            Failure::SpawnFailed => "the spawn failed".into(),
             Failure::NotFound => "it was not found".into(),
             Failure::TooLarge { bytes } => {
                 format!("its {bytes} bytes are past the limit of {}", limits::COLLECTIVE_BYTES)

@@ -31,6 +31,18 @@ impl World {
         if step == self.own.id { Some(&self.own) } else { self.others.get(&step) }
     }
 
+    pub fn learn(&mut self, card: Arc<StepCard>) {
+        self.others.insert(card.id, card);
+    }
+
+    pub fn forget(&mut self, step: StepId) {
+        self.others.remove(&step);
+    }
+
+    pub fn namespaces(&self) -> Vec<String> {
+        [&self.own].into_iter().chain(self.others.values()).map(|card| card.namespace.clone()).collect()
+    }
+
     pub fn layout(&self, step: StepId) -> Option<&Layout> {
         self.card(step).map(|card| &card.layout)
     }
@@ -46,6 +58,12 @@ impl World {
 
     pub fn members_on(&self, peer: Peer, set: &ProcSet) -> RankSet {
         self.procs_on(peer).filter(|&proc| set.contains(proc)).map(|proc| proc.rank).collect()
+    }
+
+    /// Whether the set's first rank of this step is on this node.
+    pub fn leads_own_part(&self, set: &ProcSet) -> bool {
+        let first = set.parts().iter().find(|part| part.0 == self.own.id).and_then(|part| part.1.first());
+        first.and_then(|rank| self.own.layout.node_of(rank)) == Some(self.whole_team.me().node)
     }
 
     pub fn resolve(&self, procs: &ProcList) -> Result<ProcSet, Failure> {

@@ -45,13 +45,12 @@ pub unsafe fn texts(list: *const *const c_char, most: usize) -> Vec<String> {
 
 /// # Safety
 /// `start` is null or points to `count` numbers.
-unsafe fn numbers(start: *const u32, count: u32) -> Vec<u32> {
-    // SAFETY: by the caller's promise.
+pub unsafe fn numbers<T: Copy>(start: *const T, count: u32) -> Vec<T> {
     if start.is_null() {
-        Vec::new()
-    } else {
-        unsafe { std::slice::from_raw_parts(start, count as usize) }.to_vec()
+        return Vec::new();
     }
+    // SAFETY: by the caller's promise.
+    unsafe { std::slice::from_raw_parts(start, count as usize) }.to_vec()
 }
 
 pub fn port_range(first: u16, last: u16) -> PortRange {

@@ -1,11 +1,12 @@
 //! Slurm's services and its log, through the glue's table.
 
 use super::{abi, convert};
-use crate::net::{ForwardError, Slurm, TaskRecord};
-use crate::step::{Exit, Rank, text::one_line};
+use crate::net::{ForwardError, RunningStep, Slurm, TaskRecord};
+use crate::step::{Exit, Rank, StepId, hostlist, text::one_line};
 use std::{
-    ffi::{CStr, CString},
+    ffi::{CStr, CString, c_char, c_void},
     net::IpAddr,
+    time::Duration,
 };
 
 const LONGEST_LOG_LINE: usize = 4000;
@@ -26,6 +27,16 @@ impl Host {
             std::panic::set_hook(Box::new(|panic| log::info!("{panic}")));
         }
         host
+    }
+}
+
+impl Host {
+    /// Runs in a forked task, whose memory goes with the `exec`. Returns false if the glue is too old.
+    pub fn set_command(&self, rank: Rank, argv: Vec<CString>) -> bool {
+        let argv =
+            argv.into_iter().map(CString::into_raw).chain([std::ptr::null_mut()]).collect::<Vec<_>>().leak();
+        // SAFETY: the list ends with a null, and is never freed.
+        self.0.set_command.map(|set| unsafe { set(rank.0, argv.as_mut_ptr()) }).is_some()
     }
 }
 
@@ -83,6 +94,33 @@ impl Slurm for Host {
     fn kill_step(&self) {
         // SAFETY: the function has no conditions.
         self.0.kill_step.inspect(|kill| unsafe { kill() });
+    }
+
+    fn time_left(&self) -> Option<Duration> {
+        // SAFETY: the function has no conditions.
+        unsafe { self.0.time_left?() }.try_into().ok().map(Duration::from_secs)
+    }
+
+    fn running_steps(&self, job: u32, count_tasks: bool) -> Option<Vec<RunningStep>> {
+        unsafe extern "C" fn visit(
+            steps: *mut c_void,
+            id: u32,
+            host_list: *const c_char,
+            tasks: *const u16,
+            node_count: u32,
+        ) {
+            // SAFETY: the arguments are as the header describes, and the context is the list below.
+            unsafe {
+                let nodes =
+                    convert::text(host_list).and_then(|list| hostlist::expand(&list)).unwrap_or_default();
+                let tasks = convert::numbers(tasks, node_count).into_iter().map(u32::from).collect();
+                (*steps.cast::<Vec<RunningStep>>()).push(RunningStep { id: StepId(id), nodes, tasks });
+            }
+        }
+        let mut steps = Vec::new();
+        // SAFETY: the list outlives the call.
+        unsafe { self.0.running_steps?(job, count_tasks, Some(visit), std::ptr::from_mut(&mut steps).cast()) }
+            .then_some(steps)
     }
 
     fn step_is_over(&self) -> bool {

@@ -6,7 +6,7 @@ use crate::step::StepId;
 use crate::wire::Invitation;
 use std::{
     ffi::c_int,
-    sync::{Mutex, PoisonError},
+    sync::{Arc, Mutex, PoisonError},
 };
 
 /// The components of a heterogeneous step share one launcher.
@@ -26,10 +26,9 @@ pub unsafe extern "C" fn fenceline_launcher_start(
 ) -> bool {
     let started = entry(|| {
         // SAFETY: the arguments are as the header describes.
-        let (launch, switches) = unsafe {
-            Host::adopt(host);
+        let (host, launch, switches) = unsafe {
             let launch = convert::sized(launch);
-            (launch, convert::texts(launch.switches, usize::MAX))
+            (Host::adopt(host), launch, convert::texts(launch.switches, usize::MAX))
         };
         let (step, ports) = (
             (launch.job_id, StepId(launch.step_id)),
@@ -41,7 +40,7 @@ pub unsafe extern "C" fn fenceline_launcher_start(
             None => {
                 let launcher = match launch.detached {
                     true => Launcher::detached(&ports, switches),
-                    false => Launcher::start(step.0, step.1, &ports, switches),
+                    false => Launcher::start(step.0, step.1, &ports, switches, Arc::new(host)),
                 };
                 Shared {
                     step,

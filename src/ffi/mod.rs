@@ -3,6 +3,7 @@
 mod convert;
 mod host;
 mod launcher;
+mod program;
 mod step;
 
 /// The C ABI, from its header.

@@ -5,8 +5,8 @@ use crate::collective::Shape;
 use crate::engine::{self, Reply, Ticket};
 use crate::net::{self, Directories, Gate, Herald, Identity, Node, NodeConfig, Running, Slurm, guarded};
 use crate::pmix::{self, Description, Libpmix, Server, ServerConfig};
-use crate::step::{Failure, NodeId, Peer, Rank, StepCard, hostlist, settings};
-use crate::wire::{self, Invitation, LauncherRequest, Report, handshake::Dialect};
+use crate::step::{Failure, NodeId, Peer, Rank, RankSet, StepCard, hostlist, settings, slots};
+use crate::wire::{self, EventBody, Invitation, LauncherRequest, Report, SpawnPlan, handshake::Dialect};
 use sha2::{Digest, Sha256};
 use std::{
     collections::BTreeMap,
@@ -18,6 +18,9 @@ use std::{
 /// All that a forked task needs, made before the fork.
 struct Prepared {
     gate: Gate,
+    host: Host,
+    /// If the step was spawned: what its tasks are to run, and the job's `PATH`.
+    spawned: Option<(Arc<SpawnPlan>, String)>,
     environments: BTreeMap<Rank, Vec<(CString, CString)>>,
 }
 
@@ -31,6 +34,22 @@ impl net::Pmix for Server {
 
     fn read_local(&mut self, id: u64, rank: Rank, last_chance: bool) {
         Server::read_local(self, id, rank, last_chance);
+    }
+
+    fn describe(&mut self, card: &StepCard) {
+        Server::describe(self, card);
+    }
+
+    fn undescribe(&mut self, card: &StepCard) {
+        Server::undescribe(self, card);
+    }
+
+    fn raise(&mut self, event: &EventBody) {
+        Server::raise(self, event);
+    }
+
+    fn announce_losses(&mut self, card: &StepCard, ranks: &RankSet) {
+        Server::announce_losses(self, card, ranks);
     }
 
     fn set_bindings(&mut self, cpus: &[(Rank, String)]) {
@@ -57,6 +76,7 @@ pub unsafe extern "C" fn fenceline_step_start(
         let invitation = Invitation::from_text(text.unwrap_or_default())
             .map_err(|error| format!("srun's Fenceline sent {error}; install one release on all hosts"));
         environment.assign_text(Invitation::VARIABLE, None);
+        environment.assign_text(net::SPAWNED_VARIABLE, None);
         let (identity, launcher) = introduce(&step, &contact);
         let mut herald = Herald::new(identity, launcher);
         guarded(|| serve(host, step, &invitation?, (identity, launcher), &mut herald, environment))
@@ -91,7 +111,15 @@ fn serve(
     herald: &mut Herald,
     environment: abi::fenceline_environment,
 ) -> Result<(), String> {
-    let (layout, node) = (step.layout?, step.node.ok_or("the step's node list does not have this node")?);
+    let (mut layout, node) = (step.layout?, step.node.ok_or("the step's node list does not have this node")?);
+    let plan = invitation.plan.clone().map(Arc::new);
+    if let Some(plan) = &plan {
+        layout = layout.with_apps(plan.apps()).map_err(|error| error.to_string())?;
+    }
+    let variable = |name| settings::lookup(&step.job_environment, name).unwrap_or_default();
+    let allocation = slots::allocation(variable("SLURM_JOB_NODELIST"), variable("SLURM_JOB_CPUS_PER_NODE"))
+        .unwrap_or_default();
+    let spawned = plan.clone().map(|plan| (plan, variable("PATH").to_owned()));
     let settings::Resolved { settings, complaints, .. } =
         settings::resolve(&step.mpi_conf, &step.job_environment);
     // Components may have environments of their own, so the first node of each speaks for it.
@@ -128,14 +156,28 @@ fn serve(
         job,
         card: card.clone(),
         node,
+        universe: allocation
+            .iter()
+            .fold(0, |sum: u32, node| sum.saturating_add(node.1))
+            .max(card.layout.size()),
+        parent: plan.as_ref().map(|plan| plan.parent.clone()),
         uid: owner.uid,
         gid: owner.gid,
         working_directory: step.working_directory,
         scratch_base: directories.scratch_base.clone(),
         scratch: directories.scratch.clone(),
     };
-    let config =
-        NodeConfig { engine, identity, launcher, owner, spool: spool.clone(), ports, slurm: Arc::new(host) };
+    let config = NodeConfig {
+        engine,
+        identity,
+        launcher,
+        owner,
+        spool: spool.clone(),
+        ports,
+        slurm: Arc::new(host),
+        allocation,
+        plan,
+    };
     let (event_loop, gate) = Node::new(config).map_err(|error| error.to_string())?;
     let mailbox = event_loop.mailbox().clone();
     let tell = Box::new(move |input| mailbox.input(input));
@@ -155,7 +197,9 @@ fn serve(
         .iter()
         .map(|&rank| Ok((rank, server.environment(rank)?)))
         .collect::<Result<_, String>>()?;
-    PREPARED.set(Prepared { gate, environments }).map_err(|_| "this process has served a step already")?;
+    PREPARED
+        .set(Prepared { gate, host, spawned, environments })
+        .map_err(|_| "this process has served a step already")?;
     set_step_variables(environment, &step.job_environment, &settings.site_env, &card);
     let running = event_loop.start(server).map_err(|error| error.to_string())?;
     *SERVING.lock().unwrap_or_else(PoisonError::into_inner) = Some((running, directories));
@@ -194,11 +238,17 @@ pub unsafe extern "C" fn fenceline_task_start(rank: u32, environment: abi::fence
             .environments
             .get(&Rank(rank))
             .ok_or_else(|| format!("rank {rank} is not on this node"))?;
+        let program =
+            prepared.spawned.as_ref().and_then(|(plan, path)| Some((plan.program_of(Rank(rank))?, path)));
+        let adopted = program.map_or(Ok(()), |(program, path)| {
+            super::program::adopt(program, Rank(rank), path, &prepared.host, environment)
+        });
+        // These come last: a parent may pass on its own.
         variables.iter().for_each(|(name, value)| environment.assign(name, Some(value)));
-        prepared.gate.pass();
-        Ok(())
+        prepared.gate.pass(Rank(rank), adopted.as_ref().err());
+        Ok(adopted.is_ok())
     });
-    started.is_some()
+    started == Some(true)
 }
 
 #[unsafe(no_mangle)]

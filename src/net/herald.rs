@@ -67,6 +67,9 @@ pub(super) fn framed(value: &impl serde::Serialize) -> crate::step::Payload {
 }
 
 fn exchange(mut stream: TcpStream, request: &LauncherRequest) -> io::Result<(TcpStream, LauncherReply)> {
+    let is_spawn = matches!(request, LauncherRequest::Spawn(..));
+    // A spawn may wait its turn behind others, and srun bounds each.
+    stream.set_read_timeout((!is_spawn).then_some(ANSWER_TIME))?;
     stream.write_all(&framed(request).joined())?;
     let (mut received, mut scratch) = (BytesMut::with_capacity(FRAME_PREFIX), [0; 4096]);
     loop {

@@ -1,8 +1,9 @@
 //! What the event loop needs from Slurm and from libpmix.
 
 use crate::engine::{Reply, Ticket};
-use crate::step::{Exit, Failure, Rank};
-use std::net::IpAddr;
+use crate::step::{Exit, Failure, Rank, RankSet, StepCard, StepId};
+use crate::wire::EventBody;
+use std::{net::IpAddr, time::Duration};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ForwardError {
@@ -18,6 +19,13 @@ pub struct TaskRecord {
     pub exit: Option<Exit>,
 }
 
+pub struct RunningStep {
+    pub id: StepId,
+    pub nodes: Vec<String>,
+    /// On each node, if asked for.
+    pub tasks: Vec<u32>,
+}
+
 /// All but `task` may block, and are called off the loop.
 pub trait Slurm: Send + Sync {
     fn address(&self, node: &str) -> Option<IpAddr>;
@@ -27,11 +35,18 @@ pub trait Slurm: Send + Sync {
     fn kill_step(&self);
     /// Whether Slurm has ended the step or is ending it.
     fn step_is_over(&self) -> bool;
+    /// `None` if the controller does not say.
+    fn time_left(&self) -> Option<Duration>;
+    fn running_steps(&self, job: u32, count_tasks: bool) -> Option<Vec<RunningStep>>;
 }
 
 pub trait Pmix: Send {
     fn answer(&mut self, ticket: Ticket, result: Result<Reply, Failure>);
     fn read_local(&mut self, id: u64, rank: Rank, last_chance: bool);
+    fn describe(&mut self, card: &StepCard);
+    fn undescribe(&mut self, card: &StepCard);
+    fn raise(&mut self, event: &EventBody);
+    fn announce_losses(&mut self, card: &StepCard, ranks: &RankSet);
     /// Gives each local rank's CPUs, as a list such as `0-3,8`, before any rank connects.
     fn set_bindings(&mut self, cpus: &[(Rank, String)]);
 }

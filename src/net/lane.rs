@@ -5,7 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-type Job = Box<dyn FnOnce(&Mailbox) + Send>;
+/// With its share of `in_progress`.
+type Job = (Box<dyn FnOnce(&Mailbox) + Send>, Arc<()>);
 
 /// Runs blocking calls off the loop. Threads start when first needed; with one, jobs keep their order.
 pub struct Lane {
@@ -13,8 +14,8 @@ pub struct Lane {
     spare_threads: usize,
     started_threads: usize,
     mailbox: Mailbox,
-    sender: mpsc::Sender<(Job, Arc<()>)>,
-    receiver: Arc<Mutex<mpsc::Receiver<(Job, Arc<()>)>>>,
+    sender: mpsc::Sender<Job>,
+    receiver: Arc<Mutex<mpsc::Receiver<Job>>>,
     /// Each unfinished job holds a share.
     in_progress: Arc<()>,
 }

@@ -1,94 +1,137 @@
-//! The part that runs in srun: it makes the step's secret, prints what nodes report, and keeps the
-//! exit code.
+//! The part that runs in srun: it makes the step's secret, prints what nodes report, starts what ranks
+//! spawn, and keeps the exit code.
 
 use super::connection::{Breach, Connection, Identity};
 use super::door::{self, Door, PortRange, fresh_token};
-use super::{guarded, herald::framed, random, summary::Summary};
-use crate::step::{Peer, Secret, StepId, text::one_line};
+use super::printer::{Printer, diagnose};
+use super::spawner::{ParentLine, Spawner};
+use super::{Slurm, guarded, herald::framed, random, summary::Summary};
+use crate::step::{Peer, Secret, StepId};
 use crate::wire::handshake::{Dialect, LAUNCHER};
-use crate::wire::{self, Invitation, LauncherReply, LauncherRequest, Report, Stream};
+use crate::wire::{self, Allocation, Invitation, LauncherReply, LauncherRequest, SpawnPlan, Spawned};
 use mio::{Events, Poll, Token, Waker};
 use std::{
-    collections::{HashMap, HashSet},
-    io::{self, Write},
+    collections::HashMap,
+    io,
     ops::RangeInclusive,
+    sync::{Arc, mpsc},
     thread::{self, JoinHandle},
     time::Instant,
 };
 
 /// Above Linux's ephemeral ports, where nothing else is likely to listen.
-const DEFAULT_NODE_PORTS: RangeInclusive<u16> = 61000..=65535;
-const MOST_DIAGNOSES: usize = 100;
-const MOST_TOPICS: usize = 1 << 16;
-const LONGEST_DIAGNOSIS: usize = 4000;
+pub const DEFAULT_NODE_PORTS: RangeInclusive<u16> = 61000..=65535;
 
 pub struct Launcher {
     pub invitation: Invitation,
-    listener: Option<(Waker, JoinHandle<Option<u8>>)>,
+    desk: Option<(Bell, JoinHandle<Option<u8>>)>,
+}
+
+enum Ring {
+    Reply(Token, LauncherReply),
+    Stop,
+}
+
+/// How other threads reach the desk.
+#[derive(Clone)]
+struct Bell(mpsc::Sender<Ring>, Arc<Waker>);
+
+impl Bell {
+    fn ring(&self, ring: Ring) {
+        let _ = self.0.send(ring).map(|()| self.1.wake());
+    }
+}
+
+/// A port that is free here, since this host may be one of the nodes.
+fn pick_port(range: RangeInclusive<u16>) -> io::Result<u16> {
+    let pick =
+        || io::Result::Ok(range.start() + (u32::from_le_bytes(random()?) as usize % range.len()) as u16);
+    (0..16).find_map(|_| pick().ok().filter(|&port| door::listen(port).is_ok())).map_or_else(pick, Ok)
 }
 
 impl Launcher {
     /// For a step that no srun waits for.
     pub fn detached(ports: &PortRange, switches: Vec<String>) -> io::Result<Self> {
-        let range = ports.clone().unwrap_or(DEFAULT_NODE_PORTS);
-        let pick =
-            || io::Result::Ok(range.start() + (u32::from_le_bytes(random()?) as usize % range.len()) as u16);
-        // This host may be one of the nodes.
-        let node_port = (0..16)
-            .find_map(|_| pick().ok().filter(|&port| door::listen(port).is_ok()))
-            .map_or_else(pick, Ok)?;
-        let invitation = Invitation { secret: Secret(random()?), node_port, launcher_port: None, switches };
-        Ok(Self { invitation, listener: None })
+        let node_port = pick_port(ports.clone().unwrap_or(DEFAULT_NODE_PORTS))?;
+        let invitation =
+            Invitation { secret: Secret(random()?), node_port, launcher_port: None, switches, plan: None };
+        Ok(Self { invitation, desk: None })
     }
 
-    pub fn start(job: u32, step: StepId, ports: &PortRange, switches: Vec<String>) -> io::Result<Self> {
+    pub fn start(
+        job: u32,
+        step: StepId,
+        ports: &PortRange,
+        switches: Vec<String>,
+        slurm: Arc<dyn Slurm>,
+    ) -> io::Result<Self> {
         let poll = Poll::new()?;
-        let first_try = ports.as_ref().map(|_| Self::detached(ports, Vec::new())).transpose()?;
-        let door = Door::open(
-            poll.registry(),
-            first_try.map_or(0, |launcher| launcher.invitation.node_port),
-            ports,
-        )?;
-        let mut invitation = Self::detached(ports, switches)?.invitation;
-        invitation.launcher_port = Some(door.port());
-        let dialect = Dialect { wire: wire::VERSION, pmix_major: 0, shape: 0 };
-        let identity = Identity {
-            job,
-            me: Peer { step, node: LAUNCHER },
-            secret: invitation.secret,
-            dialect,
-            port: door.port(),
+        let door = Door::open(poll.registry(), ports.clone().map_or(Ok(0), pick_port)?, ports)?;
+        let (parent, plan) = ParentLine::open()?.unzip();
+        let invitation = Invitation {
+            launcher_port: Some(door.port()),
+            plan,
+            ..Self::detached(ports, switches)?.invitation
         };
-        let stop = fresh_token();
-        let waker = Waker::new(poll.registry(), stop)?;
-        let mut desk = Desk { identity, door, nodes: HashMap::new(), printer: Printer::default() };
+        let dialect = Dialect { wire: wire::VERSION, pmix_major: 0, shape: 0 };
+        let (sender, rings) = mpsc::channel();
+        let bell = Bell(sender, Arc::new(Waker::new(poll.registry(), fresh_token())?));
+        let mut desk = Desk {
+            identity: Identity {
+                job,
+                me: Peer { step, node: LAUNCHER },
+                secret: invitation.secret,
+                dialect,
+                port: door.port(),
+            },
+            door,
+            nodes: HashMap::new(),
+            printer: Printer::default(),
+            summary: Summary::default(),
+            exit_code: None,
+            bell: bell.clone(),
+            slurm,
+            spawner: None,
+            parent,
+            started_nodes: 0,
+        };
         let thread = thread::Builder::new().name("fenceline".into()).spawn(move || {
-            if let Err(text) = guarded(|| desk.run(poll, stop).map_err(|error| error.to_string())).flatten() {
+            if let Err(text) = guarded(|| desk.run(poll, &rings).map_err(|error| error.to_string())).flatten()
+            {
                 diagnose(&format!("srun cannot hear the nodes' reports: {text}"));
             }
-            desk.printer.summary.lines().iter().for_each(|line| diagnose(line));
-            desk.printer.exit_code
+            desk.close()
         })?;
-        Ok(Self { invitation, listener: Some((waker, thread)) })
+        Ok(Self { invitation, desk: Some((bell, thread)) })
     }
 
-    /// The code that srun is to exit with, if a node ended the step.
+    /// Waits for spawned steps. Returns srun's exit code, if a node ended the step or a child failed.
     pub fn finish(self) -> Option<u8> {
-        let (waker, thread) = self.listener?;
-        waker.wake().ok()?;
+        let (bell, thread) = self.desk?;
+        bell.ring(Ring::Stop);
         thread.join().ok()?
     }
 }
+
+type Order = (Token, SpawnPlan, Allocation);
 
 struct Desk {
     identity: Identity,
     door: Door,
     nodes: HashMap<Token, Connection>,
     printer: Printer,
+    summary: Summary,
+    exit_code: Option<u8>,
+    bell: Bell,
+    slurm: Arc<dyn Slurm>,
+    spawner: Option<(mpsc::Sender<Order>, JoinHandle<Option<u8>>)>,
+    /// In a spawned step, until the parent knows whether it has started.
+    parent: Option<ParentLine>,
+    started_nodes: u32,
 }
 
 impl Desk {
-    fn run(&mut self, mut poll: Poll, stop: Token) -> io::Result<()> {
+    fn run(&mut self, mut poll: Poll, rings: &mpsc::Receiver<Ring>) -> io::Result<()> {
         let mut events = Events::with_capacity(256);
         loop {
             let timeout = self.door.next_deadline().map(|at| at.saturating_duration_since(Instant::now()));
@@ -98,91 +141,99 @@ impl Desk {
             }
             for token in events.iter().map(|event| event.token()) {
                 if !self.door.owns(token) {
-                    self.serve(token);
+                    self.serve(token, None);
                     continue;
                 }
                 for (token, connection, _) in
                     self.door.ready(poll.registry(), token, &self.identity, Instant::now())
                 {
                     self.nodes.insert(token, connection);
-                    self.serve(token);
+                    self.serve(token, None);
                 }
             }
-            if events.iter().any(|event| event.token() == stop) {
-                return Ok(());
+            for ring in rings.try_iter() {
+                match ring {
+                    Ring::Reply(token, reply) => self.serve(token, Some(reply)),
+                    Ring::Stop => return Ok(()),
+                }
             }
             self.door.sweep(Instant::now());
         }
     }
 
-    fn serve(&mut self, token: Token) {
-        let Some(node) = self.nodes.get_mut(&token) else { return };
+    fn serve(&mut self, token: Token, late_reply: Option<LauncherReply>) {
+        let Some(mut node) = self.nodes.remove(&token) else { return };
+        late_reply.inspect(|reply| node.queue(&framed(reply)));
         let mut serve = || -> Result<(), Breach> {
             while node.read_into(&mut [0; 16 << 10])? > 0 {
                 while let Some(frame) = node.next_frame()? {
-                    self.printer.handle(wire::decode(&frame.body.joined())?);
-                    node.queue(&framed(&LauncherReply::Done));
+                    self.handle(token, wire::decode(&frame.body.joined())?)
+                        .inspect(|reply| node.queue(&framed(reply)));
                 }
             }
             Ok(node.flush()?)
         };
-        if serve().is_err() {
-            self.nodes.remove(&token);
+        if serve().is_ok() {
+            self.nodes.insert(token, node);
         }
     }
-}
 
-#[derive(Default)]
-struct Printer {
-    topics: HashSet<String>,
-    diagnoses: usize,
-    exit_code: Option<u8>,
-    summary: Summary,
-}
-
-impl Printer {
-    fn handle(&mut self, request: LauncherRequest) {
+    /// `None` if the reply comes later.
+    fn handle(&mut self, token: Token, request: LauncherRequest) -> Option<LauncherReply> {
         match request {
             LauncherRequest::Record(record) => self.summary.add(record),
-            // What follows the first cause is its consequence.
-            LauncherRequest::End { .. } if self.exit_code.is_some() => {}
+            LauncherRequest::Say(report) => self.printer.print(&report),
             LauncherRequest::End { report, code } => {
-                self.diagnoses = 0;
-                self.print(&report);
-                self.exit_code = Some(code);
+                // A step that never started is its parent's to report.
+                let told_parent = self.parent.take().map(|parent| parent.answer(&Err(report.text.clone())));
+                self.printer.print_end(told_parent.is_none().then_some(&report));
+                self.exit_code.get_or_insert(code);
             }
-            LauncherRequest::Say(report) => self.print(&report),
+            LauncherRequest::Started { namespace, nodes } => {
+                self.started_nodes += 1;
+                if let Some(parent) = self.parent.take_if(|_| self.started_nodes >= nodes) {
+                    parent.answer(&Ok(Spawned { step: self.identity.me.step, namespace }));
+                }
+            }
+            LauncherRequest::Spawn(plan, allocation) => {
+                let refused = self.order((token, plan, allocation)).err();
+                return refused.map(|error| LauncherReply::Spawned(Err(error.to_string())));
+            }
         }
+        Some(LauncherReply::Done)
     }
 
-    fn print(&mut self, report: &Report) {
-        if let Some(topic) = &report.topic {
-            if self.topics.contains(topic) {
-                return;
-            } else if self.topics.len() < MOST_TOPICS {
-                self.topics.insert(topic.clone());
-            }
+    /// One thread starts the children, one after the other, so each sees the slots that the last took.
+    fn order(&mut self, order: Order) -> io::Result<()> {
+        if self.spawner.is_none() {
+            let (sender, orders) = mpsc::channel::<Order>();
+            let (mut spawner, bell) =
+                (Spawner::new(self.identity.job, self.slurm.clone()), self.bell.clone());
+            let thread = thread::Builder::new().name("fenceline-spawn".into()).spawn(move || {
+                for (token, plan, allocation) in orders {
+                    bell.ring(Ring::Reply(
+                        token,
+                        LauncherReply::Spawned(guarded(|| spawner.spawn(&plan, &allocation)).flatten()),
+                    ));
+                }
+                spawner.finish()
+            })?;
+            self.spawner = Some((sender, thread));
         }
-        // A closed terminal is not the step's failure.
-        match report.stream {
-            Stream::Stdout => {
-                drop(io::stdout().write_all(report.text.as_bytes()).and_then(|()| io::stdout().flush()))
-            }
-            Stream::Stderr => drop(io::stderr().write_all(report.text.as_bytes())),
-            Stream::Diagnosis if self.exit_code.is_some() || self.diagnoses > MOST_DIAGNOSES => {}
-            Stream::Diagnosis => {
-                self.diagnoses += 1;
-                diagnose(if self.diagnoses > MOST_DIAGNOSES {
-                    "further warnings are not shown"
-                } else {
-                    &report.text
-                });
-            }
-        }
+        self.spawner
+            .as_ref()
+            .and_then(|(orders, _)| orders.send(order).ok())
+            .ok_or(io::ErrorKind::BrokenPipe.into())
     }
-}
 
-/// One write, so that the line is not torn by the tasks' output.
-fn diagnose(text: &str) {
-    let _ = io::stderr().write_all(format!("fenceline: {}\n", one_line(text, LONGEST_DIAGNOSIS)).as_bytes());
+    fn close(self) -> Option<u8> {
+        let Self { door, nodes, summary, spawner, exit_code, .. } = self;
+        drop((door, nodes));
+        summary.lines().iter().for_each(|line| diagnose(line));
+        let childrens_code = spawner.and_then(|(orders, thread)| {
+            drop(orders);
+            thread.join().ok()?
+        });
+        exit_code.or(childrens_code)
+    }
 }

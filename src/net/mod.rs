@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod connection;
+mod couriers;
 mod directories;
 mod door;
 mod herald;
@@ -12,17 +13,20 @@ mod link;
 mod links;
 mod mailbox;
 mod node;
+mod printer;
 mod relay;
 mod segments;
+mod spawner;
 mod summary;
 mod tasks;
 
 pub use directories::{Directories, Owner};
-pub use host::{ForwardError, Pmix, Slurm, TaskRecord};
-pub use launcher::Launcher;
+pub use host::{ForwardError, Pmix, RunningStep, Slurm, TaskRecord};
+pub use launcher::{DEFAULT_NODE_PORTS, Launcher};
 pub use mailbox::{Event, Mailbox, guarded};
 pub use node::{Node, NodeConfig, Running};
 pub use relay::socket_name;
+pub use spawner::SPAWNED_VARIABLE;
 pub use tasks::Gate;
 pub use {connection::Identity, door::PortRange, herald::Herald};
 

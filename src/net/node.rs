@@ -4,28 +4,25 @@ use super::door::{Door, PortRange, fresh_token};
 use super::links::{Links, News};
 use super::relay::{self, Relay};
 use super::{
-    Event, Gate, Herald, Identity, Mailbox, Owner, Pmix, Slurm, guarded, lane::Lane, link::Contact,
+    Event, Gate, Identity, Mailbox, Owner, Pmix, Slurm, couriers::Couriers, guarded, link::Contact,
     tasks::Tasks,
 };
-use crate::engine::{self, Delivery, Engine, Input, Output};
-use crate::step::Peer;
-use crate::wire::{self, LauncherRequest, Report, StatusRequest, handshake::Dialect};
+use crate::engine::{self, Engine, Input, Output};
+use crate::step::{Peer, text::one_line};
+use crate::wire::{Allocation, LauncherRequest, Report, SpawnPlan, handshake::Dialect};
 use mio::{Events, Poll, Waker};
 use std::{
     collections::VecDeque,
-    io::{self, Write},
-    net::{SocketAddr, TcpStream, ToSocketAddrs},
+    io,
+    net::SocketAddr,
     path::PathBuf,
-    sync::{Arc, Mutex, PoisonError, mpsc},
+    sync::{Arc, mpsc},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
 /// How long a finished node tries to get its last messages out.
 const LAST_WORDS: Duration = Duration::from_secs(5);
-const STATUS_TIME: Duration = Duration::from_secs(2);
-/// Reports that wait for a slow launcher, and answers to `fenceline status`; further ones are dropped.
-const MOST_QUEUED: usize = 4096;
 
 pub struct NodeConfig {
     pub engine: engine::Config,
@@ -35,6 +32,9 @@ pub struct NodeConfig {
     pub spool: PathBuf,
     pub ports: PortRange,
     pub slurm: Arc<dyn Slurm>,
+    pub allocation: Allocation,
+    /// If the step was spawned.
+    pub plan: Option<Arc<SpawnPlan>>,
 }
 
 pub struct Node {
@@ -46,11 +46,8 @@ pub struct Node {
     links: Links,
     relay: Relay,
     tasks: Tasks,
-    slurm: Arc<dyn Slurm>,
-    herald: Arc<Mutex<Herald>>,
-    reports: Lane,
-    controller: Lane,
-    status_replies: Lane,
+    couriers: Couriers,
+    plan: Option<Arc<SpawnPlan>>,
     /// Inputs that wait until it is clear which ranks are still there.
     held: VecDeque<Input>,
     leave_by: Option<Instant>,
@@ -73,7 +70,8 @@ impl Running {
 impl Node {
     /// Makes every file and socket, while slurmstepd still has root's ids.
     pub fn new(config: NodeConfig) -> io::Result<(Self, Gate)> {
-        let NodeConfig { engine, mut identity, launcher, owner, spool, ports, slurm } = config;
+        let NodeConfig { engine, mut identity, launcher, owner, spool, ports, slurm, allocation, plan } =
+            config;
         let poll = Poll::new()?;
         let registry = poll.registry();
         let (mailbox, events) = Mailbox::new(Waker::new(registry, fresh_token())?);
@@ -91,17 +89,14 @@ impl Node {
             relay: Relay::open(registry, &socket, &owner).map_err(explain)?,
             links: Links::new(identity, registry.try_clone()?, door, slurm.clone(), &mailbox),
             engine: Engine::new(engine, Instant::now()),
-            herald: Arc::new(Mutex::new(Herald::new(identity, launcher))),
-            reports: Lane::new("fenceline-report", 1, &mailbox),
-            controller: Lane::new("fenceline-slurm", 2, &mailbox),
-            status_replies: Lane::new("fenceline-status", 1, &mailbox),
+            couriers: Couriers::new(identity, launcher, allocation, slurm, &mailbox),
+            plan,
             held: VecDeque::new(),
             leave_by: None,
             poll,
             mailbox,
             events,
             tasks,
-            slurm,
         };
         Ok((node, gate))
     }
@@ -114,24 +109,17 @@ impl Node {
         let mailbox = self.mailbox.clone();
         let thread = thread::Builder::new().name("fenceline".into()).spawn(move || {
             if let Err(text) = guarded(|| self.run(&mut pmix).map_err(|error| error.to_string())).flatten() {
-                self.fail_without_engine(&text);
+                self.couriers.end_step_now(&format!(
+                    "{} cannot go on: {text}",
+                    self.engine.node_name(self.identity.me)
+                ));
+                self.tasks.kill_all();
             }
             let deadline = Instant::now() + LAST_WORDS;
             self.links.wait_for_slurm(deadline);
-            self.reports.wait_until_idle(deadline);
-            self.controller.wait_until_idle(deadline);
+            self.couriers.wait_until_idle(deadline);
         })?;
         Ok(Running { mailbox, thread })
-    }
-
-    fn fail_without_engine(&mut self, cause: &str) {
-        let text = format!("{} cannot go on: {cause}", self.engine.node_name(self.identity.me));
-        let request = LauncherRequest::End { report: Report::once(&text), code: 1 };
-        if self.herald.lock().unwrap_or_else(PoisonError::into_inner).call(&request).is_none() {
-            log::error!("{text}");
-        }
-        self.slurm.kill_step();
-        self.tasks.kill_all();
     }
 
     fn run(&mut self, pmix: &mut impl Pmix) -> io::Result<()> {
@@ -182,7 +170,14 @@ impl Node {
         for event in ready {
             let token = event.token();
             if self.tasks.is_gate(token) {
-                self.tasks.knocked(self.poll.registry(), now, |cpus| pmix.set_bindings(cpus));
+                self.tasks.knocked(self.poll.registry(), now, |cpus| {
+                    pmix.set_bindings(cpus);
+                    // Not before: while Slurm forks, this process has the user's ids, and could not introduce itself.
+                    if let Some(plan) = &self.plan {
+                        self.engine.handle(now, Input::SpawnedBy(plan.parent_step));
+                    }
+                });
+                self.report_start(now);
             } else if self.relay.owns(token) {
                 self.take_deliveries(token, now);
             } else if !self.links.ready(event, now) {
@@ -222,11 +217,12 @@ impl Node {
         for delivery in self.relay.ready(self.poll.registry(), token, &self.identity, now) {
             match delivery {
                 relay::Delivery::Frames(hello, frames) => self.links.accept_relayed(&hello, frames),
-                relay::Delivery::Status(request) if self.status_replies.backlog() < MOST_QUEUED => {
-                    let reply = wire::encode(&(wire::VERSION, self.engine.status(now)));
-                    self.status_replies.run(move |_| drop(send_status(&request, &reply)));
+                relay::Delivery::Status(request) => {
+                    self.couriers.answer_status(request, || self.engine.status(now))
                 }
-                relay::Delivery::Status(_) => {}
+                relay::Delivery::Introduction(introduction) => {
+                    self.engine.handle(now, Input::Introduced(introduction))
+                }
             }
         }
     }
@@ -257,74 +253,65 @@ impl Node {
     }
 
     fn carry_out(&mut self, output: Output, now: Instant, pmix: &mut impl Pmix) {
-        let slurm = self.slurm.clone();
+        let mut refused = None;
         match output {
             Output::Send(peer, message) => {
                 if let Err(error) = self.links.send(peer, message) {
-                    let text = format!(
-                        "{} cannot send to {}: {error}",
-                        self.engine.node_name(self.identity.me),
-                        self.engine.node_name(peer)
-                    );
-                    self.engine.handle(now, Input::Fault(text));
+                    let (from, to) = (self.engine.node_name(self.identity.me), self.engine.node_name(peer));
+                    self.engine.handle(now, Input::Fault(format!("{from} cannot send to {to}: {error}")));
                 }
             }
-            Output::Answer(ticket, result) => pmix.answer(ticket, result),
-            Output::ReadLocal { id, rank, last_chance } => pmix.read_local(id, rank, last_chance),
             Output::Hold(peer) => self.links.hold(peer),
             Output::Forget(peer) => self.links.forget(peer),
-            Output::Print(report) => log::error!("{}", report.text),
-            Output::Say(_) | Output::Record(_) if self.reports.backlog() >= MOST_QUEUED => {}
-            Output::Record(record) => self.tell_launcher(move |call, _| {
-                call(LauncherRequest::Record(record));
-            }),
-            Output::Say(report) => self.tell_launcher(move |call, mailbox| {
-                if !call(LauncherRequest::Say(report.clone())) {
-                    mailbox.input(Input::Unheard(report));
-                }
-            }),
-            Output::End { report, code, unless_cancelled } => self.tell_launcher(move |call, mailbox| {
-                let delivery = if unless_cancelled && is_over_promptly(slurm) {
-                    Delivery::Cancelled
-                } else {
-                    log::info!("{}", report.text);
-                    if call(LauncherRequest::End { report, code }) {
-                        Delivery::Printed
-                    } else {
-                        Delivery::Unheard
-                    }
-                };
-                mailbox.input(Input::EndReported(delivery));
-            }),
-            Output::KillStep => self.controller.run(move |_| slurm.kill_step()),
+            Output::Answer(ticket, result) => pmix.answer(ticket, result),
+            Output::ReadLocal { id, rank, last_chance } => pmix.read_local(id, rank, last_chance),
+            Output::Describe(card) => pmix.describe(&card),
+            Output::Undescribe(card) => pmix.undescribe(&card),
+            Output::Raise(event) => pmix.raise(&event),
+            Output::Lost(card, ranks) => pmix.announce_losses(&card, &ranks),
+            Output::Print(report) => report.text.lines().for_each(|line| log::error!("{line}")),
+            Output::Say(report) => self.couriers.tell(LauncherRequest::Say(report)),
+            Output::Record(record) => self.couriers.tell(LauncherRequest::Record(record)),
+            Output::Log(ticket, reports) => {
+                refused = self.couriers.log(ticket, reports).err().zip(Some(ticket))
+            }
+            Output::AskTimeLeft(ticket) => {
+                refused = self.couriers.ask_time_left(ticket).err().zip(Some(ticket))
+            }
+            Output::Spawn { ticket, rank, plan } => {
+                refused = self.couriers.spawn(ticket, rank, plan).err().zip(Some(ticket))
+            }
+            Output::Introduce { card, known } => self.couriers.introduce(card, known),
+            Output::End { report, code, unless_cancelled } => {
+                self.couriers.report_end(report, code, unless_cancelled)
+            }
+            Output::KillStep => self.couriers.kill_step(),
             Output::KillTasks => self.tasks.kill_all(),
-            Output::AskIfOver if self.controller.backlog() > 0 => {}
-            Output::AskIfOver => self.controller.run(move |mailbox| {
-                if slurm.step_is_over() {
-                    mailbox.input(Input::StepOver);
-                }
-            }),
+            Output::AskIfOver => self.couriers.ask_if_over(),
             Output::Finished => self.leave_by = Some(now + LAST_WORDS),
+        }
+        if let Some((failure, ticket)) = refused {
+            self.engine.handle(now, Input::Served(ticket, Err(failure)));
         }
     }
 
-    fn tell_launcher(
-        &mut self,
-        errand: impl FnOnce(&mut dyn FnMut(LauncherRequest) -> bool, &Mailbox) + Send + 'static,
-    ) {
-        let herald = self.herald.clone();
-        self.reports.run(move |mailbox| {
-            let mut herald = herald.lock().unwrap_or_else(PoisonError::into_inner);
-            errand(&mut |request| herald.call(&request).is_some(), mailbox);
-        });
+    /// A spawn succeeds only when every task has found its program.
+    fn report_start(&mut self, now: Instant) {
+        let Some((start, plan)) = self.tasks.take_start().zip(self.plan.as_ref()) else { return };
+        let Some(card) = self.engine.card(self.identity.me.step) else { return };
+        let Err((rank, error)) = start else {
+            let (namespace, nodes) = (card.namespace.clone(), card.layout.nodes().len() as u32);
+            return self.couriers.tell(LauncherRequest::Started { namespace, nodes });
+        };
+        let program = plan.program_of(rank).cloned().unwrap_or_default();
+        let [command, directory] =
+            [program.command, program.directory].map(|text| one_line(&String::from_utf8_lossy(&text), 500));
+        let node = self.engine.node_name(self.identity.me);
+        self.engine.handle(
+            now,
+            Input::Fault(format!("\"{command}\" cannot be run in \"{directory}\" on {node}: {error}")),
+        );
     }
-}
-
-/// A slow controller must not delay the report of a lost rank.
-fn is_over_promptly(slurm: Arc<dyn Slurm>) -> bool {
-    let (sender, receiver) = mpsc::channel();
-    let _ = thread::Builder::new().spawn(move || sender.send(slurm.step_is_over()));
-    receiver.recv_timeout(Duration::from_millis(500)).unwrap_or(false)
 }
 
 fn contact(engine: &Engine, peer: Peer) -> Option<Contact> {
@@ -346,12 +333,4 @@ fn difference(ours: Dialect, theirs: Dialect) -> String {
     } else {
         "its tree width, hierarchy or ring order differs; give all nodes the same settings".into()
     }
-}
-
-fn send_status(request: &StatusRequest, reply: &[u8]) -> io::Result<()> {
-    let mut addresses = (request.host.as_str(), request.port).to_socket_addrs()?;
-    let connected = addresses.find_map(|address| TcpStream::connect_timeout(&address, STATUS_TIME).ok());
-    let mut stream = connected.ok_or(io::ErrorKind::NotConnected)?;
-    stream.set_write_timeout(Some(STATUS_TIME))?;
-    stream.write_all(&[&request.token[..], reply].concat())
 }

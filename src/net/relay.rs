@@ -6,7 +6,7 @@ use super::door::{HANDSHAKE_TIME, Refusals, fresh_token};
 use super::{Identity, Owner};
 use crate::step::{Secret, StepId, limits};
 use crate::wire::handshake::{self, HELLO_BYTES, Hello, PROOF_BYTES, Refusal};
-use crate::wire::{self, Frame, StatusRequest};
+use crate::wire::{self, Frame, Introduction, StatusRequest};
 use bytes::{Buf, BytesMut};
 use mio::{Interest, Registry, Token, net::UnixListener, net::UnixStream};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
@@ -25,9 +25,9 @@ const LONGEST_DELIVERY: usize = limits::FRAME_BYTES as usize + 2 * BATCH_BYTES;
 const MOST_BUFFERED: usize = 4 * LONGEST_DELIVERY;
 const HEADER_BYTES: usize = 8;
 
-/// Stock's name, in the spool directory.
+/// In the spool directory. It is not stock's name: a status request must not reach a step that stock serves.
 pub fn socket_name(job: u32, step: StepId) -> String {
-    format!("stepd.slurm.pmix.{job}.{step}")
+    format!("stepd.fenceline.{job}.{step}")
 }
 
 /// A hello, as many frames as make a batch, and a signature over both.
@@ -44,6 +44,7 @@ pub fn seal(hello: Vec<u8>, secret: &Secret, mut next_frame: impl FnMut() -> Opt
 pub enum Delivery {
     Frames(Hello, Vec<Frame>),
     Status(StatusRequest),
+    Introduction(Introduction),
 }
 
 struct Caller {
@@ -123,7 +124,8 @@ impl Relay {
             MOST_BUFFERED.saturating_sub(self.callers.values().map(|caller| caller.received.len()).sum());
         let caller = self.callers.get_mut(&token)?;
         caller.deadline = now + HANDSHAKE_TIME;
-        let outcome = caller.read(room).transpose()?.and_then(|data| open(data, identity));
+        let from_slurmstepd = self.trusted_uids[..2].contains(&caller.uid);
+        let outcome = caller.read(room).transpose()?.and_then(|data| open(data, identity, from_slurmstepd));
         let uid = self.callers.remove(&token)?.uid;
         outcome.map_err(|why| self.refusals.note(format_args!("a forwarded message of uid {uid}"), why)).ok()
     }
@@ -181,7 +183,14 @@ impl Caller {
     }
 }
 
-fn open(mut data: BytesMut, identity: &Identity) -> Result<Delivery, String> {
+fn open(mut data: BytesMut, identity: &Identity, from_slurmstepd: bool) -> Result<Delivery, String> {
+    if let Some(rest) = data.strip_prefix(Introduction::PREFIX) {
+        // The job's user could name any job here; a slurmstepd names only its own.
+        let body = rest.strip_prefix(&wire::VERSION.to_be_bytes()).ok_or("it is of another wire version")?;
+        let introduction = from_slurmstepd.then(|| wire::decode::<Introduction>(body).ok()).flatten();
+        let of_this_job = introduction.filter(|introduction| introduction.job == identity.job);
+        return of_this_job.map(Delivery::Introduction).ok_or("it is not from a step of this job".into());
+    }
     if let Some(request) = data.strip_prefix(StatusRequest::PREFIX) {
         return wire::decode(request).map(Delivery::Status).map_err(|error| error.to_string());
     }

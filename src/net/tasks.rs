@@ -29,9 +29,10 @@ const WAIT_FOR_LIBPMIX: Duration = Duration::from_millis(1500);
 pub struct Gate(UnixStream);
 
 impl Gate {
-    /// Runs in the forked task, so it takes no lock.
-    pub fn pass(&self) {
-        if (&self.0).write_all(b"k").is_ok() {
+    /// Runs in the forked task, so it takes no lock. `error` is why the task cannot run its program.
+    pub fn pass(&self, rank: Rank, error: Option<&io::Error>) {
+        let code = error.map_or(0, |error| error.raw_os_error().unwrap_or(libc::EINVAL));
+        if (&self.0).write_all([rank.0.to_ne_bytes(), code.to_ne_bytes()].as_flattened()).is_ok() {
             let _ = (&self.0).read_exact(&mut [0]);
         }
     }
@@ -53,6 +54,9 @@ pub struct Tasks {
     by_token: HashMap<Token, Rank>,
     gate: UnixStream,
     gate_token: Option<Token>,
+    /// Each is a rank and an error number.
+    knocks: Vec<u8>,
+    start_taken: bool,
     next_look: Option<Instant>,
     unsettled: usize,
     /// libpmix has dropped a rank from a collective, and has until then to say which.
@@ -76,6 +80,8 @@ impl Tasks {
                 by_token,
                 gate,
                 gate_token: Some(token),
+                knocks: Vec::new(),
+                start_taken: false,
                 next_look: None,
                 unsettled: 0,
                 unnamed_until: None,
@@ -91,7 +97,7 @@ impl Tasks {
 
     /// At the first knock: starts to watch every task, has `prepare` see their CPUs, and lets them go.
     pub fn knocked(&mut self, registry: &Registry, now: Instant, prepare: impl FnOnce(&[(Rank, String)])) {
-        while (&self.gate).read(&mut [0; 1024]).is_ok_and(|count| count > 0) {}
+        let _ = (&self.gate).read_to_end(&mut self.knocks);
         if self.tasks.values().any(|task| task.pidfd.is_some() || task.polled || task.exited) {
             return;
         }
@@ -104,11 +110,23 @@ impl Tasks {
             task.pidfd = pid.and_then(|pid| process::pidfd_open(pid, PidfdFlags::empty()).ok()).filter(watch);
             task.polled = task.pidfd.is_none();
             self.by_token.insert(token, rank);
+            self.events.extend(pid.map(|pid| (rank, RankEvent::Forked { pid: pid.as_raw_nonzero().get() })));
             bindings.extend(pid.and_then(allowed_cpus).map(|cpus| (rank, cpus)));
         }
         prepare(&bindings);
         let _ = self.gate.shutdown(Shutdown::Write);
         self.look(now);
+    }
+
+    /// Once: whether all tasks have found their programs, or else one that has not.
+    pub fn take_start(&mut self) -> Option<Result<(), (Rank, io::Error)>> {
+        let knocks = self.knocks.as_chunks().0.as_chunks::<2>().0;
+        let failed = knocks.iter().find(|[_, code]| *code != [0; 4]);
+        let failure = failed.map(|&[rank, code]| {
+            (Rank(u32::from_ne_bytes(rank)), io::Error::from_raw_os_error(i32::from_ne_bytes(code)))
+        });
+        let is_known = failure.is_some() || knocks.len() >= self.tasks.len();
+        (is_known && !std::mem::replace(&mut self.start_taken, true)).then(|| failure.map_or(Ok(()), Err))
     }
 
     pub fn ready(&mut self, token: Token, now: Instant) {

@@ -1,11 +1,11 @@
 //! Gives the engine's answers to libpmix.
 
 use super::tickets::{Callback, CallbackData};
-use super::{namespace, sys, upcalls::Host};
+use super::{info::Infos, namespace, sys, upcalls::Host};
 use crate::engine::{Reply, Ticket};
 use crate::step::{Failure, Loss};
 use bytes::Bytes;
-use std::{ffi::c_void, ptr};
+use std::{ffi::c_void, ptr, time::Instant};
 
 pub fn status_of(failure: &Failure) -> sys::pmix_status_t {
     match failure {
@@ -20,8 +20,12 @@ pub fn status_of(failure: &Failure) -> sys::pmix_status_t {
         | Failure::NotAMember
         | Failure::ForeignNamespace => sys::PMIX_ERR_BAD_PARAM,
         Failure::Unsupported => sys::PMIX_ERR_NOT_SUPPORTED,
-        Failure::NotFound => sys::PMIX_ERR_NOT_FOUND,
-        Failure::TooLarge { .. }
+        Failure::NotFound | Failure::NoSuchGroup => sys::PMIX_ERR_NOT_FOUND,
+        Failure::DuplicateName => sys::PMIX_ERR_DUPLICATE_KEY,
+        Failure::SpawnFailed => sys::PMIX_ERR_JOB_FAILED_TO_LAUNCH,
+        Failure::OutOfContextIds(_)
+        | Failure::TooManyNames
+        | Failure::TooLarge { .. }
         | Failure::RankDataTooLarge(_)
         | Failure::TooManyEarlyRounds(_)
         | Failure::TooManyRequests(_) => sys::PMIX_ERR_OUT_OF_RESOURCE,
@@ -36,7 +40,7 @@ pub unsafe extern "C" fn release<T>(boxed: *mut c_void) {
 }
 
 impl Host {
-    pub fn answer(&self, ticket: Ticket, result: Result<Reply, Failure>) {
+    pub fn answer(&'static self, ticket: Ticket, result: Result<Reply, Failure>) {
         let Some((callback, context)) = self.tickets.take(ticket) else { return };
         // The ranks are gone, and libpmix may have freed the record of a collective that lost one.
         if result == Err(Failure::Ending) {
@@ -51,12 +55,46 @@ impl Host {
                 answer_modex(callback, context, status, data_of(result));
             }
             Callback::Modex(callback) => answer_modex(callback, context, status, data_of(result)),
-            Callback::Op(callback) => self.on_progress_thread(move || {
-                let context = context;
-                // SAFETY: this is the upcall's own callback and context, used once.
-                callback.inspect(|callback| unsafe { callback(status, context.0) });
-            }),
+            Callback::Op(callback) => self.answer_op(callback, context, status),
+            Callback::OpUntil(callback, freed_at) if Instant::now() < freed_at => {
+                self.answer_op(callback, context, status)
+            }
+            Callback::OpUntil(..) => {}
+            Callback::Group(callback, members) => {
+                let results = match result {
+                    Ok(Reply::Collective { data, context_id }) => {
+                        self.group_results(members, &data.joined(), context_id)
+                    }
+                    _ => Infos::default(),
+                };
+                answer_infos(callback, context, status, results);
+            }
+            Callback::Lookup(callback) => {
+                let names = if let Ok(Reply::Names(names)) = result { names } else { Vec::new() };
+                self.on_progress_thread(move || self.answer_lookup(callback, context, status, &names));
+            }
+            Callback::Query(inquiry) => self.continue_query(inquiry, context, result.ok()),
+            Callback::Spawn(callback) => {
+                let mut child =
+                    namespace::proc(if let Ok(Reply::Spawned(name)) = &result { name } else { "" }, 0);
+                // SAFETY: this is the upcall's own callback and context, and libpmix copies the name.
+                callback
+                    .inspect(|callback| unsafe { callback(status, child.nspace.as_mut_ptr(), context.0) });
+            }
         }
+    }
+
+    pub fn answer_op(
+        &self,
+        callback: sys::pmix_op_cbfunc_t,
+        context: CallbackData,
+        status: sys::pmix_status_t,
+    ) {
+        self.on_progress_thread(move || {
+            let context = context;
+            // SAFETY: this is the upcall's own callback and context, used once.
+            callback.inspect(|callback| unsafe { callback(status, context.0) });
+        });
     }
 
     /// Some callbacks touch a client's queue without a lock, so they must run on libpmix's own thread.
@@ -109,4 +147,24 @@ fn answer_modex(
             Box::into_raw(Box::new(data)).cast(),
         )
     }
+}
+
+pub fn answer_infos(
+    callback: sys::pmix_info_cbfunc_t,
+    context: CallbackData,
+    status: sys::pmix_status_t,
+    mut results: Infos,
+) {
+    let (info, count) = results.raw();
+    // SAFETY: libpmix reads the array, and then calls `release`.
+    callback.inspect(|callback| unsafe {
+        callback(
+            status,
+            info,
+            count,
+            context.0,
+            Some(release::<Infos>),
+            Box::into_raw(Box::new(results)).cast(),
+        )
+    });
 }

@@ -64,7 +64,7 @@ pub fn pack_entries<'a>(
 /// # Safety
 /// `T` is at least as large as the C type that `kind` names, and any bits are a valid `T`.
 pub unsafe fn unpack<T>(libpmix: &Libpmix, bytes: &mut &[u8], kind: i32) -> Option<T> {
-    let range = (!bytes.is_empty()).then(|| bytes.as_ptr_range())?;
+    let range = (!bytes.is_empty()).then_some(bytes.as_ptr_range())?;
     let (start, end) = (range.start.cast_mut().cast(), range.end.cast_mut().cast());
     let mut buffer = sys::pmix_data_buffer_t {
         base_ptr: start,

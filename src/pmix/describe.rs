@@ -14,6 +14,10 @@ pub struct Description {
     pub job: u32,
     pub card: Arc<StepCard>,
     pub node: NodeId,
+    /// The allocation's slots.
+    pub universe: u32,
+    /// The namespace and rank that spawned the step.
+    pub parent: Option<(String, u32)>,
     pub uid: u32,
     pub gid: u32,
     pub working_directory: String,
@@ -25,6 +29,11 @@ fn path(path: &std::path::Path) -> Value {
     Value::Text(path.to_string_lossy().into())
 }
 
+/// Each application is a process set.
+pub(super) fn pset_name(app: usize) -> String {
+    format!("slurm://app/{app}")
+}
+
 fn joined(ranks: &[Rank]) -> String {
     ranks.iter().map(Rank::to_string).collect::<Vec<_>>().join(",")
 }
@@ -32,6 +41,16 @@ fn joined(ranks: &[Rank]) -> String {
 impl Description {
     pub(super) fn local_ranks(&self) -> &[Rank] {
         self.card.layout.ranks_on(self.node)
+    }
+
+    /// Another step of the job. None of its ranks is this server's, even on this node.
+    pub(super) fn infos_of_other(&self, card: &StepCard) -> Infos {
+        let mut infos = job_infos(self.job, card, self.universe);
+        for (app, number) in card.layout.apps().iter().zip(0..) {
+            infos.add(sys::PMIX_APP_INFO_ARRAY, Value::Infos(app_infos(app, number)));
+        }
+        add_ranks(&mut infos, &card.layout, None, |_, _| {});
+        infos
     }
 
     pub(super) fn node_name(&self) -> &str {
@@ -42,10 +61,10 @@ impl Description {
     /// It is not told of them then; ranks still are.
     pub(super) fn infos(&self, store_makes_files: bool) -> Infos {
         let (layout, local) = (&self.card.layout, self.local_ranks());
-        let mut infos = job_infos(self.job, &self.card)
+        let mut infos = job_infos(self.job, &self.card, self.universe)
             .with(sys::PMIX_USERID, Value::U32(self.uid))
             .with(sys::PMIX_GRPID, Value::U32(self.gid))
-            .with(sys::PMIX_SPAWNED, Value::Bool(false))
+            .with(sys::PMIX_SPAWNED, Value::Bool(self.parent.is_some()))
             .with(sys::PMIX_TDIR_RMCLEAN, Value::Bool(true));
         let add_directories = |infos: &mut Infos| {
             infos.add(sys::PMIX_TMPDIR, path(&self.scratch_base));
@@ -54,6 +73,12 @@ impl Description {
         if !store_makes_files {
             add_directories(&mut infos);
         }
+        let add_parent = |infos: &mut Infos| {
+            if let Some((namespace, rank)) = &self.parent {
+                infos.add(sys::PMIX_PARENT_ID, Value::Proc(namespace::proc(namespace, *rank).into()));
+            }
+        };
+        add_parent(&mut infos);
         let procs = local.iter().map(|rank| namespace::proc(&self.card.namespace, rank.0)).collect();
         let node = Infos::default()
             .with(sys::PMIX_NODEID, Value::U32(self.node.0))
@@ -73,6 +98,7 @@ impl Description {
             if store_makes_files {
                 add_directories(about);
             }
+            add_parent(about);
             about.add(sys::PMIX_PROCDIR, path(&self.scratch.join(rank.to_string())));
         });
         infos
@@ -80,13 +106,13 @@ impl Description {
 }
 
 /// The maps are in the plain form, which a client reads without a compression plugin.
-fn job_infos(job: u32, card: &StepCard) -> Infos {
+fn job_infos(job: u32, card: &StepCard, universe: u32) -> Infos {
     let layout = &card.layout;
     let by_node: Vec<_> = layout.nodes().map(|node| joined(layout.ranks_on(node))).collect();
     Infos::default()
         .with(sys::PMIX_JOBID, Value::Text(format!("{job}.{}", card.id)))
         .with(sys::PMIX_JOB_SIZE, Value::U32(layout.size()))
-        .with(sys::PMIX_UNIV_SIZE, Value::U32(layout.size()))
+        .with(sys::PMIX_UNIV_SIZE, Value::U32(universe))
         .with(sys::PMIX_MAX_PROCS, Value::U32(layout.size()))
         .with(sys::PMIX_NUM_NODES, Value::U32(layout.nodes().len() as u32))
         .with(sys::PMIX_JOB_NUM_APPS, Value::U32(layout.apps().len() as u32))
@@ -126,6 +152,7 @@ fn add_ranks(
                 .with(sys::PMIX_RANK, Value::Rank(rank.0))
                 .with(sys::PMIX_GLOBAL_RANK, Value::Rank(rank.0))
                 .with(sys::PMIX_APPNUM, Value::U32(number))
+                .with(sys::PMIX_PSET_NAME, Value::Text(pset_name(number as usize)))
                 .with(sys::PMIX_APP_RANK, Value::Rank(app_rank))
                 .with(sys::PMIX_LOCAL_RANK, Value::U16(local_rank))
                 .with(sys::PMIX_NODE_RANK, Value::U16(local_rank))

@@ -38,6 +38,8 @@ pub fn configure(settings: &Settings, version: Version, ranks: u32, directory: &
     }
     // Sensors would have root watch files that a rank names.
     set("PMIX_MCA_psensor", "^file,heartbeat");
+    // These would have root write a rank's text to the system's log, or mail it.
+    set("PMIX_MCA_plog", "^syslog,smtp");
     // A fence within one node must be seen too, and a death at once, for the rules on lost ranks.
     set("PMIX_MCA_pmix_server_fence_localonly_opt", "0");
     set("PMIX_MCA_pmix_event_caching_window", "0");

@@ -18,6 +18,21 @@ pub enum Value {
     Infos(Infos),
     Procs(Vec<sys::pmix_proc_t>),
     Topology(sys::pmix_topology_t),
+    Size(usize),
+    Proc(Box<sys::pmix_proc_t>),
+    Tasks(Vec<TaskRow>),
+    /// Bytes that libpmix takes over and frees.
+    Surrendered(Vec<u8>),
+}
+
+/// A row of the process table.
+pub struct TaskRow {
+    pub proc: sys::pmix_proc_t,
+    pub host: String,
+    pub program: String,
+    pub pid: i32,
+    pub exit_code: i32,
+    pub state: u8,
 }
 
 /// An array for libpmix to read. It owns all that its entries point to.
@@ -46,11 +61,36 @@ impl Infos {
                 self.owned.extend(infos.owned);
                 self.array(sys::PMIX_INFO, infos.entries)
             }
+            Value::Size(size) => (sys::PMIX_SIZE, Data { size }),
+            Value::Proc(proc) => (sys::PMIX_PROC, Data { proc_: self.keep(*proc) }),
+            Value::Tasks(rows) => {
+                let mut text = |text: String| self.keep(c_string(text)).as_ptr().cast_mut();
+                let row = |TaskRow { proc, host, program, pid, exit_code, state }| sys::pmix_proc_info_t {
+                    proc_: proc,
+                    hostname: text(host),
+                    executable_name: text(program),
+                    pid,
+                    exit_code,
+                    state,
+                };
+                let rows = rows.into_iter().map(row).collect();
+                self.array(sys::PMIX_PROC_INFO, rows)
+            }
+            Value::Surrendered(bytes) => (sys::PMIX_BYTE_OBJECT, Data { bo: malloc_copy(&bytes) }),
             Value::Procs(procs) => self.array(sys::PMIX_PROC, procs),
             Value::Topology(topology) => (sys::PMIX_TOPO, Data { topo: self.keep(topology) }),
         };
         let value = sys::pmix_value_t { type_: kind as u16, data };
         self.entries.push(sys::pmix_info_t { key: fixed(key.to_bytes()), flags: 0, value });
+    }
+
+    /// Adds another array's value without copying it. That array must outlive this one; see [`Self::hold`].
+    pub fn borrow(&mut self, key: &CStr, entry: Entry<'_>) {
+        self.entries.push(sys::pmix_info_t { key: fixed(key.to_bytes()), ..*entry.0 });
+    }
+
+    pub fn hold(&mut self, owner: impl Any) {
+        self.keep(owner);
     }
 
     fn array<T: 'static>(&mut self, kind: i32, mut items: Vec<T>) -> (i32, Data) {
@@ -78,6 +118,16 @@ impl Infos {
             if self.entries.is_empty() { std::ptr::null_mut() } else { self.entries.as_mut_ptr() },
             self.entries.len(),
         )
+    }
+}
+
+fn malloc_copy(bytes: &[u8]) -> sys::pmix_byte_object_t {
+    // SAFETY: the copy goes to fresh memory of its size.
+    unsafe {
+        let copy = libc::malloc(bytes.len()).cast::<u8>();
+        assert!(!copy.is_null(), "out of memory");
+        copy.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        sys::pmix_byte_object_t { bytes: copy.cast(), size: bytes.len() }
     }
 }
 
@@ -161,10 +211,27 @@ impl<'a> Entry<'a> {
 
     /// A key without a value counts as true.
     pub fn flag(self) -> bool {
+        match self.kind() {
+            sys::PMIX_UNDEF => true,
+            // SAFETY: the tag names the member.
+            sys::PMIX_BOOL => (unsafe { self.0.value.data.uint8 }) != 0,
+            _ => self.number().is_some_and(|number| number != 0),
+        }
+    }
+
+    pub fn bytes(self) -> Option<&'a [u8]> {
         // SAFETY: the tag names the member.
-        self.kind() == sys::PMIX_UNDEF
-            || (self.kind() == sys::PMIX_BOOL && unsafe { self.0.value.data.uint8 } != 0)
-            || self.number().is_some_and(|n| n != 0)
+        (self.kind() == sys::PMIX_BYTE_OBJECT)
+            .then(|| unsafe { slice(self.0.value.data.bo.bytes.cast(), self.0.value.data.bo.size) })
+    }
+
+    /// An environment variable, as `NAME=value`.
+    pub fn assignment(self) -> Option<Vec<u8>> {
+        let data = &self.0.value.data;
+        // SAFETY: the tag names the member.
+        (self.kind() == sys::PMIX_ENVAR).then(|| unsafe {
+            [c_str(data.envar.envar).to_bytes(), c_str(data.envar.value).to_bytes()].join(&b'=')
+        })
     }
 
     /// Callers are free with integer types.
@@ -207,10 +274,11 @@ impl<'a> Entry<'a> {
     /// # Safety
     /// `T` is the C type of `element`.
     unsafe fn array<T>(self, element: i32) -> &'a [T] {
+        if self.kind() != sys::PMIX_DATA_ARRAY {
+            return &[];
+        }
         // SAFETY: the tag names the member.
-        let array = (self.kind() == sys::PMIX_DATA_ARRAY)
-            .then(|| unsafe { self.0.value.data.darray.as_ref() })
-            .flatten();
+        let array = unsafe { self.0.value.data.darray.as_ref() };
         // SAFETY: the array's tag names its elements.
         array
             .filter(|array| i32::from(array.type_) == element)

@@ -1,7 +1,6 @@
 //! Hosts libpmix's server. It meets the rest of the code only through the engine's inputs and outputs.
 
 mod answers;
-#[expect(dead_code)]
 mod buffer;
 mod describe;
 mod environment;

@@ -216,3 +216,10 @@ fn assemble(libpmix: &Libpmix, head: &[u8], ranks: &[RankData]) -> Option<Bytes>
     outer.byte_object(&[head, inner.bytes()].concat())?;
     Some(Bytes::copy_from_slice(outer.bytes()))
 }
+
+/// A group's data is a numbered section of ranks' data, and then one of group information.
+pub fn without_first_section<'a>(libpmix: &Libpmix, mut data: &'a [u8]) -> Option<&'a [u8]> {
+    one_number(&mut data)?;
+    byte_object(libpmix, &mut data)?;
+    Some(data)
+}

@@ -6,7 +6,8 @@ use super::{
     Description, Libpmix, environment, front_door::FrontDoor, namespace, sys, tickets::Tickets, topology,
 };
 use crate::engine::{Input, Reply, Ticket};
-use crate::step::{Failure, Rank, Settings};
+use crate::step::{Failure, Rank, RankSet, Settings, StepCard};
+use crate::wire::EventBody;
 use std::{collections::HashMap, ffi::CString, net::SocketAddr, path::Path, ptr};
 
 pub struct ServerConfig<'a> {
@@ -78,26 +79,31 @@ impl Server {
         self.host.libpmix.check("register a handler", id.min(sys::PMIX_SUCCESS))
     }
 
-    /// Every client must be registered before the first fence, or libpmix packs data in another format.
-    fn register(&self, mut infos: Infos) -> Result<(), String> {
-        let Host { libpmix, step, .. } = self.host;
-        let job = namespace::proc(&step.card.namespace, sys::RANK_WILDCARD);
-        let ((info, count), local) = (infos.raw(), step.local_ranks());
+    fn register_namespace(&self, name: &str, local_ranks: usize, mut infos: Infos) -> Result<(), String> {
+        let (libpmix, job, (info, count)) =
+            (self.host.libpmix, namespace::proc(name, sys::RANK_WILDCARD), infos.raw());
         // SAFETY: without a callback the call blocks, and copies what it keeps.
         let status = unsafe {
             libpmix.PMIx_server_register_nspace(
                 job.nspace.as_ptr(),
-                local.len() as i32,
+                local_ranks as i32,
                 info,
                 count,
                 None,
                 ptr::null_mut(),
             )
         };
-        libpmix.check("register the step", status)?;
+        libpmix.check("register the step", status)
+    }
+
+    /// Every client must be registered before the first fence, or libpmix packs data in another format.
+    fn register(&self, infos: Infos) -> Result<(), String> {
+        let Host { libpmix, step, .. } = self.host;
+        let local = step.local_ranks();
+        self.register_namespace(&step.card.namespace, local.len(), infos)?;
         local.iter().try_for_each(|rank| {
-            let proc = sys::pmix_proc_t { rank: rank.0, ..job };
-            // SAFETY: as above.
+            let proc = namespace::proc(&step.card.namespace, rank.0);
+            // SAFETY: without a callback the call blocks, and copies what it keeps.
             let status = unsafe {
                 libpmix.PMIx_server_register_client(
                     &proc,
@@ -159,6 +165,27 @@ impl Server {
 
     pub fn answer(&self, ticket: Ticket, result: Result<Reply, Failure>) {
         self.host.answer(ticket, result);
+    }
+
+    pub fn describe(&self, card: &StepCard) {
+        let registered = self.register_namespace(&card.namespace, 0, self.host.step.infos_of_other(card));
+        registered.unwrap_or_else(|error| log::error!("step {}: {error}", card.id));
+    }
+
+    pub fn undescribe(&self, card: &StepCard) {
+        let job = namespace::proc(&card.namespace, sys::RANK_WILDCARD);
+        // SAFETY: without a callback the call blocks.
+        unsafe {
+            self.host.libpmix.PMIx_server_deregister_nspace(job.nspace.as_ptr(), None, ptr::null_mut())
+        };
+    }
+
+    pub fn raise(&self, event: &EventBody) {
+        self.host.raise(event);
+    }
+
+    pub fn announce_losses(&self, card: &StepCard, ranks: &RankSet) {
+        self.host.announce_losses(card, ranks);
     }
 
     pub fn read_local(&self, id: u64, rank: Rank, last_chance: bool) {

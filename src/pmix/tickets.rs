@@ -23,6 +23,13 @@ pub enum Callback {
     Collecting(sys::pmix_modex_cbfunc_t, super::repeats::Receipt),
     Modex(sys::pmix_modex_cbfunc_t),
     Op(sys::pmix_op_cbfunc_t),
+    /// libpmix answers by itself at that time, and must not be called afterwards.
+    OpUntil(sys::pmix_op_cbfunc_t, std::time::Instant),
+    /// With the members.
+    Group(sys::pmix_info_cbfunc_t, Vec<sys::pmix_proc_t>),
+    Lookup(sys::pmix_lookup_cbfunc_t),
+    Query(super::upcalls::query::Inquiry),
+    Spawn(sys::pmix_spawn_cbfunc_t),
 }
 
 pub struct Tickets {
@@ -36,8 +43,13 @@ impl Tickets {
         Self { parked: DashMap::with_shard_amount(2), issued: AtomicU64::new(0) }
     }
 
+    /// For a request whose answer nobody waits for.
+    pub fn unparked(&self) -> Ticket {
+        Ticket(self.issued.fetch_add(1, Ordering::Relaxed))
+    }
+
     pub fn park(&self, callback: Callback, data: *mut c_void) -> Ticket {
-        let ticket = Ticket(self.issued.fetch_add(1, Ordering::Relaxed));
+        let ticket = self.unparked();
         self.parked.insert(ticket, (callback, CallbackData(data)));
         ticket
     }

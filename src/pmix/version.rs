@@ -1,5 +1,6 @@
 //! All that differs between libpmix versions.
 
+use crate::step::Kind;
 use std::fmt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,6 +45,26 @@ impl Version {
     /// 4 and 5 number the ranks in a fence's data by the namespaces that each node happens to host.
     pub(super) fn tells_namespaces_apart(self) -> bool {
         self.major >= 6
+    }
+
+    /// 4 and 5 hand over a group's data as one packed object; later ones as an entry for each rank.
+    pub(super) fn packs_group_data(self) -> bool {
+        self.major <= 5
+    }
+
+    /// 5 makes the upcall twice, with one context, if the first is not answered on the spot.
+    pub(super) fn repeats_local_destruct(self) -> bool {
+        self.major == 5
+    }
+
+    /// Whether libpmix leaves a timer of its own running during the upcall. It frees the call when that
+    /// fires, or in 4's groups crashes, so the host must answer first.
+    pub(super) fn times_out_by_itself(self, kind: &Kind) -> bool {
+        match kind {
+            Kind::Fence => false,
+            Kind::Connect | Kind::Disconnect => self.major <= 6,
+            Kind::Construct(_) | Kind::Destruct(_) => self.major == 4,
+        }
     }
 
     /// 5 and 6 give a fence's error to the first local rank, and success to the others.

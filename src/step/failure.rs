@@ -65,6 +65,12 @@ pub enum Failure {
     /// The caller requires a directive that is not offered.
     Unsupported,
     NotFound,
+    NoSuchGroup,
+    /// This node leads as many live groups as it may.
+    OutOfContextIds(Peer),
+    DuplicateName,
+    TooManyNames,
+    SpawnFailed,
     TooLarge {
         bytes: u64,
     },

@@ -64,6 +64,10 @@ impl Layout {
         Ok(Self { names, node_of, apps, ranks_on })
     }
 
+    pub fn with_apps(self, apps: Vec<App>) -> Result<Self, LayoutError> {
+        Self::new(self.names, self.node_of, apps)
+    }
+
     pub fn size(&self) -> u32 {
         self.node_of.len() as u32
     }

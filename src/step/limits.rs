@@ -30,3 +30,9 @@ pub const REPORTED_NODES: usize = 64;
 pub const CYCLE_LENGTH: usize = 1024;
 /// Ranks of one step.
 pub const RANKS: u32 = 1 << 24;
+/// The names that one step has published, with their values.
+pub const NAME_BYTES: usize = 8 << 20;
+/// One event's information, and one call's log text.
+pub const EVENT_BYTES: usize = 1 << 20;
+/// The arguments and environments of one spawn. They reach the nodes in one variable.
+pub const SPAWN_BYTES: usize = 102_400;

@@ -13,6 +13,7 @@ mod payload;
 mod proc_set;
 mod rank_set;
 pub mod settings;
+pub mod slots;
 mod tally;
 pub mod text;
 

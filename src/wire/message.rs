@@ -1,5 +1,7 @@
-use super::{Findings, Report, Wait};
-use crate::step::{Algorithm, Exit, Failure, Key, Loss, Payload, Peer, Proc, RoundId, Tally};
+use super::{Dispatch, Errand, Event, Findings, Report, Wait};
+use crate::step::{
+    Algorithm, Exit, Failure, Key, Loss, Payload, Peer, Proc, RoundId, StepCard, StepId, Tally,
+};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use std::{sync::Arc, time::Duration};
@@ -79,6 +81,17 @@ pub enum Message {
         failed: bool,
     },
 
+    Routed {
+        from: Peer,
+        to: Peer,
+        hops: u8,
+        errand: Errand,
+    },
+    Dispatch(Dispatch),
+    /// Up the step's tree, about another step. The answer has no card if that step is gone.
+    WhoIs(StepId),
+    StepIs(StepId, Option<Arc<StepCard>>),
+
     /// Spreads over the step's tree to every node.
     Notice(Notice),
     /// Up the step's tree: all tasks below have ended.
@@ -119,6 +132,11 @@ pub enum Notice {
     },
     /// The current round of this collective cannot complete.
     Refused(Key, Failure),
+    Event(Event),
+    StepEnded {
+        step: StepId,
+        clean: bool,
+    },
     /// The step is being killed.
     Abort,
     /// Every task of the step has ended.
@@ -154,6 +172,17 @@ impl Message {
             | Self::Parcel { data, .. }
             | Self::Fetched { result: Ok(Snapshot { data, .. }), .. } => Some(data),
             _ => None,
+        }
+    }
+
+    /// The steps that the receiver must know to act on this.
+    pub fn steps(&self) -> Vec<StepId> {
+        match self {
+            Self::Arrive { key, .. } | Self::Nudge { key, .. } | Self::Ask { key, .. } => {
+                key.set.steps().collect()
+            }
+            Self::WhoIs(step) => vec![*step],
+            _ => Vec::new(),
         }
     }
 

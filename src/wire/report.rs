@@ -1,3 +1,4 @@
+use super::{Allocation, SpawnPlan, Spawned};
 use crate::step::Algorithm;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -52,11 +53,18 @@ pub enum LauncherRequest {
         code: u8,
     },
     Record(RoundRecord),
+    Spawn(SpawnPlan, Allocation),
+    /// In a spawned step: one more node's tasks have found their programs.
+    Started {
+        namespace: String,
+        nodes: u32,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum LauncherReply {
     Done,
+    Spawned(Result<Spawned, String>),
 }
 
 /// From `fenceline status`, through Slurm: send your state to this port of this host.

@@ -2,11 +2,11 @@
 
 use super::Findings;
 use crate::slurm::{conf::Conf, port_range};
-use fenceline::step::Settings;
-use std::{net::Ipv4Addr, net::TcpListener, ops::RangeInclusive};
+use fenceline::{net::DEFAULT_NODE_PORTS, step::Settings};
+use std::{net::Ipv4Addr, net::TcpListener};
 
 const TOPIC: &str = "ports";
-const DEFAULT_NODE_PORTS: RangeInclusive<u16> = 61000..=65535;
+
 const MOST_PROBES: usize = 256;
 /// srun takes four for itself, Fenceline one in srun and one on each node.
 const PORTS_OF_A_STEP: usize = 6;

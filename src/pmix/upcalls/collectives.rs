@@ -5,7 +5,10 @@ use crate::engine::{Collective, Request};
 use crate::pmix::{info, info::Directives, sys};
 use crate::step::{Failure, Kind, ProcList};
 use bytes::Bytes;
-use std::ffi::{CStr, c_char, c_void};
+use std::{
+    ffi::{CStr, c_char, c_void},
+    time::{Duration, Instant},
+};
 
 const KNOWN: &[&CStr] = &[
     sys::PMIX_COLLECT_DATA,
@@ -13,6 +16,9 @@ const KNOWN: &[&CStr] = &[
     sys::PMIX_SORTED_PROC_ARRAY,
     sys::PMIX_LOCAL_COLLECTIVE_STATUS,
 ];
+
+/// Time to withdraw from a round before libpmix's own timer fires.
+const HEAD_START: Duration = Duration::from_millis(300);
 
 /// A node's data, which libpmix leaves for its host to free.
 struct Blob(*mut c_char, usize);
@@ -51,6 +57,8 @@ impl Host {
         let unsupported =
             directives.require_more_than(&[KNOWN, known].concat()).then_some(Failure::Unsupported);
         let refusal = unsupported.or(procs.is_none().then_some(Failure::ForeignNamespace));
+        let head_start =
+            if self.libpmix.version.times_out_by_itself(&kind) { HEAD_START } else { Duration::ZERO };
         let statuses = directives.iter().filter(|entry| entry.key() == sys::PMIX_LOCAL_COLLECTIVE_STATUS);
         Collective {
             refusal,
@@ -59,7 +67,7 @@ impl Host {
             data: Bytes::new(),
             collect: false,
             wants_context_id: false,
-            timeout: directives.timeout(),
+            timeout: directives.timeout().map(|timeout| timeout - head_start),
             incomplete: statuses.filter_map(|entry| entry.number()).any(|status| status != 0),
         }
     }
@@ -105,11 +113,13 @@ unsafe fn meet(
         // SAFETY: by the caller's promise.
         let (procs, directives) =
             unsafe { (info::slice(procs, proc_count), Directives::new(info, info_count)) };
-        host.request(
-            Callback::Op(callback),
-            context,
-            Request::Collective(host.collective(kind, procs, directives, &[])),
-        )
+        let freed_at = directives
+            .timeout()
+            .filter(|_| host.libpmix.version.times_out_by_itself(&kind))
+            .map(|timeout| Instant::now() + timeout);
+        let callback =
+            freed_at.map_or(Callback::Op(callback), |at| Callback::OpUntil(callback, at - HEAD_START / 10));
+        host.request(callback, context, Request::Collective(host.collective(kind, procs, directives, &[])))
     })
 }
 

@@ -3,7 +3,12 @@
 
 pub mod clients;
 mod collectives;
+mod events;
+mod groups;
 pub mod modex;
+mod names;
+pub mod query;
+mod spawn;
 
 use super::tickets::{Callback, Tickets};
 use super::{Description, Libpmix, front_door::FrontDoor, namespace, repeats::Repeats, sys};
@@ -46,6 +51,15 @@ pub fn table() -> Table {
         connect: Some(collectives::connect),
         disconnect: Some(collectives::disconnect),
         direct_modex: Some(modex::direct_modex),
+        group: Some(groups::group),
+        publish: Some(names::publish),
+        lookup: Some(names::lookup),
+        unpublish: Some(names::unpublish),
+        notify_event: Some(events::notify),
+        register_events: Some(events::register),
+        log: Some(events::log),
+        query: Some(query::query),
+        spawn: Some(spawn::spawn),
         ..Default::default()
     };
     Table { slots, later_slots: [0; 64] }

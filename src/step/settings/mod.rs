@@ -49,6 +49,7 @@ pub struct Settings {
     pub end_on_lost_rank: bool,
     pub recover: bool,
     pub summary: bool,
+    pub max_groups: usize,
     pub tree_width: usize,
     pub hierarchy: bool,
     pub ring_order: Vec<String>,

@@ -18,7 +18,8 @@ impl Cluster {
             .output()
             .unwrap();
         if setup.status.code() == Some(NO_INSTALLER) && std::env::var_os("CI").is_none() {
-            writeln!(std::io::stderr(), "NOT RUN: a test needs {name}").unwrap();
+            // The test harness would swallow `eprintln!`.
+            std::io::stderr().write_all(format!("NOT RUN: a test needs {name}\n").as_bytes()).unwrap();
             return None;
         }
         assert!(setup.status.success(), "cannot install {name}");

@@ -266,7 +266,8 @@ impl Cluster {
                     Fate::Finished { idle: self.nodes[node.index()].engine.is_idle() };
                 self.close_links(node);
             }
-            Output::Forget(_) | Output::Record(_) => {}
+            Output::Forget(_) | Output::Record(_) | Output::Lost(..) => {}
+            other => panic!("no plan leads to {other:?}"),
         }
     }
 }

@@ -104,7 +104,7 @@ fn a_node_with_a_long_prolog_is_waited_for() {
 #[ignore = "needs root and Slurm: run make test"]
 fn slurm_tells_a_missing_listener_from_a_dead_slurmd() {
     let cluster = Cluster::builder(2).slurm_conf("MessageTimeout=5").start();
-    let socket = cluster.spool("n1").join("stepd.slurm.pmix.1.0");
+    let socket = cluster.spool("n1").join("stepd.fenceline.1.0");
     let command = format!("{} n1 {} text", cluster.program("forward.py"), socket.display());
     let forward = |case: &str| {
         let since = Instant::now();

@@ -88,7 +88,7 @@ fn sruns_port() {
 fn the_forward_socket() {
     let cluster = start();
     let (job, _) = pause(&cluster);
-    let socket = cluster.spool("n1").join("stepd.slurm.pmix.1.0").display().to_string();
+    let socket = cluster.spool("n1").join("stepd.fenceline.1.0").display().to_string();
     let forward_as_bob = || {
         let mut command = cluster.script();
         let sent =

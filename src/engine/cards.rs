@@ -1,0 +1,121 @@
+//! Learns of another step when a request or a message first names it, and forgets it when it ends.
+//! A node asks its parent, so only those that need a step ever hear of it.
+
+use super::{Engine, Output, Request, Ticket};
+use crate::step::{Failure, Peer, StepCard, StepId, limits};
+use crate::wire::Message;
+use std::{collections::BTreeMap, sync::Arc};
+
+pub(super) enum Parked {
+    Request(Ticket, Request),
+    Message(Peer, Message),
+}
+
+#[derive(Default)]
+pub(super) struct Cards {
+    parked: BTreeMap<StepId, Vec<Parked>>,
+    parked_count: usize,
+    /// Steps that have ended or never were, and whether they ended well.
+    gone: BTreeMap<StepId, bool>,
+}
+
+impl Cards {
+    pub fn is_idle(&self) -> bool {
+        self.parked.is_empty()
+    }
+
+    pub fn wanted(&self) -> impl Iterator<Item = StepId> + '_ {
+        self.parked.keys().copied()
+    }
+
+    /// A step that could not be found has turned up after all.
+    pub fn revive(&mut self, step: StepId) {
+        self.gone.remove(&step);
+    }
+
+    /// `None` unless the step is gone.
+    pub fn ended_well(&self, step: StepId) -> Option<bool> {
+        self.gone.get(&step).copied()
+    }
+}
+
+impl Engine {
+    /// The first of the steps that is neither known nor known to be gone.
+    pub(super) fn first_unknown(&self, steps: impl IntoIterator<Item = StepId>) -> Option<StepId> {
+        steps
+            .into_iter()
+            .find(|&step| self.world.card(step).is_none() && !self.cards.gone.contains_key(&step))
+    }
+
+    pub(super) fn park(&mut self, step: StepId, parked: Parked) {
+        if self.cards.parked_count >= limits::EARLY_ROUNDS {
+            return self.fault(self.world.cause(&Failure::TooManyEarlyRounds(self.me)));
+        }
+        self.cards.parked_count += 1;
+        let waiting = self.cards.parked.entry(step).or_default();
+        waiting.push(parked);
+        if waiting.len() == 1 {
+            self.ask_who_is(step);
+        }
+    }
+
+    fn ask_who_is(&mut self, step: StepId) {
+        match self.routes.parent() {
+            Some(parent) => self.send(parent, Message::WhoIs(step)),
+            None => self.look_for_steps(),
+        }
+    }
+
+    pub(super) fn ask_again_who_is(&mut self) {
+        self.cards.wanted().collect::<Vec<_>>().into_iter().for_each(|step| self.ask_who_is(step));
+    }
+
+    pub(super) fn who_is(&mut self, from: Peer, step: StepId) {
+        self.send(from, Message::StepIs(step, self.world.card(step).cloned()));
+    }
+
+    pub(super) fn step_is(&mut self, step: StepId, card: Option<Arc<StepCard>>) {
+        if self.first_unknown([step]).is_some() {
+            match card.filter(|card| card.id == step) {
+                Some(card) => {
+                    self.outputs.push_back(Output::Describe(card.clone()));
+                    self.world.learn(card);
+                }
+                None => _ = self.cards.gone.insert(step, false),
+            }
+        }
+        self.unpark(step);
+    }
+
+    fn unpark(&mut self, step: StepId) {
+        let waiting = self.cards.parked.remove(&step).unwrap_or_default();
+        self.cards.parked_count -= waiting.len();
+        for parked in waiting {
+            match parked {
+                Parked::Request(ticket, request) => self.serve(ticket, request),
+                Parked::Message(from, message) => self.receive(from, message),
+            }
+        }
+    }
+
+    /// Returns whether nodes below may know the step.
+    pub(super) fn hear_step_ended(&mut self, step: StepId, clean: bool) -> bool {
+        if step == self.me.step || self.cards.gone.insert(step, clean).is_some() {
+            return false;
+        }
+        let card = self.world.card(step).cloned();
+        if let Some(card) = &card {
+            self.fail_rounds_with(step);
+            self.fail_fetches_from(step);
+            if !clean && self.settings.recover {
+                self.outputs.push_back(Output::Lost(card.clone(), (0..card.layout.size()).into()));
+            }
+            self.outputs.extend(card.layout.nodes().map(|node| Output::Forget(Peer { step, node })));
+            self.outputs.push_back(Output::Undescribe(card.clone()));
+            self.world.forget(step);
+            self.liveness.forget_step(step);
+        }
+        self.unpark(step);
+        card.is_some()
+    }
+}

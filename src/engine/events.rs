@@ -1,0 +1,58 @@
+//! Ranks' events reach every node in their range, once.
+
+use super::{Engine, Output, Reply, Ticket};
+use crate::step::Peer;
+use crate::wire::{Dispatch, Errand, Event, EventBody, Notice};
+use std::collections::{BTreeSet, VecDeque};
+
+/// An event comes twice only while the tree closes around a dead node, so a short memory will do.
+const REMEMBERED: usize = 1024;
+const MOST_UNEXPORTED: usize = 4096;
+
+#[derive(Default)]
+pub(super) struct Events {
+    seen: BTreeSet<(Peer, u64)>,
+    recent: VecDeque<(Peer, u64)>,
+    /// At the head: for the job's other steps, which are being looked for.
+    unexported: Vec<Event>,
+}
+
+impl Engine {
+    pub(super) fn notify(&mut self, ticket: Ticket, body: EventBody, whole_job: bool) {
+        let event = Event { id: (self.me, self.next_number()), body };
+        if whole_job {
+            self.tell_head(Errand::Export(event.clone()));
+        }
+        self.spread(Notice::Event(event));
+        self.answer(ticket, Ok(Reply::Done));
+    }
+
+    pub(super) fn hear_event(&mut self, event: &Event) -> bool {
+        if !self.events.seen.insert(event.id) {
+            return false;
+        }
+        self.events.recent.push_back(event.id);
+        if self.events.recent.len() > REMEMBERED {
+            self.events.recent.pop_front().map(|oldest| self.events.seen.remove(&oldest));
+        }
+        // libpmix has told the ranks of the node where it was raised.
+        if event.id.0 != self.me && self.ranks.any_running() {
+            self.outputs.push_back(Output::Raise(event.body.clone()));
+        }
+        true
+    }
+
+    pub(super) fn export_event(&mut self, event: Event) {
+        if self.has_met_other_steps() {
+            self.tell_other_steps(&Dispatch::Event(event));
+        } else if self.events.unexported.len() < MOST_UNEXPORTED {
+            self.events.unexported.push(event);
+        }
+    }
+
+    pub(super) fn export_waiting_events(&mut self) {
+        for event in std::mem::take(&mut self.events.unexported) {
+            self.export_event(event);
+        }
+    }
+}

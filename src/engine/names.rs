@@ -1,0 +1,188 @@
+//! Publish, lookup and unpublish, at the caller's node. It remembers its own ranks' names, so that
+//! the directory can be made again if the head dies.
+
+use super::{Engine, Reply, Ticket, Timer};
+use crate::step::{Failure, Proc, Rank, limits, text::one_line};
+use crate::wire::{Client, Errand, Lookup, Name, NameId, NameRequest, Notice, Persistence, Range, Report};
+use bytes::Bytes;
+use std::{collections::BTreeMap, time::Instant};
+
+struct Pending {
+    ticket: Option<Ticket>,
+    request: NameRequest,
+    since: Instant,
+}
+
+#[derive(Default)]
+pub(super) struct Names {
+    pending: BTreeMap<u64, Pending>,
+    published: BTreeMap<NameId, Name>,
+}
+
+impl Names {
+    pub fn is_idle(&self) -> bool {
+        self.pending.is_empty()
+    }
+
+    pub fn forget(&mut self, name: NameId) {
+        self.published.remove(&name);
+    }
+
+    fn take(&mut self, wanted: impl Fn(&Name) -> bool) -> Vec<NameId> {
+        self.published.extract_if(.., |_, name| wanted(name)).map(|(id, _)| id).collect()
+    }
+}
+
+impl Engine {
+    fn client(&self, rank: Rank) -> Client {
+        let namespace = self.world.own().namespace.clone();
+        Client { proc: Proc { step: self.me.step, rank }, namespace, node: self.world.node(self.me) }
+    }
+
+    pub(super) fn publish(
+        &mut self,
+        ticket: Ticket,
+        rank: Rank,
+        pairs: Vec<(Bytes, Bytes)>,
+        range: Range,
+        persistence: Persistence,
+    ) {
+        let owner = self.client(rank);
+        let name = |(key, value)| Name {
+            id: NameId(self.me, self.next_number()),
+            key,
+            value,
+            owner: owner.clone(),
+            range,
+            persistence,
+        };
+        let names: Vec<_> = pairs.into_iter().map(name).collect();
+        if names.iter().map(super::directory::weight).sum::<usize>() > limits::NAME_BYTES {
+            return self.refuse_names(ticket);
+        }
+        self.names.published.extend(names.iter().map(|name| (name.id, name.clone())));
+        self.ask_head(Some(ticket), NameRequest::Publish(names));
+    }
+
+    fn refuse_names(&mut self, ticket: Ticket) {
+        self.say(Report::once(self.world.cause(&Failure::TooManyNames)));
+        self.answer(ticket, Err(Failure::TooManyNames));
+    }
+
+    pub(super) fn lookup(&mut self, ticket: Ticket, rank: Rank, mut lookup: Lookup) {
+        if self.settings.timeout_from_job {
+            lookup.timeout =
+                Some(lookup.timeout.map_or(self.settings.timeout, |own| own.min(self.settings.timeout)));
+        }
+        self.ask_head(Some(ticket), NameRequest::Lookup(self.client(rank), lookup));
+    }
+
+    /// No keys stand for all of the rank's.
+    pub(super) fn unpublish(&mut self, ticket: Ticket, rank: Rank, keys: &[Bytes], range: Option<Range>) {
+        let is_meant = |name: &Name| {
+            (keys.is_empty() || keys.contains(&name.key)) && range.is_none_or(|range| range == name.range)
+        };
+        let ids = self.names.take(|name| name.owner.proc.rank == rank && is_meant(name));
+        match (ids.is_empty(), keys.is_empty()) {
+            (true, true) => self.answer(ticket, Ok(Reply::Done)),
+            (true, false) => self.answer(ticket, Err(Failure::NotFound)),
+            (false, _) => self.ask_head(Some(ticket), NameRequest::Retire(ids)),
+        }
+    }
+
+    pub(super) fn retire_names_of_exited(&mut self, rank: Rank) {
+        let ids =
+            self.names.take(|name| name.owner.proc.rank == rank && name.persistence == Persistence::Process);
+        if !ids.is_empty() {
+            self.ask_head(None, NameRequest::Retire(ids));
+        }
+        // A waiting lookup of a dead rank would use up a name that lasts until its first read.
+        let is_theirs = |pending: &Pending| matches!(&pending.request, NameRequest::Lookup(asker, _) if asker.proc.rank == rank);
+        let waiting: Vec<_> =
+            self.names.pending.iter().filter(|(_, pending)| is_theirs(pending)).map(|(&id, _)| id).collect();
+        for id in waiting {
+            self.tell_head(Errand::Name { id, request: NameRequest::Retire(Vec::new()) });
+            self.name_reply(id, Err(Failure::NotFound));
+        }
+    }
+
+    fn ask_head(&mut self, ticket: Option<Ticket>, request: NameRequest) {
+        let id = self.next_number();
+        self.tell_head(Errand::Name { id, request: request.clone() });
+        self.names.pending.insert(id, Pending { ticket, request, since: self.now });
+        self.timers.set(Timer::Name(id), self.now + self.look_interval());
+    }
+
+    pub(super) fn name_reply(&mut self, id: u64, result: Result<Vec<Name>, Failure>) {
+        let Some(Pending { ticket, request, .. }) = self.names.pending.remove(&id) else { return };
+        self.timers.cancel(&Timer::Name(id));
+        if let (NameRequest::Publish(names), Err(_)) = (&request, &result) {
+            names.iter().for_each(|name| self.names.forget(name.id));
+        }
+        match (ticket, result) {
+            (Some(ticket), Err(Failure::TooManyNames)) => self.refuse_names(ticket),
+            (Some(ticket), result) => self.answer(ticket, result.map(Reply::Names)),
+            (None, _) => {}
+        }
+    }
+
+    /// A node has died, perhaps with requests in hand, or with the directory.
+    pub(super) fn repeat_name_requests(&mut self, head_changed: bool) {
+        let pending = self
+            .names
+            .pending
+            .iter()
+            .map(|(&id, pending)| Errand::Name { id, request: pending.request.clone() });
+        let pending: Vec<_> = pending.collect();
+        if head_changed {
+            for name in self.names.published.values().cloned().collect::<Vec<_>>() {
+                self.ask_head(None, NameRequest::Publish(vec![name]));
+            }
+        }
+        pending.into_iter().for_each(|errand| self.tell_head(errand));
+    }
+
+    pub(super) fn name_timer(&mut self, id: u64) {
+        let Some(Pending { request, since, .. }) = self.names.pending.get(&id) else { return };
+        let (waited, timeout, hop) =
+            (self.now - *since, self.settings.timeout, self.routes.next_hop(self.routes.head()));
+        let awaited = match request {
+            NameRequest::Lookup(asker, lookup) if lookup.wait_for > 0 => {
+                lookup.keys.first().map(|key| (asker.proc, key.clone()))
+            }
+            _ => None,
+        };
+        self.timers.set(Timer::Name(id), self.now + self.look_interval());
+        let silence = if hop == self.me { Default::default() } else { self.silence_of(hop) };
+        let silent = format!(
+            "a request for a name has waited {} s for {}, which does not answer",
+            waited.as_secs(),
+            self.world.node(hop)
+        );
+        if silence >= timeout && self.settings.recover {
+            self.spread(Notice::NodeLost { peer: hop, had_finished: false });
+        } else if silence >= timeout {
+            self.fault(silent);
+        } else if self.settings.stall_report.is_some_and(|stall| silence >= stall) {
+            self.say(Report::on(self.silence_topic(hop), silent));
+        } else if waited >= timeout && !self.settings.timeout_from_job {
+            // A server may rightly wait long for a client, so this is said once and ends nothing.
+            match awaited {
+                Some((proc, key)) => {
+                    let (who, key) = (self.world.proc(proc), one_line(&String::from_utf8_lossy(&key), 200));
+                    self.say(Report::once(format!(
+                        "{who} has waited {} s for someone to publish \"{key}\"",
+                        timeout.as_secs()
+                    )));
+                }
+                None => {
+                    self.say(Report::once(format!(
+                        "the step's names are kept on {}, which cannot be reached",
+                        self.world.node(self.routes.head())
+                    )));
+                    self.name_reply(id, Err(Failure::Timeout));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! The head's dealings with the job's other steps. It looks for them when a rank first needs that,
+//! and introduces itself to each; of any two steps that both do so, the later finds the earlier.
+
+use super::{Engine, Output, Timer};
+use crate::step::{Peer, StepCard, StepId};
+use crate::wire::{Dispatch, Errand, Introduction, Message, Notice, Report};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+const WELCOME_TIME: Duration = Duration::from_secs(20);
+/// A step's farewell may overtake the last data from its other nodes.
+const FAREWELL_DELAY: Duration = Duration::from_millis(500);
+
+struct Search {
+    /// Unknown steps that were asked for before the search began. If it does not find them, they are gone.
+    sought: Vec<StepId>,
+    /// Steps that took the introduction and have not answered; `None` until Slurm has been asked.
+    awaited: Option<BTreeSet<StepId>>,
+}
+
+#[derive(Default)]
+pub(super) struct Steps {
+    heads: BTreeMap<StepId, Peer>,
+    /// Steps whose names are here.
+    welcomed: BTreeSet<StepId>,
+    bonded: BTreeSet<StepId>,
+    search: Option<Search>,
+    has_searched: bool,
+    said_farewell: bool,
+}
+
+impl Steps {
+    pub fn is_searching(&self) -> bool {
+        self.search.is_some()
+    }
+}
+
+impl Engine {
+    /// If not, the search begins.
+    pub(super) fn has_met_other_steps(&mut self) -> bool {
+        if !self.steps.has_searched {
+            self.look_for_steps();
+        }
+        self.steps.has_searched
+    }
+
+    pub(super) fn look_for_steps(&mut self) {
+        if self.steps.search.is_none() {
+            self.steps.search = Some(Search { sought: self.cards.wanted().collect(), awaited: None });
+            let known = self.steps.welcomed.iter().copied().chain([self.me.step]).collect();
+            self.outputs.push_back(Output::Introduce { card: self.world.own().clone(), known });
+        }
+    }
+
+    pub(super) fn introductions_sent(&mut self, reached: Vec<StepId>) {
+        let Some(search) = &mut self.steps.search else { return };
+        let is_due =
+            |step: &StepId| !self.steps.welcomed.contains(step) && self.cards.ended_well(*step).is_none();
+        search.awaited = Some(reached.into_iter().filter(is_due).collect());
+        self.timers.set(Timer::Search, self.now + WELCOME_TIME);
+        self.no_longer_await(self.me.step);
+    }
+
+    fn no_longer_await(&mut self, step: StepId) {
+        let Some(awaited) = self.steps.search.as_mut().and_then(|search| search.awaited.as_mut()) else {
+            return;
+        };
+        awaited.remove(&step);
+        if awaited.is_empty() {
+            self.end_search();
+        }
+    }
+
+    pub(super) fn end_search(&mut self) {
+        let Some(search) = self.steps.search.take() else { return };
+        self.timers.cancel(&Timer::Search);
+        self.steps.has_searched = true;
+        for step in search.awaited.into_iter().flatten() {
+            self.say(Report::once(format!(
+                "step {step} of this job does not answer, so its names are not seen"
+            )));
+        }
+        search.sought.into_iter().for_each(|step| self.step_is(step, None));
+        self.serve_undiscovered_requests();
+        self.export_waiting_events();
+        if !self.cards.is_idle() {
+            self.look_for_steps();
+        }
+    }
+
+    pub(super) fn introduced(&mut self, introduction: Introduction) {
+        if self.routes.head() != self.me {
+            return self.tell_head(Errand::Introduced(introduction));
+        }
+        let Introduction { head, card, .. } = introduction;
+        let step = card.id;
+        self.meet(head, card);
+        self.welcome(step);
+    }
+
+    /// Returns whether the step is new.
+    fn meet(&mut self, head: Peer, card: Arc<StepCard>) -> bool {
+        let step = card.id;
+        if step == self.me.step || head.step != step || self.steps.heads.contains_key(&step) {
+            return false;
+        }
+        self.cards.revive(step);
+        self.steps.heads.insert(step, head);
+        self.outputs.push_back(Output::Hold(head));
+        self.step_is(step, Some(card));
+        true
+    }
+
+    fn welcome(&mut self, step: StepId) {
+        self.tell_step(
+            step,
+            Dispatch::Welcome {
+                card: self.world.own().clone(),
+                names: self.directory.shared_by(self.me.step),
+            },
+        );
+        if self.steps.said_farewell {
+            self.tell_step(step, Dispatch::Farewell { clean: self.is_ending_well() });
+        }
+    }
+
+    pub(super) fn tell_step(&mut self, step: StepId, dispatch: Dispatch) {
+        if let Some(&head) = self.steps.heads.get(&step) {
+            self.send(head, Message::Dispatch(dispatch));
+        }
+    }
+
+    pub(super) fn tell_other_steps(&mut self, dispatch: &Dispatch) {
+        for step in self.steps.heads.keys().copied().collect::<Vec<_>>() {
+            self.tell_step(step, dispatch.clone());
+        }
+    }
+
+    pub(super) fn dispatch(&mut self, from: Peer, dispatch: Dispatch) {
+        match dispatch {
+            Dispatch::Welcome { card, names } => {
+                if self.meet(from, card) {
+                    self.welcome(from.step);
+                }
+                self.steps.welcomed.insert(from.step);
+                self.copy_names(from.step, names);
+                self.no_longer_await(from.step);
+            }
+            Dispatch::Published(names) => self.copy_names(from.step, names),
+            Dispatch::Retired(ids) => self.retire_copies(from.step, ids),
+            Dispatch::NameRead(id) if id.0.step == self.me.step => self.name_read(id),
+            Dispatch::NameRead(_) => {}
+            Dispatch::Event(event) => self.spread(Notice::Event(event)),
+            Dispatch::Farewell { clean } => self.step_left(from.step, clean),
+        }
+    }
+
+    /// Only a head's going says that its step is gone.
+    pub(super) fn foreign_peer_gone(&mut self, peer: Peer) {
+        if self.steps.heads.get(&peer.step) == Some(&peer) {
+            self.step_left(peer.step, false);
+        }
+    }
+
+    fn step_left(&mut self, step: StepId, clean: bool) {
+        self.steps.heads.remove(&step);
+        self.directory.drop_step(step);
+        self.timers.set_by(
+            Timer::Farewell(step, clean),
+            self.now + if clean { FAREWELL_DELAY } else { Duration::ZERO },
+        );
+    }
+
+    pub(super) fn farewell_timer(&mut self, step: StepId, clean: bool) {
+        self.steps.welcomed.remove(&step);
+        self.steps.heads.remove(&step);
+        self.directory.drop_step(step);
+        if self.steps.bonded.remove(&step) && !clean {
+            self.end_with(step);
+        }
+        self.spread(Notice::StepEnded { step, clean });
+        self.no_longer_await(step);
+    }
+
+    pub(super) fn bond(&mut self, step: StepId, bonded: bool) {
+        match (bonded, self.cards.ended_well(step)) {
+            (true, None) => _ = self.steps.bonded.insert(step),
+            (true, Some(false)) => self.end_with(step),
+            _ => _ = self.steps.bonded.remove(&step),
+        }
+    }
+
+    fn end_with(&mut self, step: StepId) {
+        let report = Report::once(format!(
+            "step {step}, which step {} is connected to, was aborted or killed",
+            self.me.step
+        ));
+        if self.settings.recover { self.say(report) } else { self.end_unless_cancelled(report) }
+    }
+
+    pub(super) fn say_farewell(&mut self) {
+        if !std::mem::replace(&mut self.steps.said_farewell, true) {
+            self.tell_other_steps(&Dispatch::Farewell { clean: self.is_ending_well() });
+        }
+    }
+
+    fn is_ending_well(&self) -> bool {
+        !self.ending.is_expected() && !self.ending.is_cancelled() && !self.losses.any_failed_start()
+    }
+}

@@ -1,0 +1,209 @@
+//! The loop's business with the launcher, the controller and `fenceline status`. All of it blocks,
+//! so it runs on threads of its own and comes back as inputs.
+
+use super::{Herald, Identity, Mailbox, Slurm, lane::Lane, relay};
+use crate::engine::{Delivery, Input, Reply, Ticket};
+use crate::step::{Failure, Rank, StepCard, StepId};
+use crate::wire::{
+    self, Allocation, Introduction, LauncherReply, LauncherRequest, NodeStatus, Report, SpawnPlan,
+    StatusRequest,
+};
+use std::{
+    io::{self, Write},
+    net::{SocketAddr, TcpStream, ToSocketAddrs},
+    sync::{Arc, Mutex, PoisonError, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+const STATUS_TIME: Duration = Duration::from_secs(2);
+/// Jobs that wait on one lane; further ones are dropped or refused.
+const MOST_QUEUED: usize = 4096;
+/// An introduction goes to a step's first node, or to the next if that is dead.
+const NODES_TRIED: usize = 3;
+
+pub struct Couriers {
+    identity: Identity,
+    launcher: Option<SocketAddr>,
+    allocation: Allocation,
+    slurm: Arc<dyn Slurm>,
+    herald: Arc<Mutex<Herald>>,
+    reports: Lane,
+    controller: Lane,
+    spawns: Lane,
+    status_replies: Lane,
+}
+
+impl Couriers {
+    pub fn new(
+        identity: Identity,
+        launcher: Option<SocketAddr>,
+        allocation: Allocation,
+        slurm: Arc<dyn Slurm>,
+        mailbox: &Mailbox,
+    ) -> Self {
+        Self {
+            identity,
+            launcher,
+            allocation,
+            slurm,
+            herald: Arc::new(Mutex::new(Herald::new(identity, launcher))),
+            reports: Lane::new("fenceline-report", 1, mailbox),
+            controller: Lane::new("fenceline-slurm", 3, mailbox),
+            spawns: Lane::new("fenceline-spawn", 1, mailbox),
+            status_replies: Lane::new("fenceline-status", 1, mailbox),
+        }
+    }
+
+    pub fn wait_until_idle(&self, deadline: Instant) {
+        self.reports.wait_until_idle(deadline);
+        self.controller.wait_until_idle(deadline);
+    }
+
+    /// For when the loop itself has failed. It blocks.
+    pub fn end_step_now(&self, text: &str) {
+        let request = LauncherRequest::End { report: Report::once(text), code: 1 };
+        if self.herald.lock().unwrap_or_else(PoisonError::into_inner).call(&request).is_none() {
+            log::error!("{text}");
+        }
+        self.slurm.kill_step();
+    }
+
+    fn with_herald(&mut self, errand: impl FnOnce(&mut Herald, &Mailbox) + Send + 'static) {
+        let herald = self.herald.clone();
+        self.reports
+            .run(move |mailbox| errand(&mut herald.lock().unwrap_or_else(PoisonError::into_inner), mailbox));
+    }
+
+    pub fn tell(&mut self, request: LauncherRequest) {
+        if self.reports.backlog() < MOST_QUEUED {
+            self.with_herald(move |herald, mailbox| deliver(herald, mailbox, request));
+        }
+    }
+
+    /// The rank is answered once its text is out, so that an exit cannot overtake it.
+    pub fn log(&mut self, ticket: Ticket, reports: Vec<Report>) -> Result<(), Failure> {
+        if self.reports.backlog() >= MOST_QUEUED {
+            return Err(Failure::TooManyRequests(self.identity.me));
+        }
+        self.with_herald(move |herald, mailbox| {
+            reports.into_iter().for_each(|report| deliver(herald, mailbox, LauncherRequest::Say(report)));
+            mailbox.input(Input::Served(ticket, Ok(Reply::Done)));
+        });
+        Ok(())
+    }
+
+    pub fn report_end(&mut self, report: Report, code: u8, unless_cancelled: bool) {
+        let slurm = self.slurm.clone();
+        self.with_herald(move |herald, mailbox| {
+            let delivery = if unless_cancelled && is_over_promptly(slurm) {
+                Delivery::Cancelled
+            } else {
+                log::info!("{}", report.text);
+                herald
+                    .call(&LauncherRequest::End { report, code })
+                    .map_or(Delivery::Unheard, |_| Delivery::Printed)
+            };
+            mailbox.input(Input::EndReported(delivery));
+        });
+    }
+
+    pub fn kill_step(&mut self) {
+        let slurm = self.slurm.clone();
+        self.controller.run(move |_| slurm.kill_step());
+    }
+
+    pub fn ask_if_over(&mut self) {
+        let slurm = self.slurm.clone();
+        if self.controller.backlog() == 0 {
+            self.controller
+                .run(move |mailbox| _ = slurm.step_is_over().then(|| mailbox.input(Input::StepOver)));
+        }
+    }
+
+    pub fn ask_time_left(&mut self, ticket: Ticket) -> Result<(), Failure> {
+        if self.controller.backlog() >= MOST_QUEUED {
+            return Err(Failure::TooManyRequests(self.identity.me));
+        }
+        let slurm = self.slurm.clone();
+        self.controller.run(move |mailbox| {
+            mailbox
+                .input(Input::Served(ticket, slurm.time_left().map(Reply::TimeLeft).ok_or(Failure::NotFound)))
+        });
+        Ok(())
+    }
+
+    pub fn introduce(&mut self, card: Arc<StepCard>, known: Vec<StepId>) {
+        let (slurm, Identity { job, me, .. }) = (self.slurm.clone(), self.identity);
+        self.controller.run(move |mailbox| {
+            let data = [
+                Introduction::PREFIX,
+                &wire::VERSION.to_be_bytes(),
+                &wire::encode(&Introduction { job, head: me, card }),
+            ]
+            .concat();
+            let mut steps = slurm.running_steps(job, false).unwrap_or_else(|| {
+                mailbox.input(Input::Warning(Report::once(
+                    "Slurm's controller did not list the job's steps, so other steps are not seen",
+                )));
+                Vec::new()
+            });
+            steps.retain(|step| {
+                let mut outcomes = step
+                    .nodes
+                    .iter()
+                    .take(NODES_TRIED)
+                    .map(|node| slurm.forward(node, &relay::socket_name(job, step.id), &data));
+                !known.contains(&step.id) && outcomes.any(|outcome| outcome.is_ok())
+            });
+            mailbox.input(Input::IntroductionsSent(steps.iter().map(|step| step.id).collect()));
+        });
+    }
+
+    /// On a line of its own, since it takes long and reports must not wait for it.
+    pub fn spawn(&mut self, ticket: Ticket, rank: Rank, plan: SpawnPlan) -> Result<(), Failure> {
+        if self.spawns.backlog() >= MOST_QUEUED {
+            return Err(Failure::TooManyRequests(self.identity.me));
+        }
+        let (mut herald, request) = (
+            Herald::new(self.identity, self.launcher),
+            LauncherRequest::Spawn(plan, self.allocation.clone()),
+        );
+        self.spawns.run(move |mailbox| {
+            let result = match herald.call(&request) {
+                Some(LauncherReply::Spawned(result)) => result,
+                _ => Err("the step's srun, which starts spawned steps, cannot be reached".into()),
+            };
+            mailbox.input(Input::Spawned { ticket, rank, result });
+        });
+        Ok(())
+    }
+
+    pub fn answer_status(&mut self, request: StatusRequest, status: impl FnOnce() -> NodeStatus) {
+        if self.status_replies.backlog() < MOST_QUEUED {
+            let reply = wire::encode(&(wire::VERSION, status()));
+            self.status_replies.run(move |_| drop(send_status(&request, &reply)));
+        }
+    }
+}
+
+fn deliver(herald: &mut Herald, mailbox: &Mailbox, request: LauncherRequest) {
+    if let (None, LauncherRequest::Say(report)) = (herald.call(&request), request) {
+        mailbox.input(Input::Unheard(report));
+    }
+}
+
+/// A slow controller must not delay the report of a lost rank.
+fn is_over_promptly(slurm: Arc<dyn Slurm>) -> bool {
+    let (sender, receiver) = mpsc::channel();
+    let _ = thread::Builder::new().spawn(move || sender.send(slurm.step_is_over()));
+    receiver.recv_timeout(Duration::from_millis(500)).unwrap_or(false)
+}
+
+fn send_status(request: &StatusRequest, reply: &[u8]) -> io::Result<()> {
+    let mut addresses = (request.host.as_str(), request.port).to_socket_addrs()?;
+    let connected = addresses.find_map(|address| TcpStream::connect_timeout(&address, STATUS_TIME).ok());
+    let mut stream = connected.ok_or(io::ErrorKind::NotConnected)?;
+    stream.set_write_timeout(Some(STATUS_TIME))?;
+    stream.write_all(&[&request.token[..], reply].concat())
+}

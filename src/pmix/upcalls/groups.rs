@@ -1,0 +1,129 @@
+//! Group construction and destruction.
+
+use super::{Callback, Host, guard};
+use crate::engine::{Collective, Input, Request};
+use crate::pmix::buffer::{Unpacked, pack_entries};
+use crate::pmix::info::{self, Directives, Infos, Value};
+use crate::pmix::{namespace, sys};
+use crate::step::{Failure, Kind};
+use bytes::Bytes;
+use std::{
+    ffi::{CStr, c_char, c_void},
+    ptr,
+};
+
+const KNOWN: &[&CStr] = &[
+    sys::PMIX_GROUP_ASSIGN_CONTEXT_ID,
+    sys::PMIX_GROUP_INFO,
+    sys::PMIX_GROUP_ENDPT_DATA,
+    sys::PMIX_GROUP_LOCAL_ONLY,
+    sys::PMIX_EMBED_BARRIER,
+];
+/// Members that only some of the callers name. Ignoring these would make another group than was asked for.
+const JOINING_LATER: [&CStr; 2] = [c"pmix.grp.add", c"pmix.grp.btstrp"];
+const GROUP_INFO_ARRAY: &CStr = c"pmix.grp.infoarray";
+
+pub unsafe extern "C" fn group(
+    operation: sys::pmix_group_operation_t,
+    name: *mut c_char,
+    procs: *const sys::pmix_proc_t,
+    proc_count: usize,
+    info: *const sys::pmix_info_t,
+    info_count: usize,
+    callback: sys::pmix_info_cbfunc_t,
+    context: *mut c_void,
+) -> sys::pmix_status_t {
+    guard(|host| {
+        // SAFETY: libpmix's arguments are valid during the call.
+        let (name, procs, directives) =
+            unsafe { (info::c_str(name), info::slice(procs, proc_count), Directives::new(info, info_count)) };
+        let name = String::from_utf8(name.to_bytes().into())
+            .unwrap_or_else(|_| name.to_bytes().escape_ascii().to_string());
+        let kind = match operation {
+            sys::PMIX_GROUP_CONSTRUCT => Kind::Construct(name.into()),
+            sys::PMIX_GROUP_DESTRUCT => Kind::Destruct(name.into()),
+            _ => return sys::PMIX_ERR_NOT_SUPPORTED,
+        };
+        let mut call = host.collective(kind, procs, directives, KNOWN);
+        if JOINING_LATER.iter().any(|key| directives.get(key).is_some()) {
+            call.refusal = Some(Failure::Unsupported);
+        }
+        if operation == sys::PMIX_GROUP_CONSTRUCT {
+            // libpmix files members' information under the context id, and drops it without one.
+            call.wants_context_id = directives.flag(sys::PMIX_GROUP_ASSIGN_CONTEXT_ID)
+                || directives.get(sys::PMIX_GROUP_INFO).is_some();
+            call.data = host.member_data(&call, directives);
+            host.repeats().forget(None);
+        } else if host.libpmix.version.repeats_local_destruct() && directives.flag(sys::PMIX_GROUP_LOCAL_ONLY)
+        {
+            (host.tell)(Input::Request(host.tickets.unparked(), Request::Collective(call)));
+            return sys::PMIX_OPERATION_SUCCEEDED;
+        }
+        host.request(Callback::Group(callback, procs.to_vec()), context, Request::Collective(call))
+    })
+}
+
+impl Host {
+    fn member_data(&self, call: &Collective, directives: Directives<'_>) -> Bytes {
+        if self.libpmix.version.packs_group_data() {
+            let data = directives
+                .get(sys::PMIX_GROUP_ENDPT_DATA)
+                .and_then(|entry| entry.bytes())
+                .unwrap_or_default();
+            let data = if self.can_share_data(&call.procs) {
+                Some(data)
+            } else {
+                crate::pmix::repeats::without_first_section(self.libpmix, data)
+            };
+            return Bytes::copy_from_slice(data.unwrap_or_default());
+        }
+        let shared = [sys::PMIX_GROUP_INFO, GROUP_INFO_ARRAY, sys::PMIX_PROC_DATA];
+        pack_entries(self.libpmix, directives.iter().filter(|entry| shared.contains(&entry.key())))
+            .unwrap_or_default()
+    }
+
+    /// What libpmix wants back from a construction.
+    pub fn group_results(
+        &self,
+        members: Vec<sys::pmix_proc_t>,
+        data: &[u8],
+        context_id: Option<u64>,
+    ) -> Infos {
+        let mut results =
+            Infos::default().with(sys::PMIX_GROUP_MEMBERSHIP, Value::Procs(self.spell_out(members)));
+        if let Some(id) = context_id {
+            results.add(sys::PMIX_GROUP_CONTEXT_ID, Value::Size(id as usize));
+        }
+        if data.is_empty() {
+            return results;
+        } else if self.libpmix.version.packs_group_data() {
+            return results.with(sys::PMIX_GROUP_ENDPT_DATA, Value::Surrendered(data.into()));
+        }
+        let unpacked = Unpacked::new(self.libpmix, data);
+        let mut endpoints = Infos::default();
+        for entry in unpacked.directives().iter() {
+            match entry.key() {
+                key if key == sys::PMIX_PROC_DATA => endpoints.borrow(sys::PMIX_GROUP_ENDPT_DATA, entry),
+                key => results.borrow(key, entry),
+            }
+        }
+        if let (info, count @ 1..) = endpoints.raw() {
+            // SAFETY: without a callback the call blocks, and copies what it keeps.
+            unsafe { self.libpmix.PMIx_server_register_resources(info, count, None, ptr::null_mut()) };
+        }
+        results.hold(unpacked);
+        results
+    }
+
+    /// Clients number a group's ranks by their places in this list.
+    fn spell_out(&self, members: Vec<sys::pmix_proc_t>) -> Vec<sys::pmix_proc_t> {
+        let is_whole_step = |proc: &sys::pmix_proc_t| {
+            proc.rank == sys::RANK_WILDCARD
+                && namespace::name_in(&proc.nspace).to_bytes() == self.step.card.namespace.as_bytes()
+        };
+        let ranks = |proc: &sys::pmix_proc_t| {
+            if is_whole_step(proc) { 0..=self.step.card.layout.size() - 1 } else { proc.rank..=proc.rank }
+        };
+        members.iter().flat_map(|proc| ranks(proc).map(|rank| sys::pmix_proc_t { rank, ..*proc })).collect()
+    }
+}

@@ -1,0 +1,85 @@
+use super::{Name, NameId, NameRequest, Presence};
+use crate::step::{Failure, Peer, Rank, StepCard, StepId};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+
+/// Rare traffic within a step, which goes along its tree instead of opening links.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Errand {
+    Name {
+        id: u64,
+        request: NameRequest,
+    },
+    NameReply {
+        id: u64,
+        result: Result<Vec<Name>, Failure>,
+    },
+    /// To the publisher's node: the name was read, which was its end.
+    NameRead(NameId),
+    Census {
+        id: u64,
+    },
+    CensusReply {
+        id: u64,
+        tasks: Vec<TaskInfo>,
+    },
+    /// The rest are for the head.
+    Introduced(Introduction),
+    /// An abort of either step is to end the other; or no longer.
+    Bond {
+        step: StepId,
+        bonded: bool,
+    },
+    Export(Event),
+}
+
+/// Between the heads of two steps.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Dispatch {
+    Welcome { card: Arc<StepCard>, names: Vec<Name> },
+    Published(Vec<Name>),
+    Retired(Vec<NameId>),
+    NameRead(NameId),
+    Event(Event),
+    Farewell { clean: bool },
+}
+
+/// The first word from another step. It comes through Slurm, which proves that a slurmstepd sent it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Introduction {
+    pub job: u32,
+    pub head: Peer,
+    pub card: Arc<StepCard>,
+}
+
+impl Introduction {
+    /// Tells it from other things on the socket that Slurm forwards to. The wire version follows.
+    pub const PREFIX: &[u8] = b"FLMEETME";
+}
+
+/// A rank's event, on its way to other nodes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    /// Where it was raised, and that node's number for it.
+    pub id: (Peer, u64),
+    pub body: EventBody,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EventBody {
+    pub code: i32,
+    pub range: u8,
+    pub source: (String, u32),
+    /// As libpmix packed it.
+    pub info: Bytes,
+}
+
+/// One row of the process table.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TaskInfo {
+    pub rank: Rank,
+    pub pid: Option<i32>,
+    pub presence: Presence,
+    pub command: Option<String>,
+}

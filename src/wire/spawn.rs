@@ -1,0 +1,60 @@
+use crate::step::{App, Rank, StepId};
+use serde::{Deserialize, Serialize};
+
+/// One application to start. Its texts are bytes, which reach the child unchanged.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Program {
+    pub command: Vec<u8>,
+    /// Starts with the program's own name.
+    pub argv: Vec<Vec<u8>>,
+    /// `NAME=value`.
+    pub environment: Vec<Vec<u8>>,
+    pub directory: Vec<u8>,
+    pub count: u32,
+    /// Nodes to choose from, each perhaps with `:slots`. Empty for all.
+    pub hosts: String,
+}
+
+/// What a spawned step is told of itself.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SpawnPlan {
+    pub parent_step: StepId,
+    /// The spawning rank's namespace and number.
+    pub parent: (String, u32),
+    pub programs: Vec<Program>,
+    pub oversubscribe: bool,
+}
+
+/// The job's nodes and their CPUs.
+pub type Allocation = Vec<(String, u32)>;
+
+/// A step that has started.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spawned {
+    pub step: StepId,
+    pub namespace: String,
+}
+
+impl SpawnPlan {
+    pub fn apps(&self) -> Vec<App> {
+        let mut end = 0u32;
+        let app = |program: &Program| {
+            let ranks = end..end.saturating_add(program.count);
+            end = ranks.end;
+            App {
+                ranks: ranks.into(),
+                command: Some(String::from_utf8_lossy(&program.argv.join(&b' ')).into()),
+            }
+        };
+        self.programs.iter().map(app).collect()
+    }
+
+    /// Programs take the ranks in turn.
+    pub fn program_of(&self, rank: Rank) -> Option<&Program> {
+        let mut end = 0u32;
+        self.programs.iter().find(|program| {
+            end = end.saturating_add(program.count);
+            rank.0 < end
+        })
+    }
+}
