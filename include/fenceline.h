@@ -57,6 +57,8 @@ typedef struct {
 	bool (*running_steps)(uint32_t job_id, bool count_tasks, fenceline_step_visitor *visit, void *context);
 	/* In a forked task: runs argv, which ends with NULL and is never freed, in place of the step's program. */
 	void (*set_command)(uint32_t rank, char **argv);
+	/* Whether the site has a task plugin, which may bind tasks to CPUs. */
+	bool (*binds_tasks)(void);
 } fenceline_host;
 
 /* An environment that the library may change. A NULL value removes the variable. */

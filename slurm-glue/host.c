@@ -169,6 +169,11 @@ static bool running_steps(uint32_t job_id, bool count_tasks, fenceline_step_visi
 	return true;
 }
 
+static bool binds_tasks(void)
+{
+	return slurm_conf.task_plugin && xstrcmp(slurm_conf.task_plugin, "task/none");
+}
+
 const fenceline_host slurm_host = {
 	.size = sizeof(slurm_host),
 	.log = log_line,
@@ -180,4 +185,5 @@ const fenceline_host slurm_host = {
 	.time_left = time_left,
 	.running_steps = running_steps,
 	.set_command = set_command,
+	.binds_tasks = binds_tasks,
 };

@@ -37,6 +37,8 @@ pub enum Input {
     },
     /// A rank of this other step spawned this one.
     SpawnedBy(StepId),
+    /// That rank waits until every rank of this step has connected.
+    ParentWaits,
     Introduced(Introduction),
     /// The steps that an [`Output::Introduce`] reached.
     IntroductionsSent(Vec<StepId>),

@@ -27,11 +27,6 @@ pub(super) struct Losses {
 }
 
 impl Losses {
-    /// Whether a task is known to have failed without ever using PMIx.
-    pub fn any_failed_start(&self) -> bool {
-        matches!(self.dormant, Some(Failure::RankLost(_, Loss::NeverConnected(exit))) if exit.code() != 0)
-    }
-
     pub fn forget_refusal(&mut self, key: &Key) {
         self.refusals.remove(key);
     }
@@ -52,7 +47,7 @@ impl Engine {
                     self.lose(Failure::RankLost(proc, loss), Some(&key));
                 }
             }
-            Loss::NeverConnected(_) if !self.ranks.any_connected() => {
+            Loss::NeverConnected(exit) if !self.ranks.any_connected() && !self.origin.fails_parent(exit) => {
                 if self.losses.dormant.is_none() {
                     self.losses.dormant = Some(Failure::RankLost(proc, loss));
                     self.timers.set(Timer::NeverConnected, self.now + ANNOUNCE_NEVER_CONNECTED_AFTER);

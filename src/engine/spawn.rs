@@ -1,8 +1,26 @@
 //! Spawning, as the parent's and the child's nodes see it. The launcher starts the step.
 
 use super::{Engine, Output, Reply, Request, Ticket};
-use crate::step::{Failure, Proc, Rank, StepId, limits};
+use crate::step::{Exit, Failure, Proc, Rank, StepId, limits};
 use crate::wire::{self, Errand, Program, Report, SpawnPlan, Spawned};
+
+pub(super) enum Origin {
+    Launched,
+    Spawned,
+    /// Spawned by a rank that waits for all its children to connect.
+    Awaited,
+}
+
+impl Origin {
+    /// Whether a task that ends so, without ever using PMIx, has let its parent down.
+    pub fn fails_parent(&self, exit: Exit) -> bool {
+        match self {
+            Self::Launched => false,
+            Self::Spawned => exit.code() != 0,
+            Self::Awaited => true,
+        }
+    }
+}
 
 impl Engine {
     pub(super) fn spawn(&mut self, ticket: Ticket, rank: Rank, programs: Vec<Program>, oversubscribe: bool) {
@@ -35,6 +53,7 @@ impl Engine {
 
     /// A child meets its parent at once, so that each hears if the other fails.
     pub(super) fn spawned_by(&mut self, parent: StepId) {
+        self.origin = Origin::Spawned;
         if self.routes.head() == self.me {
             self.bond(parent, true);
             self.look_for_steps();

@@ -208,6 +208,6 @@ impl Engine {
     }
 
     fn is_ending_well(&self) -> bool {
-        !self.ending.is_expected() && !self.ending.is_cancelled() && !self.losses.any_failed_start()
+        !self.ending.is_expected() && !self.ending.is_cancelled()
     }
 }

@@ -101,6 +101,11 @@ impl Slurm for Host {
         unsafe { self.0.time_left?() }.try_into().ok().map(Duration::from_secs)
     }
 
+    fn binds_tasks(&self) -> bool {
+        // SAFETY: the function has no conditions.
+        self.0.binds_tasks.is_some_and(|ask| unsafe { ask() })
+    }
+
     fn running_steps(&self, job: u32, count_tasks: bool) -> Option<Vec<RunningStep>> {
         unsafe extern "C" fn visit(
             steps: *mut c_void,

@@ -37,6 +37,7 @@ pub trait Slurm: Send + Sync {
     fn step_is_over(&self) -> bool;
     /// `None` if the controller does not say.
     fn time_left(&self) -> Option<Duration>;
+    fn binds_tasks(&self) -> bool;
     fn running_steps(&self, job: u32, count_tasks: bool) -> Option<Vec<RunningStep>>;
 }
 

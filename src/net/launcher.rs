@@ -234,6 +234,7 @@ impl Desk {
             drop(orders);
             thread.join().ok()?
         });
-        exit_code.or(childrens_code)
+        // A step that ends with a connected one has only the general code, and a child may know better.
+        exit_code.filter(|&code| code != 1).or(childrens_code).or(exit_code)
     }
 }

@@ -175,6 +175,9 @@ impl Node {
                     // Not before: while Slurm forks, this process has the user's ids, and could not introduce itself.
                     if let Some(plan) = &self.plan {
                         self.engine.handle(now, Input::SpawnedBy(plan.parent_step));
+                        if plan.parent_waits() {
+                            self.engine.handle(now, Input::ParentWaits);
+                        }
                     }
                 });
                 self.report_start(now);

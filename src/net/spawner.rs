@@ -156,10 +156,11 @@ impl Spawner {
                 "--overlap",
                 "--overcommit",
                 "--cpus-per-task=1",
-                "--cpu-bind=none",
                 "--input=none",
                 "--quiet",
             ])
+            // Where nothing binds, srun complains of this option.
+            .args(self.slurm.binds_tasks().then_some("--cpu-bind=none"))
             // Each task puts its own program in this one's place.
             .arg("/bin/false");
         Ok(srun)

@@ -55,6 +55,12 @@ impl Host {
                 answer_modex(callback, context, status, data_of(result));
             }
             Callback::Modex(callback) => answer_modex(callback, context, status, data_of(result)),
+            Callback::OtherStep(callback, namespace) => {
+                if result.is_err() {
+                    self.mark_as_remote(&namespace);
+                }
+                answer_modex(callback, context, status, data_of(result));
+            }
             Callback::Op(callback) => self.answer_op(callback, context, status),
             Callback::OpUntil(callback, freed_at) if Instant::now() < freed_at => {
                 self.answer_op(callback, context, status)

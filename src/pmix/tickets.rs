@@ -22,6 +22,8 @@ pub enum Callback {
     /// A collecting fence, with what it carries.
     Collecting(sys::pmix_modex_cbfunc_t, super::repeats::Receipt),
     Modex(sys::pmix_modex_cbfunc_t),
+    /// A get from another step, with the namespace that it names.
+    OtherStep(sys::pmix_modex_cbfunc_t, String),
     Op(sys::pmix_op_cbfunc_t),
     /// libpmix answers by itself at that time, and must not be called afterwards.
     OpUntil(sys::pmix_op_cbfunc_t, std::time::Instant),
@@ -52,6 +54,10 @@ impl Tickets {
         let ticket = self.unparked();
         self.parked.insert(ticket, (callback, CallbackData(data)));
         ticket
+    }
+
+    pub fn holds(&self, data: *mut c_void) -> bool {
+        self.parked.iter().any(|parked| parked.1.0 == data)
     }
 
     pub fn take(&self, ticket: Ticket) -> Option<(Callback, CallbackData)> {

@@ -46,6 +46,10 @@ pub fn place<'a>(
                 candidates.iter().map(|host| host.1).sum(),
                 hostlist::fold(candidates.iter().map(|host| host.0)),
             );
+            // The caller knows of one request, so its earlier programs count too.
+            let is_candidate = |node: &&String| candidates.iter().any(|host| host.0 == *node);
+            let earlier = placement[..start].iter().filter(is_candidate).count() as u32;
+            let (wanted, free) = (wanted.saturating_add(earlier), free + earlier);
             return Err(Unplaced::NoRoom { wanted, free, slots, nodes });
         }
         placement

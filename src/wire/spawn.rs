@@ -49,6 +49,12 @@ impl SpawnPlan {
         self.programs.iter().map(app).collect()
     }
 
+    /// Open MPI gives its children a port, and waits there for them.
+    pub fn parent_waits(&self) -> bool {
+        let mut variables = self.programs.iter().flat_map(|program| &program.environment);
+        variables.any(|variable| variable.starts_with(b"OMPI_PARENT_PORT="))
+    }
+
     /// Programs take the ranks in turn.
     pub fn program_of(&self, rank: Rank) -> Option<&Program> {
         let mut end = 0u32;

@@ -137,6 +137,20 @@ impl Client {
         }
     }
 
+    /// Starts one task of `program`, even if no slot is free. Returns whether it has a namespace of its own.
+    pub fn spawn(&self, program: &CStr) -> Result<bool> {
+        let mut argv = [program.as_ptr().cast_mut(), ptr::null_mut()];
+        let (mut anywhere, mut child) = (flag(sys::PMIX_MAPBY), [0; 256]);
+        (anywhere.value.type_, anywhere.value.data.string) =
+            (sys::PMIX_STRING as _, c":oversubscribe".as_ptr().cast_mut());
+        // SAFETY: all zeros is an empty application. libpmix copies the texts, and a name fits in `child`.
+        self.call("PMIx_Spawn", || unsafe {
+            let app = sys::pmix_app_t { cmd: argv[0], argv: argv.as_mut_ptr(), maxprocs: 1, ..mem::zeroed() };
+            sys::PMIx_Spawn(&anywhere, 1, &app, 1, child.as_mut_ptr())
+        })?;
+        Ok(child[0] != 0 && child != self.me.nspace)
+    }
+
     pub fn finalize(&self) -> Result<()> {
         // SAFETY: it takes an empty array.
         self.call("PMIx_Finalize", || unsafe { sys::PMIx_Finalize(ptr::null(), 0) })

@@ -2,7 +2,7 @@
 
 use super::{Callback, Host, guard};
 use crate::engine::{Input, Request};
-use crate::pmix::{info, info::Directives, namespace, sys};
+use crate::pmix::{info, info::Directives, info::Infos, info::Value, namespace, sys};
 use crate::step::Rank;
 use bytes::Bytes;
 use std::ffi::{CStr, c_char, c_void};
@@ -16,16 +16,22 @@ pub unsafe extern "C" fn direct_modex(
 ) -> sys::pmix_status_t {
     guard(|host| {
         // SAFETY: libpmix's arguments are valid during the call.
-        let (proc, directives) = unsafe { (proc.as_ref(), Directives::new(info, info_count)) };
+        let (owner, directives) = unsafe { (proc.as_ref(), Directives::new(info, info_count)) };
         // libpmix already holds all that is known of the job as a whole.
-        let Some(proc) = proc.and_then(|proc| host.proc(proc)) else { return sys::PMIX_ERR_NOT_FOUND };
+        let Some((owner, proc)) = owner.and_then(|owner| Some((owner, host.proc(owner)?))) else {
+            return sys::PMIX_ERR_NOT_FOUND;
+        };
+        let callback = if proc.step == host.step.card.id {
+            Callback::Modex(callback)
+        } else if host.tickets.holds(context) {
+            // Told of a step, libpmix repeats the gets that wait for it, yet frees each at its first answer.
+            return sys::PMIX_SUCCESS;
+        } else {
+            Callback::OtherStep(callback, namespace::name_in(&owner.nspace).to_string_lossy().into())
+        };
         let packed_key = directives.get(sys::PMIX_REQUIRED_KEY).and_then(|entry| packed(entry.text()?));
         let (refresh, timeout) = (directives.flag(sys::PMIX_GET_REFRESH_CACHE), directives.timeout());
-        host.request(
-            Callback::Modex(callback),
-            context,
-            Request::Fetch { proc, packed_key, refresh, timeout },
-        )
+        host.request(callback, context, Request::Fetch { proc, packed_key, refresh, timeout })
     })
 }
 
@@ -37,6 +43,24 @@ fn packed(key: &CStr) -> Option<Bytes> {
 }
 
 impl Host {
+    /// An answer makes libpmix note an unknown namespace as one that is about to start here, and later
+    /// calls that name it would wait for ever. This changes nothing for a step that it knows.
+    pub fn mark_as_remote(&self, name: &str) {
+        let mut infos = Infos::default().with(sys::PMIX_REGISTER_NODATA, Value::Bool(true));
+        let (job, (info, count)) = (namespace::proc(name, sys::RANK_WILDCARD), infos.raw());
+        // SAFETY: without a callback the call blocks, and keeps no argument.
+        unsafe {
+            self.libpmix.PMIx_server_register_nspace(
+                job.nspace.as_ptr(),
+                0,
+                info,
+                count,
+                None,
+                std::ptr::null_mut(),
+            )
+        };
+    }
+
     pub fn read_local(&'static self, id: u64, rank: Rank, last_chance: bool) {
         unsafe extern "C" fn read(
             status: sys::pmix_status_t,

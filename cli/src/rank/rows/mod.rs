@@ -5,6 +5,7 @@
 
 mod description;
 mod exchange;
+mod spawn;
 
 use crate::client::{Client, WILDCARD, name};
 use anyhow::Result;
@@ -53,6 +54,12 @@ pub static ROWS: &[Row] = &[
         shows: "the even and the odd ranks fence apart",
         needs: Needs::Ranks(3),
         run: exchange::subsets,
+    },
+    Row {
+        name: "spawn",
+        shows: "a rank starts a program in a new step",
+        needs: Needs::Ranks(1),
+        run: spawn::one_task,
     },
 ];
 

@@ -4,7 +4,7 @@ use std::fs;
 
 use fenceline_cluster_tests::{Cluster, Outcome, Suite};
 
-const ROWS: [&str; 5] = ["direct modex", "barrier", "data", "job description", "subsets"];
+const ROWS: [&str; 6] = ["direct modex", "barrier", "data", "job description", "subsets", "spawn"];
 
 /// The command, in the cluster's copy of the plugin's directory.
 pub fn fenceline(cluster: &Cluster) -> String {

@@ -1,0 +1,141 @@
+//! Steps of one job meet; those of other jobs cannot.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use fenceline_cluster_tests::{Cluster, Job, Running};
+
+use crate::paused_job::{PausedJob, firewall};
+use crate::spawn::polite;
+
+const SHARED: [&str; 2] = ["-N2 -n4 -w n0,n1", "-N2 -n3 -w n1,n2"];
+const DISJOINT: [&str; 2] = ["-N2 -n4 -w n0,n1", "-N2 -n3 -w n2,n3"];
+const RANK_A_NODE: [&str; 2] = ["-N2 -n2 -w n0,n1", "-N2 -n2 -w n1,n2"];
+
+/// A job that holds some CPUs of four nodes.
+struct Allocation<'a>(&'a Cluster, String);
+
+impl<'a> Allocation<'a> {
+    fn new(cluster: &'a Cluster) -> Self {
+        let _ = fs::remove_file(cluster.work().join("go"));
+        let granted = cluster.run("salloc --no-shell -N4 --ntasks-per-node=4 --mem=100 2>&1");
+        let id = granted.lines().find_map(|line| line.strip_prefix("salloc: Granted job allocation "));
+        Self(cluster, id.unwrap().into())
+    }
+
+    fn step(&self, layout: &str) -> Job<'a> {
+        polite(self.0.srun(&format!("--jobid={} --overlap {layout}", self.1)))
+    }
+
+    fn pair(&self, layouts: [&str; 2], actions: [&str; 2]) -> [Running; 2] {
+        [(0, "a b"), (1, "b a")].map(|(side, names)| {
+            self.step(layouts[side]).program("two_steps", names).args(actions[side]).spawn()
+        })
+    }
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn mpi_steps_connect_by_file_and_by_name() {
+    let cluster = Cluster::start(4);
+    let job = Allocation::new(&cluster);
+    for (layouts, nodes) in [(SHARED, "shared"), (DISJOINT, "disjoint")] {
+        for way in ["file", "name"] {
+            let start = |layout, role| {
+                job.step(layout).program("mpi_spawn.py", &format!("port {role} {way} {nodes}-{way}")).spawn()
+            };
+            let (server, client) = (start(layouts[0], "accept"), start(layouts[1], "connect"));
+            client.wait().assert_ok(3);
+            server.wait().assert_ok(4);
+        }
+    }
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn gets_fences_groups_and_events_cross_steps() {
+    let cluster = Cluster::start(4);
+    let mut contexts = BTreeSet::new();
+    let job = Allocation::new(&cluster);
+    for layouts in [SHARED, DISJOINT] {
+        for actions in ["get fence connect events disconnect", "collect fence", "get collect fence", "group"]
+        {
+            let [a, b] = job.pair(layouts, [actions; 2]).map(|step| step.wait());
+            let lines = a.assert_ok(4).stdout.lines().chain(b.assert_ok(3).stdout.lines());
+            contexts.extend(lines.filter(|line| line.starts_with("context")).map(String::from));
+        }
+    }
+    assert_eq!(contexts.len(), 2, "each group has one context id, and no other has it: {contexts:?}");
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_step_that_ends_or_dies_fails_those_who_wait_on_it() {
+    let cluster = Cluster::start(4);
+    for leaving in ["fence pause", "fence pause abort"] {
+        for call in ["fence", "get"] {
+            let job = Allocation::new(&cluster);
+            let [waiter, leaver] = job.pair(RANK_A_NODE, [&format!("fence failing-{call}"), leaving]);
+            leaver.wait_for_lines(2, "pausing");
+            cluster.write("go", "");
+            leaver.wait().assert_code(if leaving.ends_with("abort") { 7 } else { 0 });
+            let outcome = waiter.wait();
+            outcome.assert_code(0).assert_ranks_ok(0..2);
+            assert_eq!(outcome.stdout.matches(&format!("{call}: failed")).count(), 2, "{outcome}");
+        }
+    }
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn an_abort_ends_a_connected_step_and_spares_a_disconnected_one() {
+    let cluster = Cluster::start(4);
+    let job = Allocation::new(&cluster);
+    let [bystander, aborter] = job.pair(SHARED, ["connect fence pause", "connect fence abort"]);
+    aborter.wait().assert_code(7);
+    bystander.wait().assert_failed().assert_report(&["is connected to, was aborted or killed"]);
+
+    let [bystander, aborter] =
+        job.pair(SHARED, ["connect disconnect fence pause", "connect disconnect fence abort"]);
+    aborter.wait().assert_code(7);
+    cluster.write("go", "");
+    bystander.wait().assert_ok(4);
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_step_that_uses_none_of_this_calls_no_other() {
+    let cluster = Cluster::start(4);
+    let job = Allocation::new(&cluster);
+    let neighbour = PausedJob::start(&cluster, job.step("-N2 -n2 -w n0,n1"), 2);
+    for node in ["n0", "n1"] {
+        firewall(&cluster, node, "ip saddr { 10.77.0.4, 10.77.0.5 } counter");
+    }
+    job.step("-N2 -n4 -w n2,n3").program("mpi_exchange", "").run().assert_ok(4);
+    for node in ["n0", "n1"] {
+        let rules = cluster.on(node, "nft list ruleset");
+        assert!(rules.contains("counter packets 0 "), "{rules}");
+    }
+    neighbour.finish().assert_ok(2);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn another_job_or_user_neither_sees_names_nor_joins() {
+    let cluster = Cluster::start(4);
+    let job = Allocation::new(&cluster);
+    let [a, b] = job.pair(SHARED, ["connect pause disconnect"; 2]);
+    let line = a.wait_for_lines(4, "pausing in ").remove(0);
+    let arguments = format!("outsider a {}", line.trim_start_matches("pausing in "));
+    for user in ["nobody", "bob"] {
+        let outsider = cluster.srun("-N1 -n1 -w n0 --mem=100").user(user).program("two_steps", &arguments);
+        outsider.run().assert_code(0).assert_ranks_ok([0]);
+    }
+    cluster.write("go", "");
+    a.wait().assert_ok(4);
+    b.wait().assert_ok(3);
+}

@@ -1,0 +1,176 @@
+//! `MPI_Comm_spawn` starts real steps.
+
+use fenceline_cluster_tests::{Cluster, Job, Outcome};
+
+const ALL_SLOTS: &str = "-N3 --exclusive";
+
+/// Three nodes with three slots each.
+fn small_cluster() -> Cluster {
+    Cluster::builder(3).cpus(3).start()
+}
+
+/// Ranks outnumber this machine's cores, so they must not spin.
+pub fn polite(job: Job<'_>) -> Job<'_> {
+    job.env("OMPI_MCA_mpi_yield_when_idle", "1")
+}
+
+fn parent<'a>(cluster: &'a Cluster, layout: &str, arguments: &str) -> Job<'a> {
+    polite(cluster.srun(layout)).within(ALL_SLOTS).program("mpi_spawn.py", arguments)
+}
+
+/// Two parents, three children and two grandchildren fill the nodes in order, as alice.
+#[track_caller]
+fn assert_three_generations(outcome: &Outcome) {
+    outcome.assert_ok(2);
+    for (step, hosts) in [&["n0", "n1"][..], &["n0", "n0", "n1"], &["n1", "n2"]].into_iter().enumerate() {
+        for (rank, host) in hosts.iter().enumerate() {
+            outcome.assert_line(&[&format!("step {step} rank {rank} on {host} uid 64101 universe 9")]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn children_spawn_in_turn_under_salloc_and_sbatch() {
+    let cluster = small_cluster();
+    assert_three_generations(&parent(&cluster, "-N2 -n2", "generations 3 2").user("alice").run());
+    let program = cluster.program("mpi_spawn.py");
+    let script = format!("#!/bin/sh\ntimeout 60 srun --mpi=pmix -N2 -n2 {program} generations 3 2\n");
+    let script = cluster.write("batch", &script);
+    assert_three_generations(&cluster.attempt(
+        "alice",
+        &format!(
+            "OMPI_MCA_mpi_yield_when_idle=1 sbatch -Q --wait -N3 --ntasks-per-node=3 --mem=100 -o out {script}
+             cat out"
+        ),
+    ));
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_bare_srun_lends_its_spare_cpus() {
+    let cluster = small_cluster();
+    for options in ["-N2 -n2 -c3", "-N2 --ntasks-per-node=1 --exclusive --mem-per-cpu=100"] {
+        let outcome = polite(cluster.srun(options)).program("mpi_spawn.py", "generations 3").run();
+        outcome.assert_ok(2).assert_line(&["step 1 rank 2 on n1", "universe 6"]);
+    }
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn applications_get_their_exact_arguments_variables_directories_and_hosts() {
+    let cluster = small_cluster();
+    parent(&cluster, "-N1 -n1", "applications").env("INHERITED", "yes").run().assert_ok(1);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_refusal_names_its_cause_and_leaves_nothing() {
+    let cluster = small_cluster();
+    let secret = cluster.write("roots", "#!/bin/sh\n");
+    cluster.on("head", &format!("chmod 700 {secret}"));
+    for (arguments, cause) in [
+        ("no-such-program 3", &["\"no-such-program\" cannot be run", "No such file"][..]),
+        (&format!("{secret} 1"), &["roots\" cannot be run", "Permission denied"]),
+        ("true 1 wdir=/nowhere", &["\"/nowhere\"", "No such file"]),
+        ("true 1 host=n9", &["the host \"n9\" is not in the job's allocation"]),
+        ("true 8", &["it asks for 9 tasks, and 8 of the 9 slots on n[0-2] are free"]),
+    ] {
+        let outcome = parent(&cluster, "-N1 -n1", &format!("refused {arguments}")).run();
+        outcome.assert_code(0).assert_ranks_ok([0]).assert_report(&["rank 0 on n0 cannot spawn"]);
+        outcome.assert_report(cause);
+    }
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn srun_waits_for_the_children_and_takes_their_exit_code() {
+    let cluster = small_cluster();
+    for code in [0, 5] {
+        let outcome = parent(&cluster, "-N1 -n1", &format!("outlive {code}")).run();
+        outcome.assert_code(code).assert_line(&["the child outlived its parent"]);
+    }
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn an_abort_or_a_crash_on_either_side_ends_both() {
+    let cluster = small_cluster();
+    for (mishap, code, cause) in [
+        ("parent abort", 7, "aborted with code 7"),
+        ("child abort", 7, "aborted with code 7"),
+        ("child crash", 139, "killed by SIGSEGV"),
+    ] {
+        let outcome = parent(&cluster, "-N2 -n2", &format!("stay {mishap}")).run();
+        outcome.assert_code(code);
+        assert!(outcome.reports()[0].contains(cause), "{outcome}");
+    }
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn scancel_of_either_side_ends_both() {
+    let cluster = small_cluster();
+    for step in [".0", ".1", ""] {
+        let running = parent(&cluster, "-N2 -n2", "stay").spawn();
+        running.wait_for_lines(5, "connected");
+        cluster.run(&format!("scancel $(squeue -h -t running -o %A){step}"));
+        let outcome = running.wait();
+        outcome.assert_failed();
+        if !step.is_empty() {
+            outcome.assert_report(&["is connected to, was aborted or killed"]);
+        }
+        cluster.assert_clean();
+    }
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_child_that_never_calls_mpi_init_ends_its_parent() {
+    let cluster = small_cluster();
+    let program = cluster.program("mpi_spawn.py");
+    let one_fails = format!("#!/bin/sh\n[ $SLURM_PROCID = 3 ] && exit 3\nexec {program} stay\n");
+    for (child, cause) in [
+        ("false", "exited with code 1 before PMIx_Init"),
+        ("true", "exited with code 0 before PMIx_Init"),
+        (&cluster.write("one-fails", &one_fails), "exited with code 3 before PMIx_Init"),
+    ] {
+        let outcome = parent(&cluster, "-N1 -n1", &format!("other {child} 4")).run();
+        assert!(outcome.assert_failed().reports().iter().any(|line| line.contains(cause)), "{outcome}");
+    }
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_hundred_spawns_leave_nothing_and_hold_memory_flat() {
+    let cluster = Cluster::builder(2).cpus(1).start();
+    let job = polite(cluster.srun("-N1 -n1")).within("-N2").limit(400);
+    let outcome = job.program("mpi_spawn_loop", "100").run();
+    outcome.assert_ok(1);
+    let held = |child: usize, column: usize| -> u64 {
+        outcome.stdout.lines().nth(child - 1).unwrap().split(' ').nth(column).unwrap().parse().unwrap()
+    };
+    eprintln!(
+        "measured: slurmstepd held {} kB after 20 children, {} kB after 100",
+        held(20, 3),
+        held(100, 3)
+    );
+    assert!(held(100, 3) < held(20, 3) + 1024, "memory grows{outcome}");
+    assert_eq!(held(100, 5), held(20, 5), "the table of descriptors grows{outcome}");
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_pool_of_workers_spans_the_nodes() {
+    let cluster = Cluster::builder(3).cpus(2).start();
+    let outcome = polite(cluster.srun("-N1 -n1")).within(ALL_SLOTS).program("mpi_pool.py", "").run();
+    outcome.assert_ok(1).assert_line(&["workers on n0 n1 n2"]);
+    cluster.assert_clean();
+}

@@ -1,0 +1,125 @@
+#!/usr/bin/python3
+"""Spawns itself. The first argument names what parents and children then do."""
+
+import os
+import signal
+import sys
+import time
+
+from mpi4py import MPI
+
+WORLD, PARENT = MPI.COMM_WORLD, MPI.Comm.Get_parent()
+IS_CHILD = PARENT != MPI.COMM_NULL
+SELF = os.path.abspath(__file__)
+AWKWARD = ["", "two words", "'single'", '"double"', "a\nb", "%t", "%o", "$HOME", "`id`", "*", ":", "\\", "--help", "é", ""]
+
+
+def say(text):
+    os.write(1, f"{text}\n".encode())
+
+
+def info(**hints):
+    made = MPI.Info.Create()
+    for key, value in hints.items():
+        made.Set(key, value)
+    return made
+
+
+def meet(count):
+    return PARENT if IS_CHILD else WORLD.Spawn(SELF, sys.argv[1:], int(count))
+
+
+def add_up(inter, high):
+    merged = inter.Merge(high)
+    assert merged.size == inter.size + inter.remote_size
+    assert merged.allreduce(merged.rank) == sum(range(merged.size))
+    merged.Free()
+    inter.Disconnect()
+
+
+def generations(*counts):
+    """Each generation spawns the next, and then adds up with its parent."""
+    universe = WORLD.Get_attr(MPI.UNIVERSE_SIZE)
+    step, host = os.environ["SLURM_STEP_ID"], MPI.Get_processor_name()
+    say(f"step {step} rank {WORLD.rank} on {host} uid {os.getuid()} universe {universe}")
+    if counts:
+        add_up(WORLD.Spawn(SELF, ["generations", *counts[1:]], int(counts[0])), False)
+    if IS_CHILD:
+        add_up(PARENT, True)
+
+
+def applications(*arguments):
+    if IS_CHILD:
+        place = (WORLD.Get_attr(MPI.APPNUM), MPI.Get_processor_name(), os.getcwd())
+        PARENT.gather((*place, os.environ.get("COLOUR"), os.environ["INHERITED"], list(arguments)), root=0)
+        return PARENT.Disconnect()
+    here = os.getcwd()
+    os.makedirs("a %t dir", exist_ok=True)
+    hints = [info(host="n2", wdir="/tmp", env="COLOUR=dark 'red'"), info(host="n1:1,n0", wdir="a %t dir"), info(host="n2")]
+    lists = [["applications", *AWKWARD], ["applications"], ["applications", "last"]]
+    children = WORLD.Spawn_multiple([SELF] * 3, lists, [1, 2, 1], hints)
+    seen = children.gather(None, root=MPI.ROOT)
+    assert seen == [
+        (0, "n2", "/tmp", "dark 'red'", "yes", AWKWARD),
+        (1, "n1", f"{here}/a %t dir", None, "yes", []),
+        (1, "n0", f"{here}/a %t dir", None, "yes", []),
+        (2, "n2", here, None, "yes", ["last"]),
+    ], seen
+    children.Disconnect()
+
+
+def refused(command, count, *hints):
+    """The first application is sound, and must not outlive the refusal. A later spawn works."""
+    try:
+        hints = info(**dict(hint.split("=") for hint in hints))
+        WORLD.Spawn_multiple(["sleep", command], [["600"], []], [1, int(count)], [info(), hints])
+    except MPI.Exception:
+        return generations("1")
+    raise AssertionError("the spawn succeeded")
+
+
+def other(command, count):
+    WORLD.Spawn(command, [], int(count))
+    raise AssertionError("the spawn succeeded")
+
+
+def outlive(code):
+    meet(1).Disconnect()
+    MPI.Finalize()
+    if IS_CHILD:
+        while os.system("squeue -hs -o %i | grep -q '[.]0$'") == 0:
+            time.sleep(0.2)
+        say("the child outlived its parent")
+        sys.exit(int(code))
+
+
+def stay(side="", mishap=""):
+    """Both sides stay connected for ever, unless the last rank of one meets a mishap."""
+    meet(3).Barrier()
+    say("connected")
+    if side == ("child" if IS_CHILD else "parent") and WORLD.rank == WORLD.size - 1:
+        WORLD.Abort(7) if mishap == "abort" else os.kill(os.getpid(), signal.SIGSEGV)
+    time.sleep(600)
+
+
+def port(role, way, name):
+    """Two steps meet at a port, which goes by file or by name."""
+    address = None
+    if WORLD.rank == 0 and role == "accept":
+        address = MPI.Open_port()
+        if way == "name":
+            MPI.Publish_name(name, address)
+        with open(f"{name}.new", "w") as file:
+            file.write(address if way == "file" else "")
+        os.rename(f"{name}.new", name)
+    elif WORLD.rank == 0:
+        while not os.path.exists(name):
+            time.sleep(0.05)
+        address = open(name).read() if way == "file" else MPI.Lookup_name(name)
+    add_up(WORLD.Accept(address) if role == "accept" else WORLD.Connect(address), role == "connect")
+
+
+rank = WORLD.rank
+globals()[sys.argv[1]](*sys.argv[2:])
+if not IS_CHILD:
+    say(f"rank {rank} ok")
