@@ -44,6 +44,9 @@ impl Description {
     }
 
     /// Another step of the job. None of its ranks is this server's, even on this node.
+    ///
+    /// It has no maps. From them only the spawning rank would learn which of the step's ranks share
+    /// its node, and Open MPI hangs when ranks disagree on that.
     pub(super) fn infos_of_other(&self, card: &StepCard) -> Infos {
         let mut infos = job_infos(self.job, card, self.universe);
         for (app, number) in card.layout.apps().iter().zip(0..) {
@@ -61,7 +64,11 @@ impl Description {
     /// It is not told of them then; ranks still are.
     pub(super) fn infos(&self, store_makes_files: bool) -> Infos {
         let (layout, local) = (&self.card.layout, self.local_ranks());
+        let by_node: Vec<_> = layout.nodes().map(|node| joined(layout.ranks_on(node))).collect();
+        // The maps are in the plain form, which a client reads without a compression plugin.
         let mut infos = job_infos(self.job, &self.card, self.universe)
+            .with(sys::PMIX_NODE_MAP, Value::Text(format!("raw:{}", layout.names().join(","))))
+            .with(sys::PMIX_PROC_MAP, Value::Text(format!("raw:{}", by_node.join(";"))))
             .with(sys::PMIX_USERID, Value::U32(self.uid))
             .with(sys::PMIX_GRPID, Value::U32(self.gid))
             .with(sys::PMIX_SPAWNED, Value::Bool(self.parent.is_some()))
@@ -105,10 +112,8 @@ impl Description {
     }
 }
 
-/// The maps are in the plain form, which a client reads without a compression plugin.
 fn job_infos(job: u32, card: &StepCard, universe: u32) -> Infos {
     let layout = &card.layout;
-    let by_node: Vec<_> = layout.nodes().map(|node| joined(layout.ranks_on(node))).collect();
     Infos::default()
         .with(sys::PMIX_JOBID, Value::Text(format!("{job}.{}", card.id)))
         .with(sys::PMIX_JOB_SIZE, Value::U32(layout.size()))
@@ -117,8 +122,6 @@ fn job_infos(job: u32, card: &StepCard, universe: u32) -> Infos {
         .with(sys::PMIX_NUM_NODES, Value::U32(layout.nodes().len() as u32))
         .with(sys::PMIX_JOB_NUM_APPS, Value::U32(layout.apps().len() as u32))
         .with(sys::PMIX_NPROC_OFFSET, Value::Rank(0))
-        .with(sys::PMIX_NODE_MAP, Value::Text(format!("raw:{}", layout.names().join(","))))
-        .with(sys::PMIX_PROC_MAP, Value::Text(format!("raw:{}", by_node.join(";"))))
         .with(sys::PMIX_ANL_MAP, Value::Text(layout.anl_map()))
 }
 

@@ -18,10 +18,9 @@ fn range(directives: Directives<'_>) -> Option<Range> {
         sys::PMIX_RANGE_PROC_LOCAL => Some(Range::Process),
         sys::PMIX_RANGE_LOCAL => Some(Range::Node),
         sys::PMIX_RANGE_NAMESPACE => Some(Range::Step),
-        sys::PMIX_RANGE_UNDEF | sys::PMIX_RANGE_RM | sys::PMIX_RANGE_SESSION | sys::PMIX_RANGE_GLOBAL => {
-            Some(Range::Job)
-        }
-        _ => None,
+        sys::PMIX_RANGE_CUSTOM => None,
+        // Values that name no range too: Open MPI 5's MPI_Lookup_name leaves its own uninitialised.
+        _ => Some(Range::Job),
     }
 }
 

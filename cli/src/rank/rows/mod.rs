@@ -21,6 +21,7 @@ pub struct Row {
 pub enum Needs {
     Ranks(u32),
     TwoNodes,
+    PlainJob,
 }
 
 pub static ROWS: &[Row] = &[
@@ -58,7 +59,7 @@ pub static ROWS: &[Row] = &[
     Row {
         name: "spawn",
         shows: "a rank starts a program in a new step",
-        needs: Needs::Ranks(1),
+        needs: Needs::PlainJob,
         run: spawn::one_task,
     },
 ];
@@ -68,6 +69,9 @@ impl Needs {
     pub fn unmet(&self, client: &Client) -> Result<Option<String>> {
         Ok(match *self {
             Self::Ranks(least) => (client.size < least).then(|| format!("{least} ranks")),
+            Self::PlainJob => {
+                std::env::var_os("SLURM_HET_SIZE").map(|_| "a job that is not heterogeneous".into())
+            }
             Self::TwoNodes => (client.number(WILDCARD, name(pmix_sys::PMIX_LOCAL_SIZE))? == client.size)
                 .then(|| "2 nodes".into()),
         })

@@ -49,6 +49,15 @@ fn children_spawn_in_turn_under_salloc_and_sbatch() {
 
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
+fn a_child_on_its_parents_node_agrees_with_it_on_who_is_local() {
+    parent(&small_cluster(), "-N1 -n1", "generations 1")
+        .run()
+        .assert_ok(1)
+        .assert_line(&["step 1 rank 0 on n0"]);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
 fn a_bare_srun_lends_its_spare_cpus() {
     let cluster = small_cluster();
     for options in ["-N2 -n2 -c3", "-N2 --ntasks-per-node=1 --exclusive --mem-per-cpu=100"] {
@@ -62,7 +71,9 @@ fn a_bare_srun_lends_its_spare_cpus() {
 #[ignore = "needs root and Slurm: run make test"]
 fn applications_get_their_exact_arguments_variables_directories_and_hosts() {
     let cluster = small_cluster();
-    parent(&cluster, "-N1 -n1", "applications").env("INHERITED", "yes").run().assert_ok(1);
+    let outcome = parent(&cluster, "-N1 -n1", "applications").env("INHERITED", "yes").run();
+    // Open MPI 5 warns that the `env` key is old.
+    outcome.assert_code(0).assert_ranks_ok([0]);
 }
 
 #[test]
