@@ -10,6 +10,7 @@
 # make soak           launch, cancel and fence for a long time; LAUNCHES, FENCES and SETS are its counts
 # make bench          time Fenceline against Slurm's own plugin, into target/bench/
 # make bench-scale    simulate fences on up to 16,384 nodes
+# make features       print which features work under Fenceline, Slurm's own plugin and mpirun; use SUITE=trixie
 # make lint           check formatting, and run clippy and shellcheck
 #
 # SUITE          bookworm, trixie or forky
@@ -75,6 +76,10 @@ planted-bugs: setup-build
 
 fuzz: setup-build
 	$(CARGO) +nightly fuzz run --sanitizer none wire -- -max_total_time=600 -malloc_limit_mb=64
+
+.PHONY: features
+features: setup plugin
+	@scripts/features $(SUITE) '$(plugin)'
 
 .PHONY: soak
 soak: setup plugin

@@ -216,11 +216,13 @@ impl Engine {
 
     fn serve(&mut self, ticket: Ticket, request: Request) {
         self.unanswered.insert(ticket);
-        if self.completion.has_finished() {
+        // A rank's last words often explain its exit, which may be seen first.
+        let is_log = matches!(request, Request::Log(_));
+        if self.completion.has_finished() && !is_log {
             return self.answer(ticket, Err(Failure::Ending));
         }
         // While the step is being killed, no answer is the one that a rank cannot take for success.
-        if self.ending.has_begun() {
+        if self.ending.has_begun() && !is_log {
             return;
         }
         if let Some(step) = self.first_unknown(request.steps()) {

@@ -103,7 +103,7 @@ impl Infos {
         (sys::PMIX_DATA_ARRAY, Data { darray: self.keep(array) })
     }
 
-    fn keep<T: 'static>(&mut self, value: T) -> &mut T {
+    pub fn keep<T: 'static>(&mut self, value: T) -> &mut T {
         self.owned.push(Box::new(value));
         self.owned.last_mut().and_then(|kept| kept.downcast_mut()).expect("just pushed")
     }

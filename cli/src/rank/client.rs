@@ -13,6 +13,7 @@ pub const WILDCARD: u32 = u32::MAX - 1;
 #[derive(Debug, PartialEq)]
 pub enum Value {
     Number(u32),
+    Size(usize),
     Text(String),
     Bytes(Vec<u8>),
 }
@@ -156,11 +157,11 @@ impl Client {
         self.call("PMIx_Finalize", || unsafe { sys::PMIx_Finalize(ptr::null(), 0) })
     }
 
-    fn proc(&self, rank: u32) -> sys::pmix_proc_t {
+    pub fn proc(&self, rank: u32) -> sys::pmix_proc_t {
         sys::pmix_proc_t { rank, ..self.me }
     }
 
-    fn call(&self, what: &str, call: impl FnOnce() -> sys::pmix_status_t) -> Result<()> {
+    pub fn call(&self, what: &str, call: impl FnOnce() -> sys::pmix_status_t) -> Result<()> {
         if Instant::now() > self.deadline {
             bail!(Hung(format!("no time was left for {what}")));
         }
@@ -182,7 +183,7 @@ pub fn name(key: &'static [u8]) -> &'static str {
 }
 
 /// Spelled out, because the functions that fill one in differ between versions.
-fn flag(key: &[u8]) -> sys::pmix_info_t {
+pub fn flag(key: &[u8]) -> sys::pmix_info_t {
     // SAFETY: all zeros is an empty info.
     let mut info: sys::pmix_info_t = unsafe { mem::zeroed() };
     info.key.iter_mut().zip(key).for_each(|(slot, &byte)| *slot = byte as _);
@@ -191,17 +192,29 @@ fn flag(key: &[u8]) -> sys::pmix_info_t {
 }
 
 /// libpmix refuses an empty array that is not NULL.
-fn first<T>(array: &[T]) -> *const T {
+pub fn first<T>(array: &[T]) -> *const T {
     array.first().map_or(ptr::null(), ptr::from_ref)
 }
 
 /// # Safety
 /// `found` is NULL, or a value that libpmix allocated and that nothing else uses.
 unsafe fn take(found: *mut sys::pmix_value_t) -> Option<Value> {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        let value = read(found.as_ref()?);
+        sys::PMIx_Value_destruct(found);
+        libc::free(found.cast());
+        value
+    }
+}
+
+/// # Safety
+/// libpmix made the value.
+pub unsafe fn read(sys::pmix_value_t { type_, data }: &sys::pmix_value_t) -> Option<Value> {
     // SAFETY: the type says which field of the union is set.
     unsafe {
-        let sys::pmix_value_t { type_, data } = found.as_ref()?;
-        let value = match u32::from(*type_) {
+        match u32::from(*type_) {
+            sys::PMIX_SIZE => Some(Value::Size(data.size)),
             // Stock gives some numbers this type, and MPI libraries bear with it.
             sys::PMIX_INT => data.integer.try_into().ok().map(Value::Number),
             sys::PMIX_UINT16 => Some(Value::Number(data.uint16.into())),
@@ -213,9 +226,6 @@ unsafe fn take(found: *mut sys::pmix_value_t) -> Option<Value> {
                 Some(Value::Bytes(slice::from_raw_parts(data.bo.bytes.cast(), data.bo.size).into()))
             }
             _ => None,
-        };
-        sys::PMIx_Value_destruct(found);
-        libc::free(found.cast());
-        value
+        }
     }
 }

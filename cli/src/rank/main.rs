@@ -5,6 +5,7 @@ mod bench;
 mod check;
 mod client;
 mod rows;
+mod services;
 
 use anyhow::anyhow;
 use clap::Parser;

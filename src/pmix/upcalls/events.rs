@@ -148,8 +148,10 @@ impl Host {
             // SAFETY: libpmix calls this once, with the pointer that it was given.
             unsafe { answers::release::<Infos>(infos) }
         }
+        // From version 6 on the source is read later, on libpmix's thread.
+        let source: *const sys::pmix_proc_t = infos.keep(*source);
         let (info, count) = infos.raw();
-        // SAFETY: the array lives until `sent`.
+        // SAFETY: the array and the source live until `sent`.
         unsafe {
             self.libpmix.PMIx_Notify_event(
                 code,

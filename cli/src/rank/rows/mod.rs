@@ -5,6 +5,7 @@
 
 mod description;
 mod exchange;
+mod services;
 mod spawn;
 
 use crate::client::{Client, WILDCARD, name};
@@ -22,6 +23,8 @@ pub enum Needs {
     Ranks(u32),
     TwoNodes,
     PlainJob,
+    /// Stock kills a step in which any event is raised.
+    Fenceline,
 }
 
 pub static ROWS: &[Row] = &[
@@ -57,6 +60,42 @@ pub static ROWS: &[Row] = &[
         run: exchange::subsets,
     },
     Row {
+        name: "names",
+        shows: "a published name is found on every node, until it is unpublished",
+        needs: Needs::Ranks(1),
+        run: services::names,
+    },
+    Row {
+        name: "events",
+        shows: "one rank's event reaches all others",
+        needs: Needs::Fenceline,
+        run: services::events,
+    },
+    Row {
+        name: "process sets",
+        shows: "each application is a process set",
+        needs: Needs::Ranks(1),
+        run: services::process_sets,
+    },
+    Row {
+        name: "query",
+        shows: "the step is among the job's namespaces",
+        needs: Needs::Ranks(1),
+        run: services::query,
+    },
+    Row {
+        name: "connect",
+        shows: "the ranks connect and disconnect",
+        needs: Needs::TwoNodes,
+        run: Client::connect_and_disconnect,
+    },
+    Row {
+        name: "groups",
+        shows: "a group's members get one context id",
+        needs: Needs::TwoNodes,
+        run: services::groups,
+    },
+    Row {
         name: "spawn",
         shows: "a rank starts a program in a new step",
         needs: Needs::PlainJob,
@@ -72,6 +111,9 @@ impl Needs {
             Self::PlainJob => {
                 std::env::var_os("SLURM_HET_SIZE").map(|_| "a job that is not heterogeneous".into())
             }
+            Self::Fenceline => std::env::var_os("FENCELINE_VERSION")
+                .is_none()
+                .then(|| "Fenceline: an event would end a step of Slurm's own plugin".into()),
             Self::TwoNodes => (client.number(WILDCARD, name(pmix_sys::PMIX_LOCAL_SIZE))? == client.size)
                 .then(|| "2 nodes".into()),
         })

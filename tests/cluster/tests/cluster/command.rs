@@ -4,7 +4,20 @@ use std::fs;
 
 use fenceline_cluster_tests::{Cluster, Outcome, Suite};
 
-const ROWS: [&str; 6] = ["direct modex", "barrier", "data", "job description", "subsets", "spawn"];
+const ROWS: &[&str] = &[
+    "direct modex",
+    "barrier",
+    "data",
+    "job description",
+    "subsets",
+    "names",
+    "events",
+    "process sets",
+    "query",
+    "connect",
+    "groups",
+    "spawn",
+];
 
 /// The command, in the cluster's copy of the plugin's directory.
 pub fn fenceline(cluster: &Cluster) -> String {

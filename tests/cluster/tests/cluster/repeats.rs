@@ -15,9 +15,9 @@ fn only_news_is_carried() {
             .filter_map(|line| line.split(" bytes").next()?.rsplit(' ').next()?.parse().ok())
             .collect();
         assert!(bytes[0] > ranks * 100_000, "{outcome}");
-        // From version 6 on a node's data is compared as a whole, and holds its ranks in the order they came.
-        let by_key = Suite::current() != Suite::Forky;
-        assert!(bytes[1] == 0 || (!by_key && ranks > 4), "{outcome}");
-        assert!(bytes[3] < ranks * 200 || !by_key, "{outcome}");
+        // Forky's libpmix leaves repeats out itself, but for a few bytes that name each rank.
+        let unchanged = if Suite::current() == Suite::Forky { ranks * 100 } else { 0 };
+        assert!(bytes[1] <= unchanged, "{outcome}");
+        assert!(bytes[3] < ranks * 200, "{outcome}");
     }
 }

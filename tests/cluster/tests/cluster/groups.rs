@@ -1,0 +1,78 @@
+//! Groups, their context ids, and MPI Sessions.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fenceline_cluster_tests::{Cluster, Outcome, Suite};
+
+/// All members of a group printed one id, and no other group has it.
+#[track_caller]
+fn assert_ids(outcome: &Outcome, groups: usize) {
+    let mut ids = BTreeMap::new();
+    for (name, id) in outcome.stdout.lines().filter_map(|line| line.strip_prefix("group ")?.split_once(' ')) {
+        assert_eq!(*ids.entry(name).or_insert(id), id, "{name}{outcome}");
+    }
+    assert_eq!((ids.len(), BTreeSet::from_iter(ids.values()).len()), (groups, groups), "{outcome}");
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn members_share_an_id_that_no_other_group_has() {
+    let cluster = Cluster::start(3);
+    assert_ids(cluster.srun("-N3 --ntasks-per-node=2").program("groups", "ids").run().assert_ok(6), 3);
+    assert_ids(
+        cluster.srun("-N3 --ntasks-per-node=2").program("groups", "overlap 20").run().assert_ok(6),
+        60,
+    );
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_group_brings_data_and_info_and_numbers_its_members() {
+    let cluster = Cluster::start(3);
+    for mode in ["data", "ranks", "info"] {
+        cluster.srun("-N3 --ntasks-per-node=2").program("groups", mode).run().assert_ok(6);
+    }
+    cluster.srun("-N1 -n3").program("groups", "local").run().assert_ok(3);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn ids_return_and_each_misuse_has_its_own_error() {
+    let cluster = Cluster::start(3);
+    let with_two_ids = |mode| {
+        cluster
+            .srun("-N3 --ntasks-per-node=2")
+            .env("SLURM_PMIX_MAX_GROUPS", "2")
+            .program("groups", mode)
+            .run()
+    };
+    with_two_ids("cycles 200").assert_ok(6);
+    with_two_ids("twice").assert_code(0).assert_ranks_ok(0..6);
+    with_two_ids("run-out").assert_code(0).assert_ranks_ok(0..6).assert_report(&["third"]);
+    let disputed = cluster.srun("-N3 -n3").program("groups", "disagree").run();
+    disputed.assert_code(0).assert_ranks_ok(0..3).assert_report(&["disagree about its members"]);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn mpi_sessions_make_communicators() {
+    let cluster = Cluster::start(3);
+    if Suite::current() == Suite::Bookworm {
+        assert!(
+            cluster.run("mpirun --version").contains(") 4."),
+            "bookworm's Open MPI may have Sessions now"
+        );
+        return;
+    }
+    for (layout, ranks) in [("-N3 --ntasks-per-node=2", 6), ("-N2 -n2", 2), ("-N1 -n4", 4)] {
+        cluster.srun(layout).program("mpi_sessions", "").run().assert_ok(ranks);
+    }
+    // Open MPI 5.0.7 miscounts the members of any process set but its own.
+    if Suite::current() == Suite::Trixie {
+        return;
+    }
+    let program = cluster.program("mpi_sessions");
+    let conf =
+        cluster.write("two.conf", &format!("0-2 {program} slurm://app/0 3\n3-4 {program} slurm://app/1 2\n"));
+    cluster.srun("-N3 -n5 --multi-prog").arg(&conf).run().assert_ok(5);
+}

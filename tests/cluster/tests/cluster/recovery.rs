@@ -1,0 +1,60 @@
+//! Steps that go on without a rank or a node.
+
+use fenceline_cluster_tests::{Cluster, Job, Suite};
+
+fn recovering<'a>(cluster: &'a Cluster, layout: &str) -> Job<'a> {
+    cluster.srun(layout).env("SLURM_PMIX_RECOVER", "1")
+}
+
+fn all_but(victim: usize, ranks: usize) -> impl Iterator<Item = usize> {
+    (0..ranks).filter(move |&rank| rank != victim)
+}
+
+/// The layout, its ranks, and the victim: first one among others, then one alone on the first node.
+const LOSSES: [(&str, usize, usize); 2] = [("-N3 --ntasks-per-node=2", 6, 3), ("-N3 -n3", 3, 0)];
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn survivors_learn_of_a_lost_rank_and_go_on() {
+    let cluster = Cluster::start(3);
+    for (layout, ranks, victim) in LOSSES {
+        let outcome = recovering(&cluster, layout).program("events", &format!("lose-rank {victim}")).run();
+        outcome
+            .assert_ranks_ok(all_but(victim, ranks))
+            .assert_report(&[&format!("rank {victim} on"), "SIGKILL"]);
+    }
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn survivors_learn_of_a_lost_node_and_go_on() {
+    for victim in [0, 2] {
+        let cluster = Cluster::start(3);
+        let running = recovering(&cluster, "-N3 -n3 --no-kill")
+            .program("events", &format!("lose-node {victim}"))
+            .spawn();
+        let line = running.wait_for_lines(1, "the victim runs under").remove(0);
+        let words: Vec<_> = line.split(' ').collect();
+        let node = format!("n{victim}");
+        let slurmd = cluster.dir().join(&node).join("slurmd.pid");
+        cluster.on(&node, &format!("kill -9 $(cat {}) {} {}", slurmd.display(), words[4], words[6]));
+        cluster.on("head", &format!("scontrol update nodename={node} state=down reason=test"));
+        running.wait().assert_ranks_ok(all_but(victim, 3)).assert_report(&[&format!("node {node} is lost")]);
+    }
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn ulfm_shrinks_and_sums() {
+    let cluster = Cluster::start(3);
+    if Suite::current() == Suite::Bookworm {
+        assert!(cluster.run("mpirun --version").contains(") 4."), "bookworm's Open MPI may have ULFM now");
+        return;
+    }
+    for (layout, ranks, victim) in LOSSES {
+        let job = recovering(&cluster, layout).env("OMPI_MCA_mpi_ft_enable", "1");
+        // MPI_Finalize would fence with the lost rank, which libpmix 5 cannot refuse to several ranks of a node.
+        let job = job.env("OMPI_MCA_async_mpi_finalize", "1");
+        job.program("mpi_ulfm", &victim.to_string()).run().assert_ranks_ok(all_but(victim, ranks));
+    }
+}
