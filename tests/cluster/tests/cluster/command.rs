@@ -38,7 +38,7 @@ fn check_passes_every_row_that_the_step_is_large_enough_for() {
         let outcome = check(layout).run();
         outcome.assert_code(0).assert_quiet().assert_line(&["Plugin: Fenceline"]);
         for row in ROWS {
-            let verdict = if row == "spawn" && layout == heterogeneous { "skipped" } else { "ok" };
+            let verdict = if *row == "spawn" && layout == heterogeneous { "skipped" } else { "ok" };
             outcome.assert_line(&[&format!("{row} {verdict}")]);
         }
     }
