@@ -79,7 +79,7 @@ fn teams() -> impl Strategy<Value = Vec<Team>> {
 }
 
 fn algorithm() -> impl Strategy<Value = Algorithm> {
-    prop_oneof![Just(Algorithm::Tree), Just(Algorithm::Ring), Just(Algorithm::Bruck)]
+    prop_oneof![Just(Algorithm::Tree), Just(Algorithm::Ring), Just(Algorithm::Bruck), Just(Algorithm::SwitchTree)]
 }
 
 proptest! {
@@ -198,7 +198,7 @@ proptest! {
     fn an_exchange_completes_in_any_order(teams in teams(), algorithm in algorithm(), sizes in vec(0..4_usize, 50), order: Index) {
         let block = |member: usize| Bytes::from(vec![member as u8; sizes[member]]);
         let offsets: Vec<_> = (0..=teams.len()).map(|end| sizes[..end].iter().sum::<usize>() as u64).collect();
-        let start = |team: &Team| Exchange::new(algorithm, team, &offsets, block(team.position())).unwrap();
+        let start = |team: &Team| Exchange::new(algorithm, team, &offsets, block(team.position()), false).unwrap();
         let mut exchanges: Vec<_> = teams.iter().map(start).collect();
         let mut in_flight: Vec<_> = exchanges.iter_mut().flat_map(Exchange::drain_parcels).collect();
         while !in_flight.is_empty() {

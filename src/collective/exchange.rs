@@ -24,12 +24,24 @@ struct Debt {
     parcel_bytes: usize,
 }
 
+/// How the result is put together.
+#[derive(Debug)]
+enum Assembly {
+    /// Each piece is copied to its place as it comes, while it is still in the CPU's cache, and its
+    /// memory is used again for the next. Pages are not touched until their bytes have come.
+    InPlace(Vec<u8>),
+    /// The pieces are kept, so that thousands of simulated nodes can share them.
+    Shared(BTreeMap<u64, Bytes>),
+}
+
 /// One member's part in moving a committed round's data. The result is every member's block in tree
 /// order; a piece is passed on as soon as it comes, to those whom the schedule says it is owed.
 #[derive(Debug)]
 pub struct Exchange {
     total: u64,
-    held: BTreeMap<u64, Bytes>,
+    /// Where each run of received bytes starts and ends.
+    held: BTreeMap<u64, u64>,
+    result: Assembly,
     held_bytes: u64,
     debts: Vec<Debt>,
     ready: Vec<(Peer, Parcel)>,
@@ -38,7 +50,13 @@ pub struct Exchange {
 impl Exchange {
     /// `offsets` holds where each member's block starts, and then the total. `None` if they do not
     /// fit the team or this member's block.
-    pub fn new(algorithm: Algorithm, team: &Team, offsets: &[u64], own: Bytes) -> Option<Self> {
+    pub fn new(
+        algorithm: Algorithm,
+        team: &Team,
+        offsets: &[u64],
+        own: Bytes,
+        share_pieces: bool,
+    ) -> Option<Self> {
         let (peers, me) = (team.members.peers(), team.position());
         let sound = offsets.len() == peers.len() + 1 && offsets[0] == 0 && offsets.is_sorted();
         if !sound || offsets[me + 1] - offsets[me] != own.len() as u64 {
@@ -58,13 +76,14 @@ impl Exchange {
             }
         };
         let debts = schedule::transfers(algorithm, team).into_iter().map(debt).collect();
-        let mut exchange = Self {
-            total: offsets[peers.len()],
-            held: BTreeMap::new(),
-            held_bytes: 0,
-            debts,
-            ready: Vec::new(),
+        let total = offsets[peers.len()];
+        let result = if share_pieces {
+            Assembly::Shared(BTreeMap::new())
+        } else {
+            Assembly::InPlace(vec![0; total as usize])
         };
+        let mut exchange =
+            Self { total, result, held: BTreeMap::new(), held_bytes: 0, debts, ready: Vec::new() };
         for start in (0..own.len()).step_by(PARCEL_BYTES) {
             exchange.take(offsets[me] + start as u64, own.slice(start..own.len().min(start + PARCEL_BYTES)));
         }
@@ -93,16 +112,16 @@ impl Exchange {
     }
 
     pub fn into_result(self) -> Payload {
-        self.held.into_values().collect()
+        match self.result {
+            Assembly::InPlace(bytes) => Bytes::from(bytes).into(),
+            Assembly::Shared(pieces) => pieces.into_values().collect(),
+        }
     }
 
     fn take(&mut self, offset: u64, piece: Bytes) {
         let end = offset.saturating_add(piece.len() as u64);
         let before = self.held.range(..end).next_back();
-        if piece.is_empty()
-            || end > self.total
-            || before.is_some_and(|(start, held)| start + held.len() as u64 > offset)
-        {
+        if piece.is_empty() || end > self.total || before.is_some_and(|(_, &held_end)| held_end > offset) {
             return;
         }
         for debt in &mut self.debts {
@@ -125,7 +144,11 @@ impl Exchange {
             }
         }
         self.held_bytes += piece.len() as u64;
-        self.held.insert(offset, piece);
+        self.held.insert(offset, end);
+        match &mut self.result {
+            Assembly::InPlace(bytes) => bytes[offset as usize..end as usize].copy_from_slice(&piece),
+            Assembly::Shared(pieces) => _ = pieces.insert(offset, piece),
+        }
     }
 
     fn flush_eager(&mut self) {

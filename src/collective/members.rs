@@ -131,11 +131,15 @@ impl Members {
 
     /// Each switch's first node leads it. Leaders form a tree, and so does each switch below its leader.
     pub fn place(&self, member: usize) -> Place {
+        self.place_at_width(member, self.width)
+    }
+
+    pub fn place_at_width(&self, member: usize, width: usize) -> Place {
         let bounds = &self.switch_bounds;
         let switch = bounds.partition_point(|&start| start <= member) - 1;
-        let mut place = descend(bounds[switch]..bounds[switch + 1], member, self.width);
+        let mut place = descend(bounds[switch]..bounds[switch + 1], member, width);
         if place.parent.is_none() {
-            let among_leaders = descend(0..bounds.len() - 1, switch, self.width);
+            let among_leaders = descend(0..bounds.len() - 1, switch, width);
             let nodes_of = |switches: Range<usize>| bounds[switches.start]..bounds[switches.end];
             place.parent = among_leaders.parent.map(|leader| bounds[leader]);
             place.subtree = nodes_of(among_leaders.subtree);
@@ -150,7 +154,7 @@ fn descend(mut subtree: Range<usize>, target: usize, width: usize) -> Place {
     let mut parent = None;
     loop {
         let (first, rest) = (subtree.start + 1, subtree.len() - 1);
-        let count = rest.min(width);
+        let count = fan_out(rest, width);
         let mut children =
             (0..count).map(|child| first + child * rest / count..first + (child + 1) * rest / count);
         if subtree.start == target {
@@ -159,6 +163,15 @@ fn descend(mut subtree: Range<usize>, target: usize, width: usize) -> Place {
         parent = Some(subtree.start);
         subtree = children.find(|child| child.contains(&target)).expect("the children cover the rest");
     }
+}
+
+/// The fewest children that keep the tree as low as `width` allows. Few inner nodes mean few wake-ups.
+fn fan_out(descendants: usize, width: usize) -> usize {
+    let mut full_subtree = 1;
+    while full_subtree * width < descendants {
+        full_subtree = full_subtree * width + 1;
+    }
+    descendants.div_ceil(full_subtree)
 }
 
 /// A collective's members, as one of them sees them.

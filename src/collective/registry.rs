@@ -1,9 +1,7 @@
 use super::{Phase, Round};
 use crate::step::{Key, Peer, limits};
-use std::{
-    collections::{BTreeMap, HashMap},
-    time::Instant,
-};
+use rustc_hash::FxHashMap;
+use std::{collections::BTreeMap, time::Instant};
 
 #[derive(Debug)]
 struct Entry {
@@ -19,9 +17,9 @@ struct Entry {
 /// A round is taken out to be changed, and put back; that keeps the indexes right.
 #[derive(Debug, Default)]
 pub struct Registry {
-    entries: HashMap<Key, Entry>,
+    entries: FxHashMap<Key, Entry>,
     alarms: BTreeMap<(Instant, u64), Key>,
-    by_serial: HashMap<u64, Key>,
+    by_serial: FxHashMap<u64, Key>,
     alarms_set: u64,
     early_rounds: usize,
     early_bytes: u64,

@@ -1,11 +1,11 @@
 //! Who sends which members' blocks to whom. Each schedule is a pure function of the members.
 
-use super::Team;
+use super::{Place, Team};
 use crate::step::{Algorithm, Settings};
 use std::ops::Range;
 
 /// Data rides up and down the tree with the arrivals while its total is at most this.
-pub const INLINE_BYTES: u64 = 256 << 10;
+pub const INLINE_BYTES: u64 = 96 << 10;
 /// From this mean block size, the ring's even load outweighs its many steps.
 const RING_BLOCK_BYTES: u64 = 256 << 10;
 
@@ -32,7 +32,7 @@ pub fn choose(settings: &Settings, team: &Team, total: u64) -> Algorithm {
     settings.algorithm.unwrap_or(if mean_block >= RING_BLOCK_BYTES {
         Algorithm::Ring
     } else if team.members.has_hierarchy() {
-        Algorithm::Tree
+        Algorithm::SwitchTree
     } else {
         Algorithm::Bruck
     })
@@ -43,12 +43,12 @@ pub fn transfers(algorithm: Algorithm, team: &Team) -> Vec<Transfer> {
     let (me, count) = (team.position(), team.members.peers().len());
     let all_but = |held: &Range<usize>| vec![0..held.start, held.end..count];
     match algorithm {
-        Algorithm::Tree => {
-            let own = || Vec::from([team.place.subtree.clone()]);
-            let up = team.place.parent.map(|to| Transfer { to, blocks: own(), eager: false });
+        Algorithm::Tree | Algorithm::SwitchTree => {
+            let Place { parent, subtree, children } = place(algorithm, team);
+            let up = parent.map(|to| Transfer { to, blocks: Vec::from([subtree]), eager: false });
             let down =
                 |child: &Range<usize>| Transfer { to: child.start, blocks: all_but(child), eager: false };
-            up.into_iter().chain(team.place.children.iter().map(down)).collect()
+            up.into_iter().chain(children.iter().map(down)).collect()
         }
         Algorithm::Ring if count == 1 => Vec::new(),
         Algorithm::Ring => {
@@ -69,11 +69,20 @@ pub fn transfers(algorithm: Algorithm, team: &Team) -> Vec<Transfer> {
 pub fn sources(algorithm: Algorithm, team: &Team) -> Vec<usize> {
     let (me, count) = (team.position(), team.members.peers().len());
     match algorithm {
-        Algorithm::Tree => {
-            team.place.parent.into_iter().chain(team.place.children.iter().map(|child| child.start)).collect()
+        Algorithm::Tree | Algorithm::SwitchTree => {
+            let place = place(algorithm, team);
+            place.parent.into_iter().chain(place.children.iter().map(|child| child.start)).collect()
         }
         Algorithm::Ring => vec![team.members.ring_previous(me)],
         Algorithm::Bruck => doublings(count).map(|distance| (me + distance) % count).collect(),
+    }
+}
+
+fn place(tree: Algorithm, team: &Team) -> Place {
+    if tree == Algorithm::SwitchTree {
+        team.members.place_at_width(team.position(), 2)
+    } else {
+        team.place.clone()
     }
 }
 

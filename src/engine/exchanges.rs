@@ -22,6 +22,7 @@ pub(super) struct Exchanges {
     /// Parcels that came sideways before the verdict came down.
     early: BTreeMap<RoundId, Vec<Parcel>>,
     early_bytes: u64,
+    share_pieces: bool,
 }
 
 impl Exchanges {
@@ -41,6 +42,12 @@ fn weight(parcel: &Parcel) -> u64 {
 }
 
 impl Engine {
+    /// For simulations of many nodes in one process: results refer to the pieces that came, and copy nothing.
+    pub fn sharing_pieces(mut self) -> Self {
+        self.exchanges.share_pieces = true;
+        self
+    }
+
     pub(super) fn start_exchange(
         &mut self,
         round: RoundId,
@@ -49,8 +56,11 @@ impl Engine {
         own: Bytes,
     ) {
         let within_limit = offsets.last().is_some_and(|&total| total <= limits::COLLECTIVE_BYTES);
-        let Some(mut exchange) =
-            Exchange::new(committed.algorithm, &committed.team, offsets, own).filter(|_| within_limit)
+        let Some(mut exchange) = within_limit
+            .then(|| {
+                Exchange::new(committed.algorithm, &committed.team, offsets, own, self.exchanges.share_pieces)
+            })
+            .flatten()
         else {
             return self
                 .fault(format!("{} sent an impossible plan for a round", self.world.node(round.root)));

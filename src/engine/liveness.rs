@@ -3,17 +3,15 @@
 use super::Engine;
 use crate::step::{Key, Peer, StepId};
 use crate::wire::{Absence, Findings, Message, Notice, Presence, Report};
-use std::{
-    collections::{HashMap, HashSet},
-    time::{Duration, Instant},
-};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::time::{Duration, Instant};
 
 const LOOK_INTERVALS: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(10));
 
 #[derive(Default)]
 pub(super) struct Liveness {
-    heard: HashSet<Peer>,
-    unanswered_since: HashMap<Peer, Instant>,
+    heard: FxHashSet<Peer>,
+    unanswered_since: FxHashMap<Peer, Instant>,
 }
 
 impl Liveness {

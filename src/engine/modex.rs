@@ -5,8 +5,9 @@ use super::{Engine, Output, Reply, Ticket, Timer};
 use crate::step::{Failure, Peer, Proc, Rank, StepId, limits};
 use crate::wire::{Message, Notice, Report, Snapshot, Want};
 use bytes::Bytes;
+use rustc_hash::FxHashMap;
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     time::{Duration, Instant},
 };
 
@@ -39,10 +40,10 @@ struct LocalWait {
 #[derive(Default)]
 pub(super) struct Modex {
     errands: BTreeMap<u64, Errand>,
-    latest_errand: HashMap<Proc, u64>,
+    latest_errand: FxHashMap<Proc, u64>,
     waiting: usize,
-    local: HashMap<Ticket, LocalWait>,
-    snapshots: HashMap<Proc, Snapshot>,
+    local: FxHashMap<Ticket, LocalWait>,
+    snapshots: FxHashMap<Proc, Snapshot>,
     snapshot_bytes: usize,
     /// Fences over the whole step that this node has passed.
     epoch: u64,
@@ -61,7 +62,7 @@ impl Modex {
     }
 
     pub fn forget_snapshots(&mut self) {
-        (self.snapshots, self.snapshot_bytes) = (HashMap::new(), 0);
+        (self.snapshots, self.snapshot_bytes) = (FxHashMap::default(), 0);
     }
 }
 

@@ -1,18 +1,15 @@
-use std::{
-    collections::{BTreeSet, HashMap},
-    hash::Hash,
-    time::Instant,
-};
+use rustc_hash::FxHashMap;
+use std::{collections::BTreeSet, hash::Hash, time::Instant};
 
 /// At most one deadline for each name.
 pub struct Timers<T> {
     queue: BTreeSet<(Instant, T)>,
-    deadlines: HashMap<T, Instant>,
+    deadlines: FxHashMap<T, Instant>,
 }
 
 impl<T> Default for Timers<T> {
     fn default() -> Self {
-        Self { queue: BTreeSet::new(), deadlines: HashMap::new() }
+        Self { queue: BTreeSet::new(), deadlines: FxHashMap::default() }
     }
 }
 

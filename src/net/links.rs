@@ -8,8 +8,8 @@ use crate::engine::Timers;
 use crate::step::{Peer, limits};
 use crate::wire::{Frame, Message, WireError, handshake::Dialect, handshake::Hello};
 use mio::{Registry, Token};
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::{
-    collections::{HashMap, HashSet},
     io,
     net::{IpAddr, SocketAddr},
     sync::Arc,
@@ -39,10 +39,10 @@ pub struct Links {
     slurm: Arc<dyn Slurm>,
     /// `None` if direct links are switched off.
     door: Option<Door>,
-    links: HashMap<Peer, Link>,
-    connections: HashMap<Token, (Peer, Connection)>,
+    links: FxHashMap<Peer, Link>,
+    connections: FxHashMap<Token, (Peer, Connection)>,
     /// Peers to be seen to before the loop sleeps.
-    pending: HashSet<Peer>,
+    pending: FxHashSet<Peer>,
     timers: Timers<Peer>,
     firewall_seen: bool,
     resolver: Lane,
@@ -64,9 +64,9 @@ impl Links {
             registry,
             slurm,
             door,
-            links: HashMap::new(),
-            connections: HashMap::new(),
-            pending: HashSet::new(),
+            links: FxHashMap::default(),
+            connections: FxHashMap::default(),
+            pending: FxHashSet::default(),
             timers: Timers::default(),
             firewall_seen: false,
             resolver: Lane::new("fenceline-names", 1, mailbox),

@@ -4,6 +4,7 @@
 use super::sys;
 use crate::engine::Ticket;
 use dashmap::DashMap;
+use rustc_hash::FxBuildHasher;
 use std::{
     ffi::c_void,
     sync::atomic::{AtomicU64, Ordering},
@@ -35,14 +36,14 @@ pub enum Callback {
 }
 
 pub struct Tickets {
-    parked: DashMap<Ticket, (Callback, CallbackData)>,
+    parked: DashMap<Ticket, (Callback, CallbackData), FxBuildHasher>,
     issued: AtomicU64,
 }
 
 impl Tickets {
     pub fn new() -> Self {
         // Two threads use it, however many CPUs the node has.
-        Self { parked: DashMap::with_shard_amount(2), issued: AtomicU64::new(0) }
+        Self { parked: DashMap::with_hasher_and_shard_amount(FxBuildHasher, 2), issued: AtomicU64::new(0) }
     }
 
     /// For a request whose answer nobody waits for.

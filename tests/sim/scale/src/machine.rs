@@ -46,6 +46,7 @@ impl Machine {
             let (card, settings, shape, members) =
                 (card.clone(), settings.clone(), shape.clone(), members.clone());
             Engine::new(Config { card, node, settings, shape, members, fence_errors_reach_all: true }, now)
+                .sharing_pieces()
         }
     }
 }
