@@ -69,7 +69,7 @@ cluster-test: setup $(if $(STOCK),,plugin)
 
 .PHONY: simulate planted-bugs fuzz
 simulate: setup-build
-	SEEDS=$(or $(SEEDS),0..1000000) $(CARGO) test --release -p fenceline --test sim random_steps
+	SEEDS=$(or $(SEEDS),0..1000000) $(CARGO) test --release -p fenceline --test sim -- --include-ignored random_steps a_million
 
 planted-bugs: setup-build
 	scripts/planted-bugs

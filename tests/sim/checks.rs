@@ -5,10 +5,10 @@ use crate::simulator::history::{contribution, read_rank_data};
 use crate::simulator::{Call, Fate, Fault, Fence, History, Op, Plan, node_name, secs};
 use bytes::{Buf, Bytes};
 use fenceline::engine::Reply;
-use fenceline::step::{Failure, NodeId, RankSet, hostlist};
+use fenceline::step::{Failure, Kind, NodeId, RankSet, hostlist};
 use std::collections::{BTreeMap, BTreeSet};
 
-type Verdict = Result<(), String>;
+pub type Verdict = Result<(), String>;
 
 macro_rules! require {
     ($condition:expr, $($complaint:tt)*) => {
@@ -18,13 +18,17 @@ macro_rules! require {
     };
 }
 
+pub(crate) use require;
+
 pub fn all(plan: &Plan, history: &History) -> Verdict {
+    require!(!history.stormed, "messages multiplied without end");
     let series = Series::new(history);
     answered_once(history)?;
     results_are_whole(plan, history)?;
     nobody_leaves_early(plan, &series)?;
     gets_are_fresh(plan, history, &series)?;
     blame_is_fair(plan, history)?;
+    crate::service_checks::all(plan, history, &series)?;
     nothing_is_left(plan, history)
 }
 
@@ -36,14 +40,20 @@ fn fence_of(call: &Call) -> Option<&Fence> {
 }
 
 /// Each node's calls on each set, without the withdrawn ones, so the n-th calls make the n-th round.
-struct Series<'a>(BTreeMap<&'a RankSet, BTreeMap<NodeId, Vec<&'a Call>>>);
+pub struct Series<'a>(pub BTreeMap<(&'a Kind, &'a RankSet), BTreeMap<NodeId, Vec<&'a Call>>>);
 
 impl<'a> Series<'a> {
     fn new(history: &'a History) -> Self {
         let mut series = Self(BTreeMap::new());
         for call in history.calls.iter().filter(|call| call.failure() != Some(&Failure::Timeout)) {
             if let Some(fence) = fence_of(call) {
-                series.0.entry(&fence.ranks).or_default().entry(call.node).or_default().push(call);
+                series
+                    .0
+                    .entry((&fence.kind, &fence.ranks))
+                    .or_default()
+                    .entry(call.node)
+                    .or_default()
+                    .push(call);
             }
         }
         series
@@ -75,7 +85,9 @@ fn results_are_whole(plan: &Plan, history: &History) -> Verdict {
         let tickets = split_result(history, data.clone()).ok_or(format!("call {ticket} got corrupt data"))?;
         require!(fence.bytes == 0 || tickets.contains(&ticket), "call {ticket} lacks its own data");
         let mut missing: BTreeSet<_> = plan.hosts(&fence.ranks).into_iter().collect();
-        let on_set = |other: &Call| fence_of(other).is_some_and(|other| other.ranks == fence.ranks);
+        let on_set = |other: &Call| {
+            fence_of(other).is_some_and(|other| other.kind == fence.kind && other.ranks == fence.ranks)
+        };
         for part in tickets {
             let other = &history.calls[part];
             require!(
@@ -113,7 +125,7 @@ fn split_result(history: &History, mut data: Bytes) -> Option<Vec<usize>> {
 }
 
 fn nobody_leaves_early(plan: &Plan, series: &Series) -> Verdict {
-    for (ranks, by_node) in &series.0 {
+    for ((_, ranks), by_node) in &series.0 {
         let hosts = plan.hosts(ranks);
         let entered = |node, round: usize| Some(by_node.get(node)?.get(round)?.made_at);
         let all_entered: Vec<_> = (0..)
@@ -139,7 +151,7 @@ fn gets_are_fresh(plan: &Plan, history: &History, series: &Series) -> Verdict {
         let Some((_, version)) = read_rank_data(&data.joined()).filter(|(owner, _)| *owner == rank) else {
             return Err(format!("another rank's data: {get:?}"));
         };
-        for (_, by_node) in series.0.iter().filter(|(ranks, _)| ranks.contains(rank)) {
+        for (_, by_node) in series.0.iter().filter(|((_, ranks), _)| ranks.contains(rank)) {
             let own = by_node.get(&get.node).into_iter().flatten();
             let passed = own.map(|call| {
                 let blocked =
@@ -159,7 +171,7 @@ fn gets_are_fresh(plan: &Plan, history: &History, series: &Series) -> Verdict {
 }
 
 /// The nodes that did what a job need not survive in silence.
-fn culprits(plan: &Plan) -> BTreeSet<NodeId> {
+pub fn culprits(plan: &Plan) -> BTreeSet<NodeId> {
     let lost = plan.faults.iter().filter_map(|(_, fault)| match *fault {
         Fault::Crash(node) | Fault::Freeze(node) => Some(node),
         Fault::LoseRank(rank, _) => Some(plan.node_of[rank.index()]),
@@ -181,7 +193,12 @@ fn blame_is_fair(plan: &Plan, history: &History) -> Verdict {
         // At the site's timeout, ranks that a culprit holds up elsewhere are rightly said to be slow.
         let held_up = said.report.text.contains("has waited 30") && said.at >= secs(300);
         let held_up = held_up && said.report.text.ends_with("(connected)");
-        let fair = culprits.iter().any(|&node| held_up || named.contains(&node_name(node)));
+        let names_step = |node: NodeId| {
+            let (step, text) = (plan.step_of[node.index()], &said.report.text);
+            text.contains(&format!("step {step} has ended")) || text.starts_with(&format!("step {step}"))
+        };
+        let fair =
+            culprits.iter().any(|&node| held_up || named.contains(&node_name(node)) || names_step(node));
         require!(fair, "n{} blames the innocent at {:?}: {}", said.node, said.at, said.report.text);
     }
     require!(
@@ -196,8 +213,16 @@ fn blame_is_fair(plan: &Plan, history: &History) -> Verdict {
             (Failure::Timeout, Op::Fence(fence)) => {
                 fence.timeout.is_some_and(|time| call.made_at + time <= *at)
             }
-            (Failure::RankLost(proc, _), _) => culprits.contains(&plan.node_of[proc.rank.index()]),
-            (Failure::NodeLost(peer), _) => culprits.contains(&peer.node),
+            (Failure::RankLost(proc, _), Op::Fence(fence)) => {
+                let rank = plan.rank(*proc);
+                fence.ranks.contains(rank) && culprits.contains(&plan.node_of[rank.index()])
+            }
+            (Failure::StepGone(step), _) => plan.nodes_of(*step).any(|node| culprits.contains(&node)),
+            // The checks on names judge these.
+            (Failure::NotFound | Failure::Timeout, Op::Lookup { .. })
+            | (Failure::NotFound, Op::Unpublish { .. })
+            | (Failure::DuplicateName, Op::Publish { .. }) => true,
+            (Failure::NodeLost(peer), _) => plan.node(*peer).is_some_and(|node| culprits.contains(&node)),
             (Failure::NotFound, Op::Get { rank, .. }) => culprits.contains(&plan.node_of[rank.index()]),
             (Failure::Timeout, Op::Get { .. }) | (Failure::Ending, _) => !culprits.is_empty(),
             _ => false,
@@ -217,7 +242,7 @@ fn nothing_is_left(plan: &Plan, history: &History) -> Verdict {
     for (node, fate) in plan.nodes().zip(&history.fates) {
         require!(*fate != Fate::Running, "n{node} never finished");
         require!(
-            !settled || *fate != Fate::Finished { idle: false },
+            !settled || plan.steps().count() > 1 && !settles(node) || *fate != Fate::Finished { idle: false },
             "n{node} still held something at the end"
         );
     }

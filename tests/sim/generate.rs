@@ -1,18 +1,27 @@
 //! Makes a plan from a seed. Its programs are correct, so only its faults can make a run fail.
 
+use crate::checks::culprits;
 use crate::simulator::{Fault, Fence, Op, Plan, Weather, ms, node_name, secs};
-use fenceline::step::{Exit, NodeId, Rank, RankSet};
+use fenceline::step::{Exit, Kind, NodeId, Rank, RankSet, StepId};
+use fenceline::wire::{Persistence, Range};
 use rand::{Rng, SeedableRng, rngs::SmallRng, seq::IndexedRandom, seq::SliceRandom};
 use std::time::Duration;
 
 /// Longer than any timer, so that a step which ends with this pause has nothing left to hold.
 pub const SETTLING_TIME: Duration = secs(1000);
 
+/// From here on, each node has a name of its own, which it never withdraws.
+const HOME_KEYS: u32 = 100;
+
 pub fn plan(seed: u64) -> Plan {
     let mut dice = Dice(SmallRng::seed_from_u64(seed));
     let most = dice.pick(&[3, 3, 6, 6, 6, 12, 12, 40]);
     let nodes = dice.0.random_range(1..=most);
-    dice.plan(seed, nodes)
+    match seed % 4 {
+        0 | 1 => dice.plan(seed, nodes),
+        2 => dice.plan_with_services(seed, nodes.min(12), 1),
+        _ => dice.plan_with_services(seed, nodes.min(12) + 2, 2 + seed as u32 / 4 % 2),
+    }
 }
 
 pub fn plan_with_nodes(seed: u64, nodes: u32) -> Plan {
@@ -52,6 +61,101 @@ impl Dice {
             self.losses(&mut plan);
         }
         plan
+    }
+
+    fn plan_with_services(mut self, seed: u64, nodes: u32, steps: u32) -> Plan {
+        let mut plan = Plan { seed, ..Plan::new(nodes, 1) };
+        plan.step_of = (0..nodes).map(|node| StepId(node * steps / nodes)).collect();
+        self.shape(&mut plan);
+        plan.node_of.sort_by_key(|node| plan.step_of[node.index()]);
+        plan.fence_errors_reach_all = true;
+        self.mishaps(&mut plan);
+        if self.chance(0.4) {
+            self.losses(&mut plan);
+        }
+        if steps > 1 {
+            // A rank learns of another step only once that runs.
+            plan.starts.fill(Duration::ZERO);
+            plan.fence(Fence::of(Kind::Connect, plan.everyone()));
+        }
+        let culprits = culprits(&plan);
+        let sound: Vec<_> = plan.nodes().filter(|node| !culprits.contains(node)).collect();
+        for node in plan.nodes() {
+            let home =
+                Op::Publish { key: HOME_KEYS + node.0, range: Range::Job, persistence: Persistence::Step };
+            plan.programs[node.index()].push(home);
+        }
+        for turn in 0..self.0.random_range(1..4) {
+            self.groups(&mut plan, turn);
+            for node in plan.nodes() {
+                while self.chance(0.7) {
+                    let op = self.errand(&plan, node, &sound);
+                    plan.programs[node.index()].push(op);
+                }
+            }
+        }
+        if steps > 1 {
+            plan.fence(Fence::of(Kind::Disconnect, plan.everyone()));
+        }
+        for step in plan.steps().filter(|_| plan.recovers()).collect::<Vec<_>>() {
+            let survives = |rank: &Rank| sound.contains(&plan.node_of[rank.index()]);
+            let survivors: RankSet = plan.ranks_of(step).map(Rank).filter(survives).collect();
+            for kind in [Kind::Fence, Kind::Construct("rest".into()), Kind::Destruct("rest".into())] {
+                plan.fence(Fence::of(kind, survivors.clone()));
+            }
+        }
+        if self.chance(0.5) {
+            plan.programs.iter_mut().for_each(|program| program.push(Op::Pause(SETTLING_TIME)));
+        }
+        plan
+    }
+
+    /// Overlapping groups, which each node enters at once and in an order of its own.
+    fn groups(&mut self, plan: &mut Plan, turn: u32) {
+        let mut groups = Vec::new();
+        for number in 0..self.0.random_range(0..4) {
+            let count = self.0.random_range(1..=plan.node_of.len());
+            groups.push((
+                format!("g{turn}.{number}"),
+                (0..count).map(|_| self.rank(plan)).collect::<RankSet>(),
+            ));
+        }
+        for node in plan.nodes() {
+            for kind in [Kind::Construct, Kind::Destruct] {
+                groups.shuffle(&mut self.0);
+                for (name, ranks) in &groups {
+                    if plan.hosts(ranks).contains(&node) {
+                        let fence =
+                            Fence { blocking: false, ..Fence::of(kind(name[..].into()), ranks.clone()) };
+                        plan.programs[node.index()].push(Op::Fence(fence));
+                    }
+                }
+                plan.programs[node.index()].push(Op::Wait);
+            }
+        }
+    }
+
+    fn errand(&mut self, plan: &Plan, node: NodeId, sound: &[NodeId]) -> Op {
+        let key = self.0.random_range(0..3);
+        let mates: Vec<_> =
+            plan.nodes_of(plan.step_of[node.index()]).filter(|mate| sound.contains(mate)).collect();
+        match self.0.random_range(0..12) {
+            0..3 => Op::Publish {
+                key,
+                range: self.pick(&[Range::Process, Range::Node, Range::Step, Range::Job, Range::Job]),
+                persistence: self.pick(&[Persistence::FirstRead, Persistence::Process, Persistence::Step]),
+            },
+            3 | 4 => Op::Lookup { key, wait: false, timeout: None },
+            5 => Op::Lookup { key, wait: true, timeout: Some(self.time(secs(3))) },
+            6 if !mates.is_empty() => {
+                Op::Lookup { key: HOME_KEYS + self.pick(&mates).0, wait: true, timeout: None }
+            }
+            7 => Op::Unpublish { key },
+            8 => Op::Notify { whole_job: self.chance(0.5) },
+            9 => Op::ListTasks,
+            10 => Op::Get { rank: self.rank(plan), refresh: false },
+            _ => Op::Pause(self.time(secs(3))),
+        }
     }
 
     fn shape(&mut self, plan: &mut Plan) {
@@ -106,6 +210,7 @@ impl Dice {
                     ops.push(Op::Pause(self.time(secs(5))));
                 }
                 ops.push(Op::Fence(Fence {
+                    kind: Kind::Fence,
                     ranks: ranks.clone(),
                     collect,
                     bytes: if collect && self.chance(0.9) { self.0.random_range(1..=largest) } else { 0 },
@@ -131,6 +236,7 @@ impl Dice {
             longest_delay: self.pick(&[ms(0), ms(1), ms(5), ms(30)]),
             duplicates: self.pick(&[0.0, 0.1]),
             resets: self.pick(&[0.0, 0.0, 0.02, 0.2]),
+            garbles: 0.0,
         };
         for _ in 0..self.pick(&[0, 0, 1, 2]) {
             let (node, at, time) = (self.node(plan), self.time(secs(5)), self.time(secs(10)));

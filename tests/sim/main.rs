@@ -3,5 +3,7 @@
 mod checks;
 mod generate;
 mod seeds;
+mod service_checks;
+mod service_stories;
 mod simulator;
 mod stories;

@@ -2,6 +2,7 @@
 
 use crate::simulator::{self, Plan};
 use crate::{checks, generate};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{env, ops::Range, panic, thread};
 
 const SEEDS: Range<u64> = 0..5000;
@@ -31,11 +32,20 @@ fn random_steps_pass_every_check() {
         println!("{}", simulator::transcript(&plan));
     }
     let threads = thread::available_parallelism().map_or(1, usize::from);
-    let failure = |seed| Some((seed, judge(&generate::plan(seed)).err()?));
+    let wanted =
+        env::var("FAILURES").map_or(LISTED_FAILURES, |text| text.parse().expect("FAILURES is a number"));
+    let found = &AtomicUsize::new(0);
+    let failure = |seed| {
+        judge(&generate::plan(seed))
+            .err()
+            .map(|complaint| (seed, complaint))
+            .inspect(|_| _ = found.fetch_add(1, Relaxed))
+    };
     let mut failures: Vec<_> = thread::scope(|scope| {
         let share = |first| {
-            let seeds = seeds.clone().skip(first).step_by(threads);
-            scope.spawn(move || seeds.filter_map(failure).take(LISTED_FAILURES).collect::<Vec<_>>())
+            let seeds =
+                seeds.clone().skip(first).step_by(threads).take_while(move |_| found.load(Relaxed) < wanted);
+            scope.spawn(move || seeds.filter_map(failure).collect::<Vec<_>>())
         };
         let workers: Vec<_> = (0..threads).map(share).collect();
         workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
@@ -53,6 +63,21 @@ fn large_steps_pass_every_check() {
     for (seed, nodes) in (0..).zip([100, 127, 128, 129, 257, 1000]) {
         let verdict = judge(&generate::plan_with_nodes(seed, nodes));
         assert_eq!(verdict, Ok(()), "seed {seed} with {nodes} nodes");
+    }
+}
+
+#[test]
+fn garbled_messages_cause_no_panic_and_no_second_answer() {
+    for seed in chosen_seeds().take(if env::var("SEEDS").is_ok() { usize::MAX } else { 600 }) {
+        let mut plan = generate::plan(seed);
+        plan.weather.garbles = [0.02, 0.1, 0.3][seed as usize % 3];
+        plan.weather.resets = 0.0;
+        // A garbled message may rightly leave a rank waiting, so the job bounds every wait.
+        plan.set_for_job("SLURM_PMIX_TIMEOUT", 20);
+        let history = panic::catch_unwind(|| simulator::run(&plan));
+        let history = history.unwrap_or_else(|_| panic!("seed {seed}: a panic"));
+        assert!(!history.stormed, "seed {seed}: messages multiplied without end");
+        assert!(history.calls.iter().all(|call| call.answers.len() <= 1), "seed {seed}: answered twice");
     }
 }
 

@@ -16,25 +16,30 @@ fn slow_rank(seconds: u64) -> Plan {
     with_latecomer(4, 2, |program| program.push(Op::Pause(secs(seconds))))
 }
 
-fn successes(history: &History) -> usize {
+pub fn successes(history: &History) -> usize {
     history.calls.iter().filter_map(|call| call.success()).count()
 }
 
 #[track_caller]
-fn assert_lines(history: &History, lines: &[&[&str]]) {
+pub fn assert_lines(history: &History, lines: &[&[&str]]) {
     let matches = |(line, parts): (&String, &&[&str])| parts.iter().all(|part| line.contains(part));
     let printed = &history.printed;
     assert!(printed.len() == lines.len() && printed.iter().zip(lines).all(matches), "{printed:#?}");
 }
 
 #[test]
-fn a_thousand_nodes_exchange_data_by_each_algorithm() {
-    for algorithm in ["mixed", "tree", "ring", "bruck"] {
-        let mut plan = Plan::new(1000, 2);
+fn many_nodes_exchange_data_by_each_algorithm() {
+    // A ring's messages grow with the square of its length.
+    for (algorithm, nodes) in [("mixed", 1000), ("tree", 1000), ("ring", 250), ("bruck", 1000)] {
+        let mut plan = Plan::new(nodes, 2);
         plan.set_for_job("SLURM_PMIX_FENCE", algorithm);
-        plan.fence(Fence { bytes: 4, ..Fence::over(0..2000) });
+        plan.fence(Fence { bytes: 4, ..Fence::over(0..2 * nodes) });
         let history = run(&plan);
-        assert_eq!((checks::all(&plan, &history), successes(&history)), (Ok(()), 1000), "{algorithm}");
+        assert_eq!(
+            (checks::all(&plan, &history), successes(&history)),
+            (Ok(()), nodes as usize),
+            "{algorithm}"
+        );
     }
 }
 

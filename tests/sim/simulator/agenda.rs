@@ -16,6 +16,10 @@ impl<E> Agenda<E> {
         self.now
     }
 
+    pub fn backlog(&self) -> usize {
+        self.events.len()
+    }
+
     pub fn at(&mut self, time: Duration, event: E) {
         self.added += 1;
         self.events.insert((time.max(self.now), self.added), Box::new(event));

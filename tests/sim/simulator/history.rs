@@ -3,9 +3,9 @@
 use super::Op;
 use bytes::{Buf, BufMut, Bytes};
 use fenceline::engine::Reply;
-use fenceline::step::{Failure, NodeId, Rank};
+use fenceline::step::{Failure, NodeId, Rank, StepId};
 use fenceline::wire::Report;
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 #[derive(Debug, Default)]
 pub struct History {
@@ -16,13 +16,26 @@ pub struct History {
     /// What the user read.
     pub printed: Vec<String>,
     pub exit_code: Option<u8>,
+    /// When the first step was killed, and when each was.
     pub killed_at: Option<Duration>,
+    pub kills: BTreeMap<StepId, Duration>,
+    /// Each event that a node's ranks were given, by the ticket of its call.
+    pub events: Vec<(NodeId, usize)>,
+    /// Each loss that a node's ranks were told of.
+    pub losses: Vec<(NodeId, Rank)>,
+    pub tasks_ended: BTreeMap<NodeId, Duration>,
+    /// The nodes that still led a group when they finished.
+    pub group_leaders: Vec<NodeId>,
+    /// The run was cut short, because its messages multiplied.
+    pub stormed: bool,
     pub fates: Vec<Fate>,
 }
 
 #[derive(Debug)]
 pub struct Call {
     pub node: NodeId,
+    /// The first of its live ranks.
+    pub rank: Rank,
     pub op: Op,
     pub made_at: Duration,
     /// How many times the node's ranks had committed since their first commit.

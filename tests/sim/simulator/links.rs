@@ -1,10 +1,10 @@
 //! Plays the links: the real codec and channels over connections that delay, repeat and break.
 
-use super::{Cluster, Event, Fate, ms, peer, secs};
+use super::{Cluster, Event, Fate, NodeEvent, ms, secs};
 use bytes::BytesMut;
 use fenceline::engine::Input;
 use fenceline::step::NodeId;
-use fenceline::wire::{Frame, Inbox, Message, Outbox};
+use fenceline::wire::{Frame, Inbox, Message, Outbox, encode};
 use rand::Rng;
 use std::time::Duration;
 
@@ -105,15 +105,44 @@ impl Cluster {
         }
     }
 
+    /// A peer that has proved itself may still send anything that decodes.
+    fn garble(&mut self, from: NodeId, to: NodeId, frame: &Frame) {
+        if self.plan.weather.garbles == 0.0 || !self.rng.random_bool(self.plan.weather.garbles) {
+            return;
+        }
+        let garbled = (0..20).find_map(|_| {
+            let mut body = frame.body.joined().to_vec();
+            let mut header = u32::from_be_bytes(*body.first_chunk().unwrap()) as usize;
+            for _ in 0..self.rng.random_range(0..3) {
+                let at = 4 + self.rng.random_range(0..header);
+                // The largest numbers of 32 and of 64 bits, or a small one.
+                let number = match self.rng.random_range(0..6) {
+                    0 => encode(&u32::MAX),
+                    1 => encode(&u64::MAX),
+                    2 => vec![self.rng.random_range(0..24)],
+                    _ => vec![self.rng.random_range(0..4)],
+                };
+                header += number.len() - 1;
+                body.splice(at..=at, number);
+            }
+            body[..4].copy_from_slice(&(header as u32).to_be_bytes());
+            Message::from_body(body.into()).ok()
+        });
+        if let Some(message) = garbled {
+            let (input, delay) = (Input::Message(self.plan.peer(from), message), self.transit());
+            self.agenda.after(delay, Event::Node(to, NodeEvent::Input(input)));
+        }
+    }
+
     pub(super) fn link_event(&mut self, from: NodeId, to: NodeId, event: LinkEvent) {
         match event {
             LinkEvent::Up if self.history.fates[from.index()] != Fate::Running => {}
             LinkEvent::Up => {
                 self.link(to, from).reached = true;
                 self.link(from, to).reached = true;
-                self.give(to, Input::PeerUp(peer(from)));
+                self.give(to, Input::PeerUp(self.plan.peer(from)));
             }
-            LinkEvent::Gone => self.give(to, Input::PeerGone(peer(from))),
+            LinkEvent::Gone => self.give(to, Input::PeerGone(self.plan.peer(from))),
             LinkEvent::Frame { connection, mut bytes } => {
                 let frame = Frame::split_from(&mut bytes).unwrap().expect("a whole frame");
                 self.link(from, to).reached = true;
@@ -124,8 +153,9 @@ impl Cluster {
                 }
                 link.outbox.acknowledge(frame.acknowledged);
                 if link.inbox.admit(&frame) {
+                    self.garble(from, to, &frame);
                     let message = Message::from_body(frame.body.joined()).expect("what was encoded decodes");
-                    self.give(to, Input::Message(peer(from), message));
+                    self.give(to, Input::Message(self.plan.peer(from), message));
                 }
                 self.flush(to, from);
                 if self.link(to, from).held {

@@ -13,7 +13,7 @@ pub use plan::{Fault, Fence, Op, Plan, Weather, ms, node_name, secs};
 use agenda::Agenda;
 use fenceline::collective::Shape;
 use fenceline::engine::{Config, Engine, Input, Output};
-use fenceline::step::{App, Exit, Layout, NodeId, Peer, Rank, Secret, StepCard, StepId, settings};
+use fenceline::step::{App, Exit, Layout, NodeId, Peer, Proc, Rank, Secret, StepCard, StepId, settings};
 use links::{Link, LinkEvent};
 use rand::{SeedableRng, rngs::SmallRng};
 use ranks::Ranks;
@@ -28,6 +28,8 @@ pub const STEP: StepId = StepId(0);
 /// A run that is still busy after this much virtual time, or this many events a node, hangs.
 const LONGEST_RUN: Duration = secs(3 * 3600);
 const MOST_EVENTS_A_NODE: usize = 200_000;
+/// More events than this for each node and call, all waiting at once, are a storm.
+const MOST_BACKLOG: usize = 1000;
 
 pub fn peer(node: NodeId) -> Peer {
     Peer { step: STEP, node }
@@ -37,12 +39,25 @@ pub fn run(plan: &Plan) -> History {
     Cluster::new(plan.clone()).run().history
 }
 
+/// For a test that gives the inputs itself.
+pub fn first_engine(plan: &Plan) -> Engine {
+    Cluster::new(plan.clone()).nodes.swap_remove(0).engine
+}
+
 /// The plan, and then every engine's inputs and outputs, one a line.
 pub fn transcript(plan: &Plan) -> String {
     Cluster { transcript: Some(format!("{plan:?}\n")), ..Cluster::new(plan.clone()) }
         .run()
         .transcript
         .unwrap()
+}
+
+fn card(plan: &Plan, step: StepId) -> StepCard {
+    let node_of: Vec<_> =
+        plan.ranks_of(step).map(|rank| plan.peer(plan.node_of[rank as usize]).node).collect();
+    let apps = vec![App { ranks: (0..node_of.len() as u32).into(), command: None }];
+    let layout = Layout::new(plan.nodes_of(step).map(node_name).collect(), node_of, apps).unwrap();
+    StepCard { id: step, namespace: format!("sim.{step}"), layout, secret: Secret([0; 32]), port: 0 }
 }
 
 enum Event {
@@ -90,42 +105,40 @@ impl Cluster {
         let resolved = settings::resolve(&plan.conf, &plan.job_env);
         assert_eq!(resolved.complaints, [""; 0]);
         let settings = Arc::new(resolved.settings);
-        let apps = vec![App { ranks: plan.everyone(), command: None }];
-        let layout = Layout::new(plan.nodes().map(node_name).collect(), plan.node_of.clone(), apps).unwrap();
-        let shape = Arc::new(Shape::new(&settings, &layout, &plan.switches));
-        let card = Arc::new(StepCard {
-            id: STEP,
-            namespace: "sim".into(),
-            layout,
-            secret: Secret([0; 32]),
-            port: 0,
-        });
-        let (members, origin, mut agenda) = (Config::members(&card, &shape), Instant::now(), Agenda::new());
-        let nodes = plan.nodes().map(|node| {
-            let start = plan.starts[node.index()];
-            agenda.at(start, Event::Node(node, NodeEvent::Start));
-            let config = Config {
-                card: card.clone(),
-                node,
-                settings: settings.clone(),
-                shape: shape.clone(),
-                members: members.clone(),
-                fence_errors_reach_all: plan.fence_errors_reach_all,
-            };
-            Node {
-                engine: Engine::new(config, origin + start),
-                ranks: Ranks::new(card.layout.ranks_on(node), &plan.programs[node.index()]),
-                links: BTreeMap::new(),
-                next_tick: None,
-                stalled_until: start,
-                cut_off_until: start,
+        let (origin, mut agenda, mut nodes, mut fates) =
+            (Instant::now(), Agenda::new(), Vec::new(), Vec::new());
+        for step in plan.steps() {
+            let card = Arc::new(card(&plan, step));
+            let shape = Arc::new(Shape::new(&settings, &card.layout, &plan.switches));
+            let members = Config::members(&card, &shape);
+            let spawned =
+                plan.programs.iter().flatten().any(|op| matches!(op, Op::Spawn(child) if *child == step));
+            for node in plan.nodes_of(step) {
+                let start = plan.starts[node.index()];
+                agenda.at(start, Event::Node(node, NodeEvent::Start));
+                let config = Config {
+                    card: card.clone(),
+                    node: plan.peer(node).node,
+                    settings: settings.clone(),
+                    shape: shape.clone(),
+                    members: members.clone(),
+                    fence_errors_reach_all: plan.fence_errors_reach_all,
+                };
+                fates.push(if spawned { Fate::NeverStarted } else { Fate::Running });
+                nodes.push(Node {
+                    engine: Engine::new(config, origin + start),
+                    ranks: Ranks::new(plan.ranks_on(node).collect(), &plan.programs[node.index()]),
+                    links: BTreeMap::new(),
+                    next_tick: None,
+                    stalled_until: start,
+                    cut_off_until: start,
+                });
             }
-        });
-        let nodes: Vec<_> = nodes.collect();
+        }
         for &(time, fault) in &plan.faults {
             agenda.at(time, Event::Fault(fault));
         }
-        let history = History { fates: vec![Fate::Running; nodes.len()], ..History::default() };
+        let history = History { fates, ..History::default() };
         Self {
             rng: SmallRng::seed_from_u64(plan.seed),
             plan,
@@ -140,6 +153,10 @@ impl Cluster {
 
     fn run(mut self) -> Self {
         for _ in 0..MOST_EVENTS_A_NODE * self.nodes.len() {
+            if self.agenda.backlog() > MOST_BACKLOG * (self.nodes.len() + self.history.calls.len()) {
+                self.history.stormed = true;
+                break;
+            }
             match self.agenda.advance() {
                 Some(event) if self.agenda.now() < LONGEST_RUN => self.happen(event),
                 _ => break,
@@ -174,6 +191,12 @@ impl Cluster {
             Event::Reset(one, other) => self.reset(one, other),
             Event::Fault(fault) => self.inflict(fault),
         }
+    }
+
+    fn find(&self, peer: Peer) -> Option<NodeId> {
+        let node = self.plan.node(peer);
+        assert!(node.is_some() || self.plan.weather.garbles > 0.0, "there is no {peer:?}");
+        node
     }
 
     fn is_running(&self, node: NodeId) -> bool {
@@ -251,22 +274,43 @@ impl Cluster {
 
     fn carry_out(&mut self, node: NodeId, output: Output) {
         match output {
-            Output::Send(to, message) => self.send(node, to.node, message),
-            Output::Hold(other) => self.hold(node, other.node),
+            Output::Send(to, message) => {
+                if let Some(to) = self.find(to) {
+                    self.send(node, to, message);
+                }
+            }
+            Output::Hold(other) => {
+                if let Some(other) = self.find(other) {
+                    self.hold(node, other);
+                }
+            }
             Output::Answer(ticket, result) => self.answer(node, ticket, result),
-            Output::ReadLocal { id, rank, last_chance } => self.read_local(node, id, rank, last_chance),
+            Output::ReadLocal { id, rank, last_chance } => {
+                let rank = self.plan.rank(Proc { step: self.plan.step_of[node.index()], rank });
+                self.read_local(node, id, rank, last_chance)
+            }
+            Output::Raise(event) => self.history.events.push((node, event.code as usize)),
+            Output::Lost(card, ranks) => {
+                let lost = ranks.iter().map(|rank| (node, self.plan.rank(Proc { step: card.id, rank })));
+                self.history.losses.extend(lost);
+            }
+            Output::Introduce { card, known } => self.introduce(node, card, &known),
+            Output::Spawn { ticket, rank, .. } => self.spawn(node, ticket, rank),
             Output::Say(report) => self.say(node, report),
             Output::Print(report) => self.history.printed.push(report.text),
             Output::End { report, code, unless_cancelled } => self.end(node, report, code, unless_cancelled),
-            Output::KillStep => self.kill_step(),
+            Output::KillStep => self.kill_step(self.plan.step_of[node.index()]),
             Output::KillTasks => self.agenda.at(self.agenda.now(), Event::Node(node, NodeEvent::KillTasks)),
             Output::AskIfOver => self.ask_if_over(node),
             Output::Finished => {
                 self.history.fates[node.index()] =
                     Fate::Finished { idle: self.nodes[node.index()].engine.is_idle() };
+                if !self.nodes[node.index()].engine.leads_no_group() {
+                    self.history.group_leaders.push(node);
+                }
                 self.close_links(node);
             }
-            Output::Forget(_) | Output::Record(_) | Output::Lost(..) => {}
+            Output::Forget(_) | Output::Record(_) | Output::Describe(_) | Output::Undescribe(_) => {}
             other => panic!("no plan leads to {other:?}"),
         }
     }

@@ -1,17 +1,22 @@
 //! Plays a node's ranks and its libpmix.
 
 use super::history::{Call, KEY, contribution, rank_data};
-use super::{Cluster, Event, Fence, NodeEvent, Op, STEP};
+use super::{Cluster, Event, Fence, NodeEvent, Op};
 use bytes::Bytes;
 use fenceline::engine::{Collective, Input, RankEvent, Reply, Request, Ticket};
-use fenceline::step::{Exit, Failure, Kind, NodeId, Proc, ProcList, Rank};
-use std::collections::{BTreeSet, VecDeque};
+use fenceline::step::{Exit, Failure, Kind, NodeId, ProcList, Rank};
+use fenceline::wire::{EventBody, Lookup, Range};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+};
 
 pub struct Ranks {
     program: VecDeque<Op>,
     alive: Vec<Rank>,
     committed: Vec<Rank>,
     version: u32,
+    failed_groups: BTreeSet<Arc<str>>,
     open_calls: BTreeSet<usize>,
     blocked_in: Option<usize>,
     pausing: bool,
@@ -20,10 +25,11 @@ pub struct Ranks {
 }
 
 impl Ranks {
-    pub fn new(ranks: &[Rank], program: &[Op]) -> Self {
+    pub fn new(alive: Vec<Rank>, program: &[Op]) -> Self {
         Self {
             program: program.iter().cloned().collect(),
-            alive: ranks.to_vec(),
+            alive,
+            failed_groups: BTreeSet::new(),
             committed: Vec::new(),
             version: 0,
             open_calls: BTreeSet::new(),
@@ -56,10 +62,12 @@ impl Cluster {
                     ranks.pausing = true;
                     self.agenda.after(time, Event::Node(node, NodeEvent::Wake));
                 }
+                Some(Op::Wait) if ranks.open_calls.is_empty() => {}
+                Some(Op::Wait) => return ranks.program.push_front(Op::Wait),
                 Some(op) => self.call(node, op),
                 None if ranks.open_calls.is_empty() => {
                     for rank in ranks.committed.clone() {
-                        self.give(node, Input::Rank(rank, RankEvent::Finalized));
+                        self.tell(node, rank, RankEvent::Finalized);
                     }
                     self.end_tasks(node, Exit::Code(0));
                 }
@@ -72,50 +80,99 @@ impl Cluster {
         let ranks = self.ranks(node);
         ranks.committed = ranks.alive.clone();
         for rank in ranks.alive.clone() {
-            self.give(node, Input::Rank(rank, RankEvent::Connected));
+            self.tell(node, rank, RankEvent::Connected);
         }
         for (id, rank) in std::mem::take(&mut self.ranks(node).reads) {
             self.read_local(node, id, rank, false);
         }
     }
 
-    fn call(&mut self, node: NodeId, op: Op) {
-        let (ticket, everyone) = (self.history.calls.len(), self.plan.everyone());
-        let ranks = self.ranks(node);
-        let (request, blocking) = match &op {
-            Op::Fence(fence) if !ranks.alive.iter().any(|&rank| fence.ranks.contains(rank)) => return,
-            Op::Fence(fence) => {
-                ranks.version += 1;
-                // Nodes spell the whole step in both ways, and must still meet.
-                let wildcard = fence.ranks == everyone && node.0 != 1;
-                let collective = Collective {
-                    kind: Kind::Fence,
-                    procs: if wildcard {
-                        ProcList::all(STEP)
-                    } else {
-                        ProcList::listed(STEP, fence.ranks.iter())
-                    },
-                    data: contribution(ticket, fence.bytes),
-                    collect: fence.collect,
-                    wants_context_id: false,
-                    timeout: fence.timeout,
-                    incomplete: false,
-                    refusal: None,
-                };
-                (Request::Collective(collective), fence.blocking)
-            }
-            &Op::Get { rank, refresh } => {
-                let (proc, packed_key) = (Proc { step: STEP, rank }, Some(Bytes::from_static(KEY)));
-                (Request::Fetch { proc, packed_key, refresh, timeout: None }, true)
-            }
-            Op::Connect | Op::Pause(_) => unreachable!("{op:?} makes no upcall"),
+    fn tell(&mut self, node: NodeId, rank: Rank, event: RankEvent) {
+        self.give(node, Input::Rank(self.plan.proc(rank).rank, event));
+    }
+
+    fn collective(&self, node: NodeId, ticket: usize, fence: &Fence) -> Collective {
+        let procs = fence.ranks.iter().map(|rank| self.plan.proc(rank));
+        // Nodes spell whole steps in both ways, and must still meet.
+        let procs = if node.0 != 1 && fence.ranks == self.plan.everyone() {
+            self.plan.steps().map(|step| (step, None)).collect()
+        } else {
+            procs.map(|proc| (proc.step, Some(proc.rank))).collect()
         };
+        Collective {
+            kind: fence.kind.clone(),
+            procs: ProcList(procs),
+            data: contribution(ticket, fence.bytes),
+            collect: fence.collect,
+            wants_context_id: matches!(fence.kind, Kind::Construct(_)),
+            timeout: fence.timeout,
+            incomplete: false,
+            refusal: None,
+        }
+    }
+
+    fn request(&self, node: NodeId, rank: Rank, ticket: usize, op: &Op) -> Request {
+        let (rank, text) = (self.plan.proc(rank).rank, |number: u32| Bytes::from(number.to_string()));
+        match *op {
+            Op::Fence(ref fence) => Request::Collective(self.collective(node, ticket, fence)),
+            Op::Get { rank, refresh } => {
+                let (proc, packed_key) = (self.plan.proc(rank), Some(Bytes::from_static(KEY)));
+                Request::Fetch { proc, packed_key, refresh, timeout: None }
+            }
+            Op::Publish { key, range, persistence } => {
+                Request::Publish { rank, pairs: vec![(text(key), text(ticket as u32))], range, persistence }
+            }
+            Op::Lookup { key, wait, timeout } => {
+                let lookup =
+                    Lookup { keys: vec![text(key)], range: Range::Job, wait_for: wait.into(), timeout };
+                Request::Lookup { rank, lookup }
+            }
+            Op::Unpublish { key } => Request::Unpublish { rank, keys: vec![text(key)], range: None },
+            Op::Notify { whole_job } => {
+                let event = EventBody {
+                    code: ticket as i32,
+                    range: 0,
+                    source: ("sim".into(), rank.0),
+                    info: Bytes::new(),
+                };
+                Request::Notify { event, whole_job }
+            }
+            Op::ListTasks => Request::Tasks { local_only: false },
+            Op::Abort(status) => Request::Abort { rank, status, message: "giving up".into() },
+            Op::Spawn(_) => Request::Spawn { rank, programs: Vec::new(), oversubscribe: false },
+            Op::Connect | Op::Pause(_) | Op::Wait => unreachable!("{op:?} makes no upcall"),
+        }
+    }
+
+    fn call(&mut self, node: NodeId, op: Op) {
+        let ticket = self.history.calls.len();
+        let ranks = self.ranks(node);
+        let Some(&rank) = ranks.alive.first() else { return };
+        let mut blocking = true;
+        if let Op::Fence(fence) = &op {
+            let never_made =
+                matches!(&fence.kind, Kind::Destruct(name) if ranks.failed_groups.contains(name));
+            if never_made || !ranks.alive.iter().any(|&rank| fence.ranks.contains(rank)) {
+                return;
+            }
+            ranks.version += 1;
+            blocking = fence.blocking;
+        }
+        let request = self.request(node, rank, ticket, &op);
+        let ranks = self.ranks(node);
         ranks.open_calls.insert(ticket);
         if blocking {
             ranks.blocked_in = Some(ticket);
         }
         let version = ranks.version;
-        self.history.calls.push(Call { node, op, made_at: self.agenda.now(), version, answers: Vec::new() });
+        self.history.calls.push(Call {
+            node,
+            rank,
+            op,
+            made_at: self.agenda.now(),
+            version,
+            answers: Vec::new(),
+        });
         self.give(node, Input::Request(Ticket(ticket as u64), request));
     }
 
@@ -132,6 +189,10 @@ impl Cluster {
         if let (Op::Fence(fence), Some(Failure::Timeout)) = (&call.op, call.failure()) {
             let retry = Fence { timeout: fence.timeout.map(|timeout| timeout * 2), ..fence.clone() };
             self.call(node, Op::Fence(retry));
+        } else if let (Op::Fence(Fence { kind: Kind::Construct(name), .. }), Some(_)) =
+            (&call.op, call.failure())
+        {
+            self.nodes[node.index()].ranks.failed_groups.insert(name.clone());
         }
         self.run_program(node);
     }
@@ -151,8 +212,9 @@ impl Cluster {
         let Some(position) = alive.iter().position(|&alive| alive == rank) else { return };
         alive.remove(position);
         let was_last = alive.is_empty();
-        self.give(node, Input::Rank(rank, RankEvent::Exited(exit)));
+        self.tell(node, rank, RankEvent::Exited(exit));
         if was_last {
+            self.history.tasks_ended.insert(node, self.agenda.now());
             self.give(node, Input::TasksEnded);
         }
     }
