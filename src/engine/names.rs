@@ -21,7 +21,10 @@ pub(super) struct Names {
 
 impl Names {
     pub fn is_idle(&self) -> bool {
-        self.pending.is_empty()
+        // The step may be over before an exited rank's names are.
+        self.pending
+            .values()
+            .all(|pending| pending.ticket.is_none() && matches!(pending.request, NameRequest::Retire(_)))
     }
 
     pub fn forget(&mut self, name: NameId) {

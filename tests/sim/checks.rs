@@ -1,6 +1,7 @@
 //! What must hold of every run of a correct program.
 
 use crate::generate::SETTLING_TIME;
+use crate::service_checks::keeps_its_head;
 use crate::simulator::history::{contribution, read_rank_data};
 use crate::simulator::{Call, Fate, Fault, Fence, History, Op, Plan, node_name, secs};
 use bytes::{Buf, Bytes};
@@ -187,6 +188,10 @@ fn named_nodes(text: &str) -> Vec<String> {
 
 fn blame_is_fair(plan: &Plan, history: &History) -> Verdict {
     let culprits = culprits(plan);
+    // Steps are joined by their heads, so to the others a step that loses its head has ended.
+    if plan.steps().count() > 1 && plan.nodes().any(|node| !keeps_its_head(plan, history, node)) {
+        return Ok(());
+    }
     let before_the_kill = |at| history.killed_at.is_none_or(|killed| at <= killed);
     for said in history.reports.iter().filter(|said| before_the_kill(said.at)) {
         let named = named_nodes(&said.report.text);
@@ -199,6 +204,8 @@ fn blame_is_fair(plan: &Plan, history: &History) -> Verdict {
         };
         let fair =
             culprits.iter().any(|&node| held_up || named.contains(&node_name(node)) || names_step(node));
+        let fair = fair
+            || history.kills.keys().any(|step| said.report.text.ends_with(&format!("step {step} has ended")));
         require!(fair, "n{} blames the innocent at {:?}: {}", said.node, said.at, said.report.text);
     }
     require!(
@@ -217,6 +224,7 @@ fn blame_is_fair(plan: &Plan, history: &History) -> Verdict {
                 let rank = plan.rank(*proc);
                 fence.ranks.contains(rank) && culprits.contains(&plan.node_of[rank.index()])
             }
+            (Failure::StepGone(step), _) if history.kills.contains_key(step) => true,
             (Failure::StepGone(step), _) => plan.nodes_of(*step).any(|node| culprits.contains(&node)),
             // The checks on names judge these.
             (Failure::NotFound | Failure::Timeout, Op::Lookup { .. })

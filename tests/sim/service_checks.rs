@@ -52,8 +52,8 @@ fn in_range(plan: &Plan, range: Range, one: &Call, other: &Call) -> bool {
 }
 
 /// A new head makes the directory again from the publishers' records, which takes a moment.
-fn keeps_its_head(plan: &Plan, history: &History, call: &Call) -> bool {
-    let mut nodes = plan.nodes_of(plan.step_of[call.node.index()]);
+pub fn keeps_its_head(plan: &Plan, history: &History, node: NodeId) -> bool {
+    let mut nodes = plan.nodes_of(plan.step_of[node.index()]);
     let vanished = |node: NodeId| matches!(history.fates[node.index()], Fate::Crashed | Fate::Frozen);
     // With switches, any node may be the head.
     !if plan.switches.is_empty() { nodes.next().is_some_and(vanished) } else { nodes.any(vanished) }
@@ -80,7 +80,7 @@ fn found_names_are_real(plan: &Plan, history: &History) -> Verdict {
             return Err(format!("a name that nobody published: {lookup:?}"));
         };
         require!(published == key && in_range(plan, range, publish, lookup), "{lookup:?} saw {publish:?}");
-        if !keeps_its_head(plan, history, publish) || !keeps_its_head(plan, history, lookup) {
+        if !keeps_its_head(plan, history, publish.node) || !keeps_its_head(plan, history, lookup.node) {
             continue;
         }
         require!(publish.failure() != Some(&Failure::DuplicateName), "a refused name was found: {lookup:?}");
@@ -108,7 +108,7 @@ fn lasting_names_are_kept(plan: &Plan, history: &History) -> Verdict {
                 && publish.success().is_some_and(|(at, _)| at < call.made_at)
                 && same_step(plan, publish, call)
                 && withdrawals(history, publish, key).next().is_none()
-                && keeps_its_head(plan, history, publish)
+                && keeps_its_head(plan, history, publish.node)
         };
         let mut lasting = on_key(key).filter(lasts);
         let right = match (&call.op, result) {

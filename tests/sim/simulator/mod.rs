@@ -115,7 +115,9 @@ impl Cluster {
                 plan.programs.iter().flatten().any(|op| matches!(op, Op::Spawn(child) if *child == step));
             for node in plan.nodes_of(step) {
                 let start = plan.starts[node.index()];
-                agenda.at(start, Event::Node(node, NodeEvent::Start));
+                if !spawned {
+                    agenda.at(start, Event::Node(node, NodeEvent::Start));
+                }
                 let config = Config {
                     card: card.clone(),
                     node: plan.peer(node).node,
