@@ -5,13 +5,40 @@ use super::{Engine, Timer};
 use crate::step::{Failure, Peer, StepId, limits};
 use crate::wire::{Client, Dispatch, Errand, Lookup, Name, NameId, NameRequest, Persistence, Range};
 use bytes::Bytes;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 /// A node, and its number for a request.
 pub(super) type Asker = (Peer, u64);
 
+type Outcome = Result<Vec<Name>, Failure>;
+
+/// The latest answers. A repeated request gets the same one, and does not take effect twice.
+#[derive(Default)]
+struct Answers {
+    by_asker: BTreeMap<Asker, Outcome>,
+    oldest_first: VecDeque<(Asker, usize)>,
+    bytes: usize,
+}
+
+impl Answers {
+    fn remember(&mut self, asker: Asker, outcome: &Outcome) {
+        if self.by_asker.insert(asker, outcome.clone()).is_none() {
+            let bytes = size_of::<Name>() + outcome.iter().flatten().map(weight).sum::<usize>();
+            self.oldest_first.push_back((asker, bytes));
+            self.bytes += bytes;
+        }
+        while self.bytes > limits::NAME_BYTES
+            && let Some((oldest, bytes)) = self.oldest_first.pop_front()
+        {
+            self.by_asker.remove(&oldest);
+            self.bytes -= bytes;
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Directory {
+    answers: Answers,
     names: BTreeMap<NameId, Name>,
     by_key: BTreeSet<(Bytes, NameId)>,
     bytes: BTreeMap<StepId, usize>,
@@ -114,6 +141,9 @@ impl Directory {
 impl Engine {
     pub(super) fn name_request(&mut self, from: Peer, id: u64, request: NameRequest) {
         let asker = (from, id);
+        if let Some(result) = self.directory.answers.by_asker.get(&asker).cloned() {
+            return self.route(from, Errand::NameReply { id, result });
+        }
         // A request that comes again takes the place of the first.
         self.directory.waiting.retain(|waiting| waiting.0 != asker);
         self.directory.undiscovered.retain(|waiting| waiting.0 != asker);
@@ -152,7 +182,8 @@ impl Engine {
         }
     }
 
-    fn reply_to(&mut self, (to, id): Asker, result: Result<Vec<Name>, Failure>) {
+    fn reply_to(&mut self, (to, id): Asker, result: Outcome) {
+        self.directory.answers.remember((to, id), &result);
         self.timers.cancel(&Timer::Lookup((to, id)));
         self.route(to, Errand::NameReply { id, result });
     }

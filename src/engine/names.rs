@@ -147,6 +147,8 @@ impl Engine {
 
     pub(super) fn name_timer(&mut self, id: u64) {
         let Some(Pending { request, since, .. }) = self.names.pending.get(&id) else { return };
+        // The first repeat may have met a node that had not yet heard of the death.
+        let repeat = self.routes.dead().next().map(|_| Errand::Name { id, request: request.clone() });
         let (waited, timeout, hop) =
             (self.now - *since, self.settings.timeout, self.routes.next_hop(self.routes.head()));
         let awaited = match request {
@@ -156,6 +158,7 @@ impl Engine {
             _ => None,
         };
         self.timers.set(Timer::Name(id), self.now + self.look_interval());
+        repeat.into_iter().for_each(|errand| self.tell_head(errand));
         let silence = if hop == self.me { Default::default() } else { self.silence_of(hop) };
         let silent = format!(
             "a request for a name has waited {} s for {}, which does not answer",
