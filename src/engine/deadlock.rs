@@ -3,7 +3,7 @@
 
 use super::Engine;
 use crate::step::{Failure, Key, Peer, limits};
-use crate::wire::{Findings, Message, Notice, Report, Wait};
+use crate::wire::{Findings, Message, Report, Wait};
 use std::{collections::BTreeMap, sync::Arc};
 
 const MOST_PARKED: usize = 64;
@@ -98,7 +98,7 @@ impl Engine {
         let text = self.world.collective_failed(&cycle[0].key, &failure).text;
         self.say(Report::on(format!("{:?}", cycle[0].key.kind), text));
         for wait in cycle {
-            self.spread(Notice::Refused(wait.key.clone(), failure.clone()));
+            self.refuse(&wait.key, &failure);
         }
     }
 

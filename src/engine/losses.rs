@@ -191,6 +191,18 @@ impl Engine {
         }
     }
 
+    /// Fails a collective's current round in every step that has a part in it.
+    pub(super) fn refuse(&mut self, key: &Key, failure: &Failure) {
+        let notice = Notice::Refused(key.clone(), failure.clone());
+        for (step, ranks) in key.set.parts() {
+            let host = ranks.first().and_then(|rank| self.world.host_of(Proc { step: *step, rank }));
+            if let Some(host) = host.filter(|host| host.step != self.me.step) {
+                self.send(host, Message::Notice(notice.clone()));
+            }
+        }
+        self.spread(notice);
+    }
+
     pub(super) fn hear_refusal(&mut self, key: &Key, failure: &Failure) -> bool {
         if self.losses.refusals.contains_key(key) {
             return false;
@@ -219,7 +231,7 @@ impl Engine {
             if self.ending.is_expected() {
                 self.losses.incomplete = Some(key.clone());
             } else {
-                self.spread(Notice::Refused(key.clone(), failure.clone()));
+                self.refuse(key, &failure);
             }
             return Some(failure);
         }

@@ -265,6 +265,7 @@ impl Engine {
         match message {
             Message::Ping => self.send(from, Message::Pong),
             Message::Pong => {}
+            Message::Notice(notice @ Notice::Refused(..)) => self.notice_from(from, notice),
             Message::Notice(_) | Message::Done | Message::Routed { .. } | Message::StepIs(..)
                 if from.step != self.me.step => {}
             Message::Notice(notice) => self.notice_from(from, notice),
