@@ -7,6 +7,7 @@ use crate::wire::{Findings, Message, Report, Wait};
 use std::{collections::BTreeMap, sync::Arc};
 
 const MOST_PARKED: usize = 64;
+const MOST_PATH_BYTES: usize = 256 << 10;
 
 /// A root's part in the search, for one collective.
 #[derive(Default)]
@@ -44,6 +45,12 @@ impl Engine {
     }
 
     pub(super) fn chase(&mut self, path: Vec<Wait>, wave: u64, key: Key) {
+        // A path is copied for each branch, and a cycle for each member.
+        let bytes: usize =
+            path.iter().map(|wait| size_of::<Wait>() + wait.key.weight() + wait.ranks.weight()).sum();
+        if path.len() > limits::CYCLE_LENGTH || bytes > MOST_PATH_BYTES {
+            return;
+        }
         let Some(origin) = path.first().map(|wait| (wait.root, wait.key.clone())) else { return };
         let Some(vigil) = self.vigil(&key).filter(|vigil| vigil.team.parent().is_none()) else { return };
         if vigil.findings.is_none() {

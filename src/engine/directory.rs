@@ -52,7 +52,7 @@ pub(super) struct Directory {
 }
 
 pub(super) fn weight(name: &Name) -> usize {
-    size_of::<Name>() + name.key.len() + name.value.len()
+    size_of::<Name>() + name.key.len() + name.value.len() + name.owner.namespace.len() + name.owner.node.len()
 }
 
 impl Directory {
@@ -216,6 +216,9 @@ impl Engine {
         let found = self.directory.find(&client, &lookup);
         if self.routes.is_dead(asker.0) {
             return;
+        } else if found.iter().map(weight).sum::<usize>() > limits::NAME_BYTES {
+            // A lookup may name one key many times.
+            return self.reply_to(asker, Err(Failure::TooManyNames));
         } else if found.len() < lookup.wait_for.min(lookup.keys.len()) {
             return self.directory.waiting.push((asker, client, lookup));
         }

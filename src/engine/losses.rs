@@ -2,7 +2,7 @@
 
 use super::{Engine, Output, RankEvent, Timer};
 use crate::collective::Team;
-use crate::step::{Exit, Failure, Key, Loss, Peer, Proc, ProcSet, Rank, RankSet, StepId};
+use crate::step::{Exit, Failure, Key, Loss, Peer, Proc, ProcSet, Rank, RankSet, StepId, limits};
 use crate::wire::{Message, Notice, Report};
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -204,7 +204,7 @@ impl Engine {
     }
 
     pub(super) fn hear_refusal(&mut self, key: &Key, failure: &Failure) -> bool {
-        if self.losses.refusals.contains_key(key) {
+        if self.losses.refusals.contains_key(key) || self.losses.refusals.len() >= limits::EARLY_ROUNDS {
             return false;
         }
         let entered = self.registry.get(key).is_some_and(|round| !round.calls.is_empty());

@@ -2,7 +2,7 @@
 //! nodes: their children move up, and the first live node takes the place of a dead head.
 
 use crate::collective::Team;
-use crate::step::Peer;
+use crate::step::{Peer, limits};
 use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
 pub struct Routes {
@@ -55,7 +55,8 @@ impl Routes {
 
     /// Returns whether this is news.
     pub fn bury(&mut self, peer: Peer) -> bool {
-        if peer == self.team.me() || !self.dead.insert(peer) {
+        let is_one_too_many = self.dead.len() >= limits::PEERS && !self.team.includes(peer);
+        if peer == self.team.me() || is_one_too_many || !self.dead.insert(peer) {
             return false;
         }
         let members = self.team.members.clone();

@@ -190,7 +190,10 @@ impl Engine {
         }
         wave.findings.waited = wave.findings.waited.max(below.waited);
         wave.findings.unlisted = wave.findings.unlisted.saturating_add(below.unlisted);
-        wave.findings.absent.extend(below.absent.into_iter().take(limits::REPORTED_NODES));
+        for mut absence in below.absent.into_iter().take(limits::REPORTED_NODES) {
+            absence.waits_in.truncate(MOST_WAITS_OF_A_NODE);
+            wave.findings.absent.push(absence);
+        }
         if wave.awaited.is_empty() {
             self.close_wave(key);
         }

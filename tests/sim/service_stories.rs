@@ -1,10 +1,13 @@
 //! Groups, names, aborts and jobs of several steps, one case at a time.
 
 use crate::checks;
-use crate::simulator::{Fault, Fence, History, Op, Plan, ms, peer, run, secs};
+use crate::simulator::{Fault, Fence, History, Op, Plan, first_engine, ms, peer, run, secs};
 use crate::stories::{assert_lines, successes};
-use fenceline::step::{Failure, Kind, NodeId, Rank, RankSet, StepId};
-use fenceline::wire::{Persistence, Range};
+use bytes::Bytes;
+use fenceline::engine::{Collective, Input, Output, Reply, Request, Ticket};
+use fenceline::step::{Failure, Kind, NodeId, ProcList, Rank, RankSet, StepId};
+use fenceline::wire::{Lookup, Persistence, Range};
+use std::time::Instant;
 
 const AWAIT_NAME: Op = Op::Lookup { key: 1, wait: true, timeout: None };
 const TRY_NAME: Op = Op::Lookup { key: 1, wait: false, timeout: None };
@@ -54,15 +57,14 @@ fn context_ids_run_out_and_return_at_destruct() {
 #[test]
 #[ignore = "slow without optimisation; make simulate runs it"]
 fn a_million_groups_share_one_context_id_slot() {
-    use fenceline::engine::{Collective, Input, Output, Reply, Request, Ticket};
     let mut plan = Plan::new(1, 1);
     plan.set_for_job("SLURM_PMIX_MAX_GROUPS", 1);
-    let (mut engine, now) = (crate::simulator::first_engine(&plan), std::time::Instant::now());
+    let (mut engine, now) = (first_engine(&plan), Instant::now());
     for ticket in 0..2_000_000 {
         let constructs = ticket % 2 == 0;
         let collective = Collective {
             kind: if constructs { Kind::Construct("g".into()) } else { Kind::Destruct("g".into()) },
-            procs: fenceline::step::ProcList::all(StepId(0)),
+            procs: ProcList::all(StepId(0)),
             data: Default::default(),
             collect: false,
             wants_context_id: constructs,
@@ -128,6 +130,19 @@ fn a_name_ends_with_its_process_or_its_first_read() {
         plan.programs[2].extend([Op::Pause(secs(1)), TRY_NAME, TRY_NAME]);
         assert_eq!(failures(&run(&plan)), vec![Failure::NotFound; 2 - reads], "{persistence:?}");
     }
+}
+
+#[test]
+fn a_lookup_cannot_multiply_a_large_name() {
+    let (mut engine, now) = (first_engine(&Plan::new(1, 1)), Instant::now());
+    let (rank, key, range) = (Rank(0), Bytes::from("k"), Range::Step);
+    let pairs = vec![(key.clone(), vec![0; 1 << 20].into())];
+    let lookup = Lookup { keys: vec![key; 10_000], range, wait_for: 0, timeout: None };
+    let publish = Request::Publish { rank, pairs, range, persistence: Persistence::Step };
+    engine.handle(now, Input::Request(Ticket(0), publish));
+    engine.handle(now, Input::Request(Ticket(1), Request::Lookup { rank, lookup }));
+    let last = std::iter::from_fn(|| engine.poll_output()).last();
+    assert!(matches!(last, Some(Output::Answer(Ticket(1), Err(Failure::TooManyNames)))));
 }
 
 #[test]
