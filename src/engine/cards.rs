@@ -1,9 +1,9 @@
 //! Learns of another step when a request or a message first names it, and forgets it when it ends.
 //! A node asks its parent, so only those that need a step ever hear of it.
 
-use super::{Engine, Output, Request, Ticket};
+use super::{Engine, Output, Request, Ticket, Timer};
 use crate::step::{Failure, Peer, StepCard, StepId, limits};
-use crate::wire::Message;
+use crate::wire::{Message, Notice};
 use std::{collections::BTreeMap, sync::Arc};
 
 pub(super) enum Parked {
@@ -56,6 +56,22 @@ impl Engine {
         waiting.push(parked);
         if waiting.len() == 1 {
             self.ask_who_is(step);
+            self.timers.set_by(Timer::WhoIs, self.now + self.look_interval());
+        }
+    }
+
+    /// Nothing else watches the parent while a call waits for its answer.
+    pub(super) fn who_is_timer(&mut self) {
+        let Some((parent, step)) = self.routes.parent().zip(self.cards.wanted().next()) else { return };
+        self.timers.set(Timer::WhoIs, self.now + self.look_interval());
+        let silence = self.silence_of(parent);
+        if silence >= self.settings.timeout && self.settings.recover {
+            self.spread(Notice::NodeLost { peer: parent, had_finished: false });
+        } else if silence >= self.settings.timeout {
+            let (seconds, node) = (silence.as_secs(), self.world.node(parent));
+            self.fault(format!(
+                "a call that names step {step} has waited {seconds} s for {node}, which does not answer"
+            ));
         }
     }
 

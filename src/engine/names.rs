@@ -21,10 +21,8 @@ pub(super) struct Names {
 
 impl Names {
     pub fn is_idle(&self) -> bool {
-        // The step may be over before an exited rank's names are.
-        self.pending
-            .values()
-            .all(|pending| pending.ticket.is_none() && matches!(pending.request, NameRequest::Retire(_)))
+        // The step may be over before the requests that no rank waits for.
+        self.pending.values().all(|pending| pending.ticket.is_none())
     }
 
     pub fn forget(&mut self, name: NameId) {

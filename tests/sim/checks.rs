@@ -231,7 +231,10 @@ fn blame_is_fair(plan: &Plan, history: &History) -> Verdict {
             | (Failure::NotFound, Op::Unpublish { .. })
             | (Failure::DuplicateName, Op::Publish { .. }) => true,
             (Failure::NodeLost(peer), _) => plan.node(*peer).is_some_and(|node| culprits.contains(&node)),
-            (Failure::NotFound, Op::Get { rank, .. }) => culprits.contains(&plan.node_of[rank.index()]),
+            (Failure::NotFound, Op::Get { rank, .. }) => {
+                let (host, step) = (plan.node_of[rank.index()], plan.proc(*rank).step);
+                culprits.contains(&host) || (step != plan.step_of[call.node.index()] && !culprits.is_empty())
+            }
             (Failure::Timeout, Op::Get { .. }) | (Failure::Ending, _) => !culprits.is_empty(),
             _ => false,
         };
@@ -250,7 +253,9 @@ fn nothing_is_left(plan: &Plan, history: &History) -> Verdict {
     for (node, fate) in plan.nodes().zip(&history.fates) {
         require!(*fate != Fate::Running, "n{node} never finished");
         require!(
-            !settled || plan.steps().count() > 1 && !settles(node) || *fate != Fate::Finished { idle: false },
+            !settled
+                || plan.steps().count() > 1 && (!settles(node) || culprits.contains(&node))
+                || *fate != Fate::Finished { idle: false },
             "n{node} still held something at the end"
         );
     }
