@@ -124,7 +124,8 @@ impl Engine {
             self.fail_rounds_with(step);
             self.fail_fetches_from(step);
             if !clean && self.settings.recover {
-                self.outputs.push_back(Output::Lost(card.clone(), (0..card.layout.size()).into()));
+                let untold = self.not_yet_lost(step, (0..card.layout.size()).into());
+                self.outputs.push_back(Output::Lost(card.clone(), untold));
             }
             self.outputs.extend(card.layout.nodes().map(|node| Output::Forget(Peer { step, node })));
             self.outputs.push_back(Output::Undescribe(card.clone()));

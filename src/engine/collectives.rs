@@ -48,6 +48,7 @@ impl Engine {
     }
 
     pub(super) fn arrive(&mut self, from: Peer, key: Key, serial: u64, tally: Tally) {
+        self.share_loss(&key);
         let entered = self.registry.get(&key).is_some_and(|round| !round.calls.is_empty());
         if !entered && !self.registry.has_room_for(key.weight() + tally.weight()) {
             let failure = Failure::TooManyEarlyRounds(self.me);
@@ -304,6 +305,7 @@ impl Engine {
         if self.ending.is_expected() {
             return;
         }
+        self.share_loss(key);
         let would_mislead = key.kind == Kind::Fence
             && !self.fence_errors_reach_all
             && self.world.members_on(self.me, &key.set).len() > 1;

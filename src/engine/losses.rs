@@ -104,9 +104,10 @@ impl Engine {
         if self.world.host_of(proc).is_none() || self.losses.ranks.contains_key(&proc) {
             return false;
         }
+        let untold = self.not_yet_lost(proc.step, [proc.rank].into_iter().collect());
         self.losses.ranks.insert(proc, loss);
-        if !matches!(loss, Loss::Finished(_)) {
-            self.tell_survivors(proc.step, [proc.rank].into_iter().collect());
+        if !matches!(loss, Loss::Finished(_)) && !untold.is_empty() {
+            self.tell_survivors(proc.step, untold);
         }
         for key in self.open_keys(|key, _| key.set.contains(proc)) {
             self.leave(&key, &Failure::RankLost(proc, loss));
@@ -238,6 +239,33 @@ impl Engine {
         let refusal = self.losses.refusals.get_mut(key)?.take()?;
         self.losses.refusals.remove(key);
         Some(refusal)
+    }
+
+    /// Notices stay within a step, so a collective's members in other steps hear of its loss this way.
+    pub(super) fn share_loss(&mut self, key: &Key) {
+        if key.set.parts().len() < 2 {
+            return;
+        }
+        let notice = match self.known_loss(&key.set) {
+            Some(Failure::RankLost(proc, loss)) => Notice::RankLost(proc, loss),
+            Some(Failure::NodeLost(peer)) => {
+                Notice::NodeLost { peer, had_finished: self.losses.finished_nodes.contains(&peer) }
+            }
+            _ => return,
+        };
+        let Ok(team) = self.world.team(&key.set) else { return };
+        for neighbour in team.parent().into_iter().chain(team.children()) {
+            self.send(neighbour, Message::Notice(notice.clone()));
+        }
+    }
+
+    /// The step's ranks that are not known to be lost.
+    pub(super) fn not_yet_lost(&self, step: StepId, ranks: RankSet) -> RankSet {
+        let is_lost = |proc| {
+            self.losses.ranks.contains_key(&proc)
+                || self.world.host_of(proc).is_some_and(|host| self.routes.is_dead(host))
+        };
+        ranks.iter().filter(|&rank| !is_lost(Proc { step, rank })).collect()
     }
 
     pub(super) fn known_loss(&self, set: &ProcSet) -> Option<Failure> {

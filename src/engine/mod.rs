@@ -266,7 +266,12 @@ impl Engine {
         match message {
             Message::Ping => self.send(from, Message::Pong),
             Message::Pong => {}
-            Message::Notice(notice @ Notice::Refused(..)) => self.notice_from(from, notice),
+            Message::Notice(notice @ (Notice::Refused(..) | Notice::RankLost(..))) => {
+                self.notice_from(from, notice)
+            }
+            Message::Notice(notice @ Notice::NodeLost { peer, .. }) if peer.step != self.me.step => {
+                self.notice_from(from, notice)
+            }
             Message::Notice(_) | Message::Done | Message::Routed { .. } | Message::StepIs(..)
                 if from.step != self.me.step => {}
             Message::Notice(notice) => self.notice_from(from, notice),

@@ -114,6 +114,7 @@ impl Engine {
     }
 
     pub(super) fn nudged(&mut self, key: Key, news: bool) {
+        self.share_loss(&key);
         let now = self.now;
         let Some(vigil) = self.vigil(&key) else { return };
         let earliest = vigil.last_acted.map_or(now, |last| now.max(last + LEAST_TIME_BETWEEN_WAVES));
@@ -137,6 +138,7 @@ impl Engine {
     }
 
     pub(super) fn asked(&mut self, from: Peer, key: Key, wave: u64, budget: Duration) {
+        self.share_loss(&key);
         let until = self.now + self.look_interval() * 2 + FIRST_LOOK;
         match self.vigil(&key).filter(|vigil| vigil.team.parent() == Some(from)) {
             Some(vigil) => {
