@@ -79,7 +79,12 @@ fn teams() -> impl Strategy<Value = Vec<Team>> {
 }
 
 fn algorithm() -> impl Strategy<Value = Algorithm> {
-    prop_oneof![Just(Algorithm::Tree), Just(Algorithm::Ring), Just(Algorithm::Bruck), Just(Algorithm::SwitchTree)]
+    prop_oneof![
+        Just(Algorithm::Tree),
+        Just(Algorithm::Ring),
+        Just(Algorithm::Bruck),
+        Just(Algorithm::SwitchTree)
+    ]
 }
 
 proptest! {

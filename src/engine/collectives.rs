@@ -312,6 +312,8 @@ impl Engine {
         if would_mislead {
             let mut report = self.world.collective_failed(key, &failure);
             report.text += "; this libpmix cannot tell that to several ranks of a node, so the step ends";
+            // Under recovery the loss has had its line, which promised that the step goes on.
+            report.topic = report.topic.filter(|_| !self.settings.recover);
             self.end(report, 1);
         } else {
             self.answer(ticket, Err(failure));

@@ -7,7 +7,7 @@ use std::{collections::HashSet, time::Duration};
 
 /// `scancel` kills ranks by signal too. If the step is over within this time, nothing was lost.
 const GRACE: Duration = Duration::from_millis(500);
-/// Time for a node to print, where there is no launcher to acknowledge it.
+/// Time for ranks to print, or for a node where there is no launcher to acknowledge it.
 const PRINT_TIME: Duration = Duration::from_millis(500);
 /// Slurm's kill goes through the controller, which this node may be unable to reach.
 const KILL_TASKS_AFTER: Duration = Duration::from_secs(1);
@@ -29,7 +29,11 @@ enum Stage {
         code: u8,
         vague: bool,
     },
-    Reporting(Report),
+    /// A rank that exited by itself may have peers that are about to print why.
+    Reporting {
+        report: Report,
+        by_exit: bool,
+    },
     Printing,
     Aborted,
 }
@@ -43,7 +47,7 @@ pub(super) struct Ending {
 
 impl Ending {
     pub fn has_begun(&self) -> bool {
-        matches!(self.stage, Stage::Reporting(_) | Stage::Printing | Stage::Aborted)
+        matches!(self.stage, Stage::Reporting { .. } | Stage::Printing | Stage::Aborted)
     }
 
     pub fn is_expected(&self) -> bool {
@@ -122,19 +126,20 @@ impl Engine {
 
     fn report_end(&mut self, report: Report, code: u8, unless_cancelled: bool) {
         self.timers.cancel(&Timer::Ending);
-        self.ending.stage = Stage::Reporting(report.clone());
+        self.ending.stage =
+            Stage::Reporting { report: report.clone(), by_exit: unless_cancelled && code < 128 };
         self.outputs.push_back(Output::End { report, code, unless_cancelled });
     }
 
     pub(super) fn end_reported(&mut self, delivery: Delivery) {
-        let Stage::Reporting(report) = &self.ending.stage else { return };
+        let Stage::Reporting { report, by_exit } = &self.ending.stage else { return };
         match delivery {
+            Delivery::Printed if *by_exit => self.kill_step_soon(),
             Delivery::Printed => self.kill_step(),
             Delivery::Cancelled => self.ending.stage = Stage::Cancelled,
             Delivery::Unheard => {
                 self.pass_to_printer(Report::on("the step's end", &report.text), false);
-                self.ending.stage = Stage::Printing;
-                self.timers.set(Timer::Ending, self.now + PRINT_TIME);
+                self.kill_step_soon();
             }
         }
     }
@@ -146,6 +151,11 @@ impl Engine {
             Stage::Aborted => self.outputs.push_back(Output::KillTasks),
             _ => {}
         }
+    }
+
+    fn kill_step_soon(&mut self) {
+        self.ending.stage = Stage::Printing;
+        self.timers.set(Timer::Ending, self.now + PRINT_TIME);
     }
 
     fn kill_step(&mut self) {

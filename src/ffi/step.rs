@@ -201,6 +201,14 @@ fn serve(
         .set(Prepared { gate, host, spawned, environments })
         .map_err(|_| "this process has served a step already")?;
     set_step_variables(environment, &step.job_environment, &settings.site_env, &card);
+    // MPI_Finalize would fence with the lost ranks, and this libpmix turns that error into the step's end.
+    const SKIP_LAST_FENCE: &str = "OMPI_MCA_async_mpi_finalize";
+    if settings.recover
+        && !libpmix.version.fence_errors_reach_all()
+        && settings::lookup(&step.job_environment, SKIP_LAST_FENCE).is_none()
+    {
+        environment.assign_text(SKIP_LAST_FENCE, Some("1"));
+    }
     let running = event_loop.start(server).map_err(|error| error.to_string())?;
     *SERVING.lock().unwrap_or_else(PoisonError::into_inner) = Some((running, directories));
     Ok(())

@@ -225,7 +225,12 @@ fn blame_is_fair(plan: &Plan, history: &History) -> Verdict {
                 fence.ranks.contains(rank) && culprits.contains(&plan.node_of[rank.index()])
             }
             (Failure::StepGone(step), _) if history.kills.contains_key(step) => true,
-            (Failure::StepGone(step), _) => plan.nodes_of(*step).any(|node| culprits.contains(&node)),
+            // Under recovery a step may rightly run to its end once a loss has failed its calls.
+            (Failure::StepGone(step), _) => {
+                let ran_out = |node: NodeId| matches!(history.fates[node.index()], Fate::Finished { .. });
+                plan.nodes_of(*step).any(|node| culprits.contains(&node))
+                    || (!culprits.is_empty() && plan.nodes_of(*step).all(ran_out))
+            }
             // The checks on names judge these.
             (Failure::NotFound | Failure::Timeout, Op::Lookup { .. })
             | (Failure::NotFound, Op::Unpublish { .. })

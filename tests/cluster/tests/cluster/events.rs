@@ -21,8 +21,8 @@ fn a_log_text_reaches_the_stream_that_it_names() {
 #[ignore = "needs root and Slurm: run make test"]
 fn open_mpis_help_text_is_shown_once() {
     let cluster = Cluster::start(2);
-    // On a busy machine a rank may exit before it has sent its text, so all of them get to try.
-    let job = cluster.srun("-N2 -n12").env("SLURM_PMIX_RECOVER", "1");
+    // On a busy machine a rank may exit before it has sent its text, so there are many.
+    let job = cluster.srun("-N2 -n12");
     let outcome = job.env("OMPI_MCA_btl", "self,nosuch").program("mpi_exchange", "").run();
     let shown = outcome.assert_failed().stderr.matches("A requested component was not found").count();
     // Open MPI 4 prints its texts itself, in every rank.

@@ -53,8 +53,6 @@ fn ulfm_shrinks_and_sums() {
     }
     for (layout, ranks, victim) in LOSSES {
         let job = recovering(&cluster, layout).env("OMPI_MCA_mpi_ft_enable", "1");
-        // MPI_Finalize would fence with the lost rank, which libpmix 5 cannot refuse to several ranks of a node.
-        let job = job.env("OMPI_MCA_async_mpi_finalize", "1");
         job.program("mpi_ulfm", &victim.to_string()).run().assert_ranks_ok(all_but(victim, ranks));
     }
 }
