@@ -2,9 +2,12 @@
 //! A node asks its parent, so only those that need a step ever hear of it.
 
 use super::{Engine, Output, Request, Ticket, Timer};
-use crate::step::{Failure, Peer, StepCard, StepId, limits};
+use crate::step::{Failure, Peer, Rank, StepCard, StepId, limits};
 use crate::wire::{Message, Notice};
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 pub(super) enum Parked {
     Request(Ticket, Request),
@@ -17,6 +20,8 @@ pub(super) struct Cards {
     parked_count: usize,
     /// Steps that have ended or never were, and whether they ended well.
     gone: BTreeMap<StepId, bool>,
+    /// Those of them that were known. Calls have failed over their end, so they never come back.
+    parted: BTreeSet<StepId>,
 }
 
 impl Cards {
@@ -28,9 +33,13 @@ impl Cards {
         self.parked.keys().copied()
     }
 
-    /// A step that could not be found has turned up after all.
-    pub fn revive(&mut self, step: StepId) {
-        self.gone.remove(&step);
+    /// A step that could not be found has turned up after all. Returns whether it may.
+    pub fn revive(&mut self, step: StepId) -> bool {
+        let may = !self.parted.contains(&step);
+        if may {
+            self.gone.remove(&step);
+        }
+        may
     }
 
     /// `None` unless the step is gone.
@@ -114,6 +123,13 @@ impl Engine {
         }
     }
 
+    /// Steps are joined by their heads, so the others take a step that has lost its head to have ended.
+    pub(super) fn part_from_other_steps(&mut self) {
+        for step in self.world.other_steps() {
+            self.hear_step_ended(step, false);
+        }
+    }
+
     /// Returns whether nodes below may know the step.
     pub(super) fn hear_step_ended(&mut self, step: StepId, clean: bool) -> bool {
         if step == self.me.step || self.cards.gone.insert(step, clean).is_some() {
@@ -121,11 +137,11 @@ impl Engine {
         }
         let card = self.world.card(step).cloned();
         if let Some(card) = &card {
-            self.fail_rounds_with(step);
+            self.cards.parted.insert(step);
+            self.fail_rounds_with(step, clean);
             self.fail_fetches_from(step);
-            if !clean && self.settings.recover {
-                let untold = self.not_yet_lost(step, (0..card.layout.size()).into());
-                self.outputs.push_back(Output::Lost(card.clone(), untold));
+            if !clean {
+                self.tell_survivors(step, self.not_yet_lost(step, (0..card.layout.size()).map(Rank)));
             }
             self.outputs.extend(card.layout.nodes().map(|node| Output::Forget(Peer { step, node })));
             self.outputs.push_back(Output::Undescribe(card.clone()));

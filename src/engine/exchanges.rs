@@ -102,8 +102,16 @@ impl Engine {
     pub(super) fn exchange_timer(&mut self, round: RoundId) {
         if let Some((Committed { key, team, algorithm, .. }, _)) = self.exchanges.running.get(&round) {
             let (key, team) = (key.clone(), team.clone());
-            for source in schedule::sources(*algorithm, &team) {
-                self.mind(team.members.peers()[source], &key);
+            for source in
+                schedule::sources(*algorithm, &team).into_iter().map(|source| team.members.peers()[source])
+            {
+                if self.cards.ended_well(source.step).is_some() {
+                    self.break_exchanges(|_, other, _| {
+                        (*other == key).then_some(Failure::StepGone(source.step))
+                    });
+                } else {
+                    self.mind(source, &key);
+                }
             }
         } else if !self.registry.awaits_verdict_from(round.root) {
             // The round has failed here, so nothing will claim its parcels.

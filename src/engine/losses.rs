@@ -1,7 +1,7 @@
 //! Lost ranks and nodes: whether they end the step, and which collectives they fail.
 
 use super::{Engine, Output, RankEvent, Timer};
-use crate::collective::Team;
+use crate::collective::{Phase, Team};
 use crate::step::{Exit, Failure, Key, Loss, Peer, Proc, ProcSet, Rank, RankSet, StepId, limits};
 use crate::wire::{Message, Notice, Report};
 use std::{
@@ -20,6 +20,8 @@ pub(super) struct Losses {
     dormant: Option<Failure>,
     dormant_is_known_to_all: bool,
     finished_nodes: BTreeSet<Peer>,
+    /// Ranks whose loss the local ranks have heard of.
+    told: BTreeMap<StepId, RankSet>,
     /// The step is ending because libpmix dropped a rank from this. The next exit may tell which.
     incomplete: Option<Key>,
     /// Failed rounds, and whether this node has yet to enter and be told.
@@ -104,10 +106,10 @@ impl Engine {
         if self.world.host_of(proc).is_none() || self.losses.ranks.contains_key(&proc) {
             return false;
         }
-        let untold = self.not_yet_lost(proc.step, [proc.rank].into_iter().collect());
+
         self.losses.ranks.insert(proc, loss);
-        if !matches!(loss, Loss::Finished(_)) && !untold.is_empty() {
-            self.tell_survivors(proc.step, untold);
+        if !matches!(loss, Loss::Finished(_)) {
+            self.tell_survivors(proc.step, [proc.rank].into_iter().collect());
         }
         for key in self.open_keys(|key, _| key.set.contains(proc)) {
             self.leave(&key, &Failure::RankLost(proc, loss));
@@ -115,24 +117,38 @@ impl Engine {
         true
     }
 
-    fn tell_survivors(&mut self, step: StepId, ranks: RankSet) {
-        if let Some(card) =
-            self.world.card(step).filter(|_| self.settings.recover && self.ranks.any_running())
-        {
-            self.outputs.push_back(Output::Lost(card.clone(), ranks));
+    /// A rank's loss, its node's and its step's may all be heard, in any order.
+    pub(super) fn tell_survivors(&mut self, step: StepId, ranks: RankSet) {
+        let Some(card) = self.world.card(step).filter(|_| self.settings.recover && self.ranks.any_running())
+        else {
+            return;
+        };
+        let told = self.losses.told.entry(step).or_default();
+        let untold: RankSet = ranks.iter().filter(|&rank| !told.contains(rank)).collect();
+        if !untold.is_empty() {
+            *told = RankSet::join([std::mem::take(told), ranks]);
+            self.outputs.push_back(Output::Lost(card.clone(), untold));
         }
     }
 
-    /// Another step has ended, so its nodes cannot be asked for anything.
-    pub(super) fn fail_rounds_with(&mut self, step: StepId) {
-        let failure = Failure::StepGone(step);
-        for key in self.open_keys(|key, _| key.set.steps().any(|other| other == step)) {
-            if self.registry.get(&key).is_some_and(|round| !round.calls.is_empty()) {
+    /// Another step has ended. If it ended well, it may have done its part in a round that others are
+    /// still finishing, so the verdict and the data are awaited from those.
+    pub(super) fn fail_rounds_with(&mut self, step: StepId, clean: bool) {
+        let includes = |key: &Key| key.set.steps().any(|other| other == step);
+        for key in self.open_keys(|key, _| includes(key)) {
+            let Some(round) = self.registry.get(&key) else { continue };
+            let call = round.calls.front();
+            let failure = call.and_then(|call| call.leaving.clone()).unwrap_or(Failure::StepGone(step));
+            let parent_lives =
+                round.team.parent().is_some_and(|parent| self.cards.ended_well(parent.step).is_none());
+            if clean && round.phase != Phase::Gathering && parent_lives {
+                continue;
+            } else if call.is_some() {
                 self.say(self.world.collective_failed(&key, &failure));
             }
             self.break_round(&key, &failure);
         }
-        self.break_exchanges(|_, key, _| key.set.steps().any(|other| other == step).then(|| failure.clone()));
+        self.break_exchanges(|_, key, _| (!clean && includes(key)).then_some(Failure::StepGone(step)));
     }
 
     pub(super) fn peer_gone(&mut self, peer: Peer) {
@@ -155,8 +171,10 @@ impl Engine {
         if had_finished {
             self.losses.finished_nodes.insert(peer);
         } else {
-            let untold = self.world.procs_on(peer).filter(|proc| !self.losses.ranks.contains_key(proc));
-            self.tell_survivors(peer.step, untold.map(|proc| proc.rank).collect());
+            self.tell_survivors(
+                peer.step,
+                self.not_yet_lost(peer.step, self.world.procs_on(peer).map(|proc| proc.rank)),
+            );
             self.losses.dormant.get_or_insert(Failure::NodeLost(peer));
             if self.ranks.any_connected() {
                 self.losses.dormant = None;
@@ -174,6 +192,9 @@ impl Engine {
         }
         self.break_exchanges(|engine, _, team| engine.dead_member(team));
         self.repeat_name_requests(self.routes.head() != old_head);
+        if self.routes.head() != old_head {
+            self.part_from_other_steps();
+        }
         self.ask_again_who_is();
         self.reroute_fetches();
         self.report_done();
@@ -259,13 +280,15 @@ impl Engine {
         }
     }
 
-    /// The step's ranks that are not known to be lost.
-    pub(super) fn not_yet_lost(&self, step: StepId, ranks: RankSet) -> RankSet {
-        let is_lost = |proc| {
-            self.losses.ranks.contains_key(&proc)
-                || self.world.host_of(proc).is_some_and(|host| self.routes.is_dead(host))
-        };
-        ranks.iter().filter(|&rank| !is_lost(Proc { step, rank })).collect()
+    /// Those that are not known to be lost, or to have finished.
+    pub(super) fn not_yet_lost(&self, step: StepId, ranks: impl Iterator<Item = Rank>) -> RankSet {
+        let has_finished =
+            |proc| self.world.host_of(proc).is_some_and(|host| self.losses.finished_nodes.contains(&host));
+        ranks
+            .filter(|&rank| {
+                !self.losses.ranks.contains_key(&Proc { step, rank }) && !has_finished(Proc { step, rank })
+            })
+            .collect()
     }
 
     pub(super) fn known_loss(&self, set: &ProcSet) -> Option<Failure> {

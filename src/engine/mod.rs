@@ -257,7 +257,9 @@ impl Engine {
         if self.routes.is_dead(from) || self.completion.has_finished() {
             return;
         }
-        if self.cards.ended_well(from.step).is_some() && !matches!(message, Message::Dispatch(_)) {
+        if self.cards.ended_well(from.step).is_some()
+            && !matches!(message, Message::Dispatch(_) | Message::Parcel { .. })
+        {
             return;
         }
         if let Some(step) = self.first_unknown(message.steps()) {
@@ -269,7 +271,7 @@ impl Engine {
             Message::Notice(notice @ (Notice::Refused(..) | Notice::RankLost(..))) => {
                 self.notice_from(from, notice)
             }
-            Message::Notice(notice @ Notice::NodeLost { peer, .. }) if peer.step != self.me.step => {
+            Message::Notice(notice @ Notice::NodeLost { peer, .. }) if peer != self.me => {
                 self.notice_from(from, notice)
             }
             Message::Notice(_) | Message::Done | Message::Routed { .. } | Message::StepIs(..)

@@ -209,10 +209,20 @@ impl Engine {
         }
     }
 
+    fn give_up_fetch(&mut self, ticket: Ticket) {
+        let is_for_it_alone = |errand: &Errand| {
+            matches!(errand.asker, Asker::Local(asker) if asker == ticket) && errand.followers.is_empty()
+        };
+        if let Some((&id, _)) = self.modex.errands.iter().find(|(_, errand)| is_for_it_alone(errand)) {
+            self.take_errand(id);
+        }
+        self.deliver(Asker::Local(ticket), Err(Failure::Timeout));
+    }
+
     pub(super) fn fetch_timer(&mut self, ticket: Ticket) {
         let Some(&LocalWait { proc, since, deadline }) = self.modex.local.get(&ticket) else { return };
         if deadline.is_some_and(|deadline| deadline <= self.now) {
-            return self.deliver(Asker::Local(ticket), Err(Failure::Timeout));
+            return self.give_up_fetch(ticket);
         }
         let (waited, timeout) = (self.now - since, self.settings.timeout);
         // A silent hop gets the whole timeout, after which recovery may find another route.
@@ -223,7 +233,7 @@ impl Engine {
         // A caller with a timeout of its own expects to wait, so that is no stall.
         self.trace(proc, if deadline.is_none() { waited } else { Duration::ZERO }, failed);
         if failed {
-            return self.deliver(Asker::Local(ticket), Err(Failure::Timeout));
+            return self.give_up_fetch(ticket);
         }
         if self.modex.local.contains_key(&ticket) {
             let next_look = self.now + self.look_interval();

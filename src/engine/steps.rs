@@ -104,10 +104,13 @@ impl Engine {
     /// Returns whether the step is new.
     fn meet(&mut self, head: Peer, card: Arc<StepCard>) -> bool {
         let step = card.id;
-        if step == self.me.step || head.step != step || self.steps.heads.contains_key(&step) {
+        if step == self.me.step
+            || head.step != step
+            || self.steps.heads.contains_key(&step)
+            || !self.cards.revive(step)
+        {
             return false;
         }
-        self.cards.revive(step);
         self.steps.heads.insert(step, head);
         self.outputs.push_back(Output::Hold(head));
         self.step_is(step, Some(card));

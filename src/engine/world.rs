@@ -39,6 +39,10 @@ impl World {
         self.others.remove(&step);
     }
 
+    pub fn other_steps(&self) -> Vec<StepId> {
+        self.others.keys().copied().collect()
+    }
+
     pub fn namespaces(&self) -> Vec<String> {
         [&self.own].into_iter().chain(self.others.values()).map(|card| card.namespace.clone()).collect()
     }

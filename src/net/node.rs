@@ -57,6 +57,7 @@ pub struct Node {
 pub struct Running {
     mailbox: Mailbox,
     thread: JoinHandle<()>,
+    socket: PathBuf,
 }
 
 impl Running {
@@ -64,6 +65,8 @@ impl Running {
     pub fn finish(self) {
         self.mailbox.input(Input::TasksEnded);
         let _ = self.thread.join();
+        // A loop that failed while Slurm was forking had the user's ids, and could not do this.
+        let _ = std::fs::remove_file(&self.socket);
     }
 }
 
@@ -106,7 +109,7 @@ impl Node {
     }
 
     pub fn start(mut self, mut pmix: impl Pmix + 'static) -> io::Result<Running> {
-        let mailbox = self.mailbox.clone();
+        let (mailbox, socket) = (self.mailbox.clone(), self.relay.path().to_owned());
         let thread = thread::Builder::new().name("fenceline".into()).spawn(move || {
             if let Err(text) = guarded(|| self.run(&mut pmix).map_err(|error| error.to_string())).flatten() {
                 self.couriers.end_step_now(&format!(
@@ -119,7 +122,7 @@ impl Node {
             self.links.wait_for_slurm(deadline);
             self.couriers.wait_until_idle(deadline);
         })?;
-        Ok(Running { mailbox, thread })
+        Ok(Running { mailbox, thread, socket })
     }
 
     fn run(&mut self, pmix: &mut impl Pmix) -> io::Result<()> {

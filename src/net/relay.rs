@@ -83,6 +83,10 @@ impl Relay {
         Ok(relay)
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn owns(&self, token: Token) -> bool {
         token == self.token || self.callers.contains_key(&token)
     }

@@ -205,6 +205,11 @@ impl<'a> Entry<'a> {
         self.0
     }
 
+    pub fn is_required(self) -> bool {
+        self.0.flags & (sys::PMIX_INFO_REQD | sys::PMIX_INFO_REQD_PROCESSED) as u32
+            == sys::PMIX_INFO_REQD as u32
+    }
+
     fn kind(self) -> i32 {
         self.0.value.type_.into()
     }
@@ -322,12 +327,8 @@ impl<'a> Directives<'a> {
 
     /// Whether the caller requires something that is not among `known`.
     pub fn require_more_than(self, known: &[&CStr]) -> bool {
-        let is_required = |entry: &Entry<'_>| {
-            entry.0.flags & (sys::PMIX_INFO_REQD | sys::PMIX_INFO_REQD_PROCESSED) as u32
-                == sys::PMIX_INFO_REQD as u32
-        };
         self.iter()
-            .filter(is_required)
+            .filter(|entry| entry.is_required())
             .any(|entry| entry.key() != sys::PMIX_TIMEOUT && !known.contains(&entry.key()))
     }
 }

@@ -71,6 +71,10 @@ static void refusals(void)
 	pmix_info_t garbage = info(PMIX_RANGE, &(pmix_data_range_t){0x7f}, PMIX_DATA_RANGE);
 	pmix_pdata_t found = {.key = "taken"};
 	CHECK(PMIx_Lookup(&found, 1, &garbage, 1));
+	pmix_info_t narrow = info(PMIX_RANGE, &(pmix_data_range_t){PMIX_RANGE_LOCAL}, PMIX_DATA_RANGE);
+	CHECK(PMIx_Lookup(&found, 1, &narrow, 1));
+	narrow.flags |= PMIX_INFO_REQD;
+	EXPECT(me.rank < 2 ? PMIX_SUCCESS : PMIX_ERR_NOT_FOUND, PMIx_Lookup(&found, 1, &narrow, 1));
 	garbage.flags |= PMIX_INFO_REQD;
 	EXPECT(PMIX_ERR_NOT_SUPPORTED, PMIx_Lookup(&found, 1, &garbage, 1));
 	barrier();

@@ -197,15 +197,22 @@ fn blame_is_fair(plan: &Plan, history: &History) -> Verdict {
         let named = named_nodes(&said.report.text);
         // At the site's timeout, ranks that a culprit holds up elsewhere are rightly said to be slow.
         let held_up = said.report.text.contains("has waited 30") && said.at >= secs(300);
-        let held_up = held_up && said.report.text.ends_with("(connected)");
+        let held_up = held_up
+            && (said.report.text.ends_with("(connected)") || said.report.text.contains("someone to publish"));
         let names_step = |node: NodeId| {
             let (step, text) = (plan.step_of[node.index()], &said.report.text);
             text.contains(&format!("step {step} has ended")) || text.starts_with(&format!("step {step}"))
+// A step that has ended is forgotten, and with it the names of its nodes.
+|| text.split(" failed: ").nth(1).is_some_and(|cause| cause.contains(&format!(" of step {step} ")) && !cause.contains(" on "))
         };
         let fair =
             culprits.iter().any(|&node| held_up || named.contains(&node_name(node)) || names_step(node));
         let fair = fair
-            || history.kills.keys().any(|step| said.report.text.ends_with(&format!("step {step} has ended")));
+            || history.kills.keys().any(|step| {
+                let text = &said.report.text;
+                text.ends_with(&format!("step {step} has ended"))
+                    || text.starts_with(&format!("step {step}, which"))
+            });
         require!(fair, "n{} blames the innocent at {:?}: {}", said.node, said.at, said.report.text);
     }
     require!(
@@ -240,7 +247,8 @@ fn blame_is_fair(plan: &Plan, history: &History) -> Verdict {
                 let (host, step) = (plan.node_of[rank.index()], plan.proc(*rank).step);
                 culprits.contains(&host) || (step != plan.step_of[call.node.index()] && !culprits.is_empty())
             }
-            (Failure::Timeout, Op::Get { .. }) | (Failure::Ending, _) => !culprits.is_empty(),
+            (Failure::Timeout, Op::Get { .. } | Op::Publish { .. } | Op::Unpublish { .. })
+            | (Failure::Ending, _) => !culprits.is_empty(),
             _ => false,
         };
         require!(fair, "failed without cause: {call:?}");

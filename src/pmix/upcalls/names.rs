@@ -12,16 +12,25 @@ use std::ffi::{CStr, c_char, c_void};
 const KNOWN: &[&CStr] =
     &[sys::PMIX_RANGE, sys::PMIX_PERSISTENCE, sys::PMIX_WAIT, sys::PMIX_USERID, sys::PMIX_GRPID];
 
-/// `None` for a custom range. A job is Slurm's session, and nothing reaches beyond it.
+/// `None` for a custom or unknown range. A job is Slurm's session, and nothing reaches beyond it.
 fn range(directives: Directives<'_>) -> Option<Range> {
     match directives.number(sys::PMIX_RANGE).map_or(sys::PMIX_RANGE_UNDEF, |range| range as i32) {
         sys::PMIX_RANGE_PROC_LOCAL => Some(Range::Process),
         sys::PMIX_RANGE_LOCAL => Some(Range::Node),
         sys::PMIX_RANGE_NAMESPACE => Some(Range::Step),
-        sys::PMIX_RANGE_CUSTOM => None,
-        // Values that name no range too: Open MPI 5's MPI_Lookup_name leaves its own uninitialised.
-        _ => Some(Range::Job),
+        sys::PMIX_RANGE_UNDEF | sys::PMIX_RANGE_RM | sys::PMIX_RANGE_SESSION | sys::PMIX_RANGE_GLOBAL => {
+            Some(Range::Job)
+        }
+        _ => None,
     }
+}
+
+/// Open MPI 5's `MPI_Lookup_name` passes an uninitialised range. So one that Open MPI never means is
+/// heeded only if the caller requires it.
+fn lookup_range(directives: Directives<'_>) -> Option<Range> {
+    let (range, required) =
+        (range(directives), directives.get(sys::PMIX_RANGE).is_some_and(|entry| entry.is_required()));
+    if required || range == Some(Range::Step) { range } else { Some(Range::Job) }
 }
 
 fn copied(key: &CStr) -> Bytes {
@@ -106,7 +115,7 @@ pub unsafe extern "C" fn unpublish(
         // SAFETY: libpmix's arguments are valid during the call.
         let (rank, keys, directives) =
             unsafe { (host.own_rank(proc), info::c_strs(keys), Directives::new(info, info_count)) };
-        let Some(range) = range(directives).filter(|_| !directives.require_more_than(KNOWN)) else {
+        let Some(range) = lookup_range(directives).filter(|_| !directives.require_more_than(KNOWN)) else {
             return sys::PMIX_ERR_NOT_SUPPORTED;
         };
         let Some(rank) = rank else { return sys::PMIX_ERR_BAD_PARAM };

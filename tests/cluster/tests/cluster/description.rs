@@ -30,7 +30,9 @@ pub fn assert_layout(views: &[View]) {
     for (rank, view) in views.iter().enumerate() {
         let peers: Vec<_> = (0..views.len()).filter(|&peer| hosts[peer] == hosts[rank]).collect();
         let local_rank = peers.binary_search(&rank).unwrap();
-        for name in ["job_size", "universe", "max_procs"] {
+        // The universe is the allocation, which the spawn tests check.
+        assert!(view.number("universe") >= views.len());
+        for name in ["job_size", "max_procs"] {
             view.expect(name, views.len());
         }
         for name in ["local_peers", "local_procs", "resolved_peers"] {
