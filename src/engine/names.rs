@@ -129,6 +129,7 @@ impl Engine {
 
     /// A node has died, perhaps with requests in hand, or with the directory.
     pub(super) fn repeat_name_requests(&mut self, head_changed: bool) {
+        self.names.pending.values_mut().for_each(|pending| pending.since = self.now);
         let pending = self
             .names
             .pending
@@ -157,7 +158,11 @@ impl Engine {
         };
         self.timers.set(Timer::Name(id), self.now + self.look_interval());
         repeat.into_iter().for_each(|errand| self.tell_head(errand));
-        let silence = if hop == self.me { Default::default() } else { self.silence_of(hop) };
+        // The nodes on the way do not watch what they pass on, so the head is asked directly too.
+        let watched =
+            [self.routes.head(), hop].into_iter().filter(|&peer| peer != self.me).collect::<Vec<_>>();
+        let silences = watched.into_iter().map(|peer| (self.silence_of(peer), peer));
+        let (silence, hop) = silences.max().unwrap_or((Default::default(), hop));
         let silent = format!(
             "a request for a name has waited {} s for {}, which does not answer",
             waited.as_secs(),
@@ -169,7 +174,7 @@ impl Engine {
             self.fault(silent);
         } else if self.settings.stall_report.is_some_and(|stall| silence >= stall) {
             self.say(Report::on(self.silence_topic(hop), silent));
-        } else if waited >= timeout && !self.settings.timeout_from_job {
+        } else if waited >= timeout && silence.is_zero() && !self.settings.timeout_from_job {
             // A server may rightly wait long for a client, so this is said once and ends nothing.
             match awaited {
                 Some((proc, key)) => {
