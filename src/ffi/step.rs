@@ -131,7 +131,11 @@ fn serve(
         }
     }
     let libpmix = Libpmix::open()?;
-    let switches: Vec<_> = invitation.switches.iter().filter_map(|list| hostlist::expand(list)).collect();
+    // The job's owner can forge these lists, so no more is expanded than a cluster can have.
+    let mut room = hostlist::MOST_NAMES;
+    let within_room = |names: &Vec<String>| room.checked_sub(names.len()).map(|left| room = left).is_some();
+    let switches: Vec<_> =
+        invitation.switches.iter().map_while(|list| hostlist::expand(list)).take_while(within_room).collect();
     let shape = Shape::new(&settings, &layout, &switches);
     let digest = Sha256::digest(wire::encode(&(shape.width, &shape.switch_of, &shape.ring_turn)));
     identity.dialect.shape = digest.iter().take(8).fold(0, |number, &byte| number << 8 | u64::from(byte));
@@ -262,12 +266,10 @@ pub unsafe extern "C" fn fenceline_task_start(rank: u32, environment: abi::fence
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fenceline_step_finish() {
     entry(|| {
-        if let Some((running, mut directories)) =
-            SERVING.lock().unwrap_or_else(PoisonError::into_inner).take()
-        {
-            // No rank is left to use it, and the wait for other nodes may be long.
-            directories.remove_scratch();
+        if let Some((running, directories)) = SERVING.lock().unwrap_or_else(PoisonError::into_inner).take() {
             running.finish();
+            // Only now: on a shared file system, other nodes' ranks use the scratch directory too.
+            drop(directories);
         }
         Ok(())
     });

@@ -10,7 +10,13 @@ use std::{
     os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown},
     path::{Path, PathBuf},
     thread,
+    time::{Duration, Instant},
 };
+
+/// Removal recurses as deep as a rank has nested its directories, or as descriptors allow.
+const DEEP_TREE_STACK: usize = 256 << 20;
+/// On a shared file system, another node may have made the directory and not yet given it away.
+const HANDOVER_TIME: Duration = Duration::from_secs(1);
 
 /// The job's user.
 #[derive(Clone, Debug)]
@@ -37,6 +43,7 @@ impl Owner {
         let dumpable = rustix::process::dumpable_behavior()?;
         let result = thread::scope(|scope| {
             thread::Builder::new()
+                .stack_size(DEEP_TREE_STACK)
                 .spawn_scoped(scope, as_user)?
                 .join()
                 .unwrap_or_else(|_| Err(io::Error::other("a panic")))
@@ -104,6 +111,13 @@ impl Directories {
         let created = DirBuilder::new().mode(0o700).create(&self.scratch);
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let opened = rustix::fs::open(&self.scratch, flags, Mode::empty()).map(fs::File::from);
+        let deadline = Instant::now() + HANDOVER_TIME;
+        let is_roots = |directory: &fs::File| {
+            directory.metadata().is_ok_and(|entry| entry.uid() == 0 && self.owner.uid != 0)
+        };
+        while created.is_err() && opened.as_ref().is_ok_and(is_roots) && Instant::now() < deadline {
+            thread::sleep(HANDOVER_TIME / 50);
+        }
         match (created, opened) {
             // On a shared file system another node of the step gets there first.
             (_, Ok(directory)) if directory.metadata()?.uid() == self.owner.uid => Ok(()),
@@ -119,7 +133,7 @@ impl Directories {
         self
     }
 
-    pub fn remove_scratch(&mut self) {
+    fn remove_scratch(&mut self) {
         let left = self.namespace.take().map(|namespace| segments::left_by(&namespace, self.owner.uid));
         if let Some(left) = left.filter(|left| !left.is_empty()) {
             let remove = |path: &PathBuf| log_leftover(path, fs::remove_file(path));

@@ -53,7 +53,9 @@ impl Door {
     pub fn open(registry: &Registry, preferred: u16, range: &PortRange) -> io::Result<Self> {
         let others = range.clone().unwrap_or(0..=0);
         let (below, above): (Vec<_>, Vec<_>) = others.clone().partition(|&port| port < preferred);
-        let first = (range.is_none() || others.contains(&preferred)).then_some(preferred);
+        // The job's owner can forge the preference, and must not have root take some service's port.
+        let first =
+            range.as_ref().unwrap_or(&super::DEFAULT_NODE_PORTS).contains(&preferred).then_some(preferred);
         let mut listener =
             first.into_iter().chain(above).chain(below).find_map(|port| listen(port).ok()).ok_or_else(
                 || {

@@ -49,6 +49,9 @@ impl Herald {
     fn connect(&self, launcher: SocketAddr) -> io::Result<TcpStream> {
         let mut stream = TcpStream::connect_timeout(&launcher, CONNECT_TIME)?;
         stream.set_nodelay(true)?;
+        // A spawn waits without a limit of its own, and srun's host may vanish meanwhile.
+        let probing = socket2::TcpKeepalive::new().with_time(REST).with_interval(ANSWER_TIME);
+        socket2::SockRef::from(&stream).set_tcp_keepalive(&probing)?;
         stream.set_read_timeout(Some(ANSWER_TIME))?;
         stream.set_write_timeout(Some(ANSWER_TIME))?;
         let secret = &self.identity.secret;

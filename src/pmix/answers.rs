@@ -62,10 +62,13 @@ impl Host {
                 answer_modex(callback, context, status, data_of(result));
             }
             Callback::Op(callback) => self.answer_op(callback, context, status),
-            Callback::OpUntil(callback, freed_at) if Instant::now() < freed_at => {
-                self.answer_op(callback, context, status)
-            }
-            Callback::OpUntil(..) => {}
+            Callback::OpUntil(callback, freed_at) => self.on_progress_thread(move || {
+                let context = context;
+                // SAFETY: this is the upcall's own callback and context, and libpmix's timer has not fired.
+                callback
+                    .filter(|_| Instant::now() < freed_at)
+                    .inspect(|callback| unsafe { callback(status, context.0) });
+            }),
             Callback::Group(callback, members) => {
                 let results = match result {
                     Ok(Reply::Collective { data, context_id }) => {

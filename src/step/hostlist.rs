@@ -1,7 +1,7 @@
 //! Slurm's notation for lists of node names: `n[0-3,7],login`.
 
 /// A list longer than any cluster is a mistake, and is not expanded.
-const MOST_NAMES: usize = 1 << 20;
+pub const MOST_NAMES: usize = 1 << 20;
 
 /// Folds neighbouring names that differ only in a final number. The order is kept.
 pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {

@@ -79,11 +79,7 @@ pub unsafe extern "C" fn lookup(
         // SAFETY: libpmix's arguments are valid during the call.
         let (rank, keys, directives) =
             unsafe { (host.own_rank(proc), info::c_strs(keys), Directives::new(info, info_count)) };
-        // Open MPI 5's MPI_Lookup_name leaves the range uninitialised, so one that is not offered counts
-        // as none unless it is required.
-        let insists = directives.require_more_than(&[sys::PMIX_WAIT]);
-        let range = range(directives).or((!insists).then_some(Range::Job));
-        let Some(range) = range.filter(|_| !directives.require_more_than(KNOWN)) else {
+        let Some(range) = lookup_range(directives).filter(|_| !directives.require_more_than(KNOWN)) else {
             return sys::PMIX_ERR_NOT_SUPPORTED;
         };
         let Some(rank) = rank else { return sys::PMIX_ERR_BAD_PARAM };
@@ -115,7 +111,7 @@ pub unsafe extern "C" fn unpublish(
         // SAFETY: libpmix's arguments are valid during the call.
         let (rank, keys, directives) =
             unsafe { (host.own_rank(proc), info::c_strs(keys), Directives::new(info, info_count)) };
-        let Some(range) = lookup_range(directives).filter(|_| !directives.require_more_than(KNOWN)) else {
+        let Some(range) = range(directives).filter(|_| !directives.require_more_than(KNOWN)) else {
             return sys::PMIX_ERR_NOT_SUPPORTED;
         };
         let Some(rank) = rank else { return sys::PMIX_ERR_BAD_PARAM };
