@@ -257,8 +257,7 @@ pub unsafe extern "C" fn fenceline_task_start(rank: u32, environment: abi::fence
         });
         // These come last: a parent may pass on its own.
         variables.iter().for_each(|(name, value)| environment.assign(name, Some(value)));
-        prepared.gate.pass(Rank(rank), adopted.as_ref().err());
-        Ok(adopted.is_ok())
+        Ok(prepared.gate.pass(Rank(rank), adopted.as_ref().err()) && adopted.is_ok())
     });
     started == Some(true)
 }

@@ -30,11 +30,13 @@ pub struct Gate(UnixStream);
 
 impl Gate {
     /// Runs in the forked task, so it takes no lock. `error` is why the task cannot run its program.
-    pub fn pass(&self, rank: Rank, error: Option<&io::Error>) {
+    /// False if the step ended before the task began: Slurm drops a kill that comes so early.
+    pub fn pass(&self, rank: Rank, error: Option<&io::Error>) -> bool {
         let code = error.map_or(0, |error| error.raw_os_error().unwrap_or(libc::EINVAL));
-        if (&self.0).write_all([rank.0.to_ne_bytes(), code.to_ne_bytes()].as_flattened()).is_ok() {
-            let _ = (&self.0).read_exact(&mut [0]);
-        }
+        (&self.0)
+            .write_all([rank.0.to_ne_bytes(), code.to_ne_bytes()].as_flattened())
+            .and_then(|()| (&self.0).read_exact(&mut [0]))
+            .map_or_else(|error| error.kind() == io::ErrorKind::WouldBlock, |()| true)
     }
 }
 
@@ -114,7 +116,8 @@ impl Tasks {
             bindings.extend(pid.and_then(allowed_cpus).map(|cpus| (rank, cpus)));
         }
         prepare(&bindings);
-        let _ = self.gate.shutdown(Shutdown::Write);
+        let one_pass_each = vec![0; self.tasks.len()];
+        let _ = (&self.gate).write_all(&one_pass_each);
         self.look(now);
     }
 
@@ -229,7 +232,9 @@ impl Tasks {
         }
     }
 
+    /// Tasks that are yet to start are turned away at the gate.
     pub fn kill_all(&self) {
+        let _ = self.gate.shutdown(Shutdown::Both);
         for pidfd in self.tasks.values().filter_map(|task| task.pidfd.as_ref()) {
             let _ = process::pidfd_send_signal(pidfd, Signal::KILL);
         }
