@@ -176,7 +176,7 @@ impl Caller {
                 Ok(count) => {
                     room = room
                         .checked_sub(count)
-                        .ok_or(format!("deliveries are past the limit of {MOST_BUFFERED} bytes"))?;
+                        .ok_or_else(|| format!("deliveries are past the limit of {MOST_BUFFERED} bytes"))?;
                     self.received.extend_from_slice(&scratch[..count]);
                 }
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
