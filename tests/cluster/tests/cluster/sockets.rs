@@ -45,7 +45,8 @@ fn stepd_kib(cluster: &Cluster, job: &PausedJob) -> u64 {
 fn survives(cluster: &Cluster, job: PausedJob, host: &str, arguments: &str) -> String {
     let before = stepd_kib(cluster, &job);
     let mut caller = call(cluster, host, arguments);
-    let growth = stepd_kib(cluster, &job) - before;
+    // The kernel sums its per-CPU counters lazily, so even the peak can seem to fall.
+    let growth = stepd_kib(cluster, &job).saturating_sub(before);
     assert!(growth < MOST_GROWTH_KIB, "slurmstepd grew by {growth} KiB");
     let outcome = job.finish();
     outcome.assert_code(0).assert_ranks_ok(0..3);
