@@ -3,7 +3,7 @@
 use super::connection::{Breach, Connection, Handshake, Identity};
 use crate::step::limits;
 use crate::wire::handshake::Hello;
-use mio::{Interest, Registry, Token, net::TcpListener};
+use mio::{Interest, Registry, Token, event::Source, net::TcpListener};
 use socket2::{Domain, Socket, Type};
 use std::{
     collections::BTreeMap,
@@ -39,6 +39,26 @@ impl Refusals {
             log::info!("refused {who}: {why} (refusal {} of this step)", self.0);
         }
     }
+}
+
+/// The callers that wait on a listener. The bound keeps a flood from holding the loop; registering
+/// again brings the rest back.
+pub fn accept_some<L: Source, C>(
+    registry: &Registry,
+    listener: &mut L,
+    token: Token,
+    accept: fn(&L) -> io::Result<C>,
+) -> Vec<C> {
+    let mut callers = Vec::new();
+    for _ in 0..limits::STRANGERS / 2 {
+        match accept(listener) {
+            Ok(caller) => callers.push(caller),
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+            Err(_) => return callers,
+        }
+    }
+    let _ = registry.reregister(listener, token, Interest::READABLE);
+    callers
 }
 
 pub struct Door {
@@ -90,13 +110,7 @@ impl Door {
             return self.question(token, identity).into_iter().collect();
         }
         let mut proved = Vec::new();
-        // The bound keeps a flood from holding the loop; registering again brings the rest back.
-        for _ in 0..limits::STRANGERS / 2 {
-            let (mut stream, address) = match self.listener.accept() {
-                Ok(accepted) => accepted,
-                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
-                Err(_) => return proved,
-            };
+        for (mut stream, address) in accept_some(registry, &mut self.listener, token, TcpListener::accept) {
             if self.strangers.len() >= limits::STRANGERS {
                 self.dismiss_oldest(format_args!(
                     "the limit of {} unproved connections is reached",
@@ -109,7 +123,6 @@ impl Door {
                 proved.extend(self.question(token, identity));
             }
         }
-        let _ = registry.reregister(&mut self.listener, self.token, Interest::READABLE);
         proved
     }
 

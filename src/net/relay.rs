@@ -2,7 +2,7 @@
 //!
 //! slurmd connects as the sender, and writes the sender's uid, a length and the data.
 
-use super::door::{HANDSHAKE_TIME, Refusals, fresh_token};
+use super::door::{HANDSHAKE_TIME, Refusals, accept_some, fresh_token};
 use super::{Identity, Owner};
 use crate::step::{Secret, StepId, limits};
 use crate::wire::handshake::{self, HELLO_BYTES, Hello, PROOF_BYTES, Refusal};
@@ -102,7 +102,7 @@ impl Relay {
             return self.hear(token, identity, now).into_iter().collect();
         }
         let mut deliveries = Vec::new();
-        while let Ok((mut stream, _)) = self.listener.accept() {
+        for (mut stream, _) in accept_some(registry, &mut self.listener, token, UnixListener::accept) {
             let uid = getsockopt(&stream, PeerCredentials).map_or(u32::MAX, |caller| caller.uid());
             if !self.trusted_uids.contains(&uid) {
                 self.refusals.note(format_args!("uid {uid}"), "it is not the job's user");
