@@ -136,7 +136,7 @@ fn data_of(result: Result<Reply, Failure>) -> Bytes {
     }
 }
 
-fn answer_modex(
+pub fn answer_modex(
     callback: sys::pmix_modex_cbfunc_t,
     context: CallbackData,
     status: sys::pmix_status_t,

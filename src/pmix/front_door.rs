@@ -135,8 +135,8 @@ impl FrontDoor {
         namespace::single_rank(rank).filter(|_| differences == 0)
     }
 
-    /// Call from `client_connected`, which comes before libpmix starts to watch the socket.
-    pub fn hand_over(&self, rank: Rank) {
+    /// Call from `client_connected`, which comes before libpmix starts to watch the socket. Returns a copy of it.
+    pub fn hand_over(&self, rank: Rank) -> Option<TcpStream> {
         let candidates: Vec<_> =
             self.escorts().iter().filter(|escort| escort.rank == rank).cloned().collect();
         for escort in candidates {
@@ -159,8 +159,9 @@ impl FrontDoor {
             }
             // SAFETY: libpmix owns `accepted`, but this is its thread, and it holds only the number.
             unsafe { libc::dup3(escort.client.as_raw_fd(), accepted, libc::O_CLOEXEC) };
-            return;
+            return escort.client.try_clone().ok();
         }
+        None
     }
 }
 

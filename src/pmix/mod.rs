@@ -10,6 +10,7 @@ mod library;
 mod namespace;
 mod repeats;
 mod server;
+mod sockets;
 mod tickets;
 mod topology;
 mod upcalls;

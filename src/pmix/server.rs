@@ -31,8 +31,10 @@ impl Server {
             libpmix,
             step,
             tickets: Tickets::new(),
+            departed: Default::default(),
             front_door: Default::default(),
             repeats: Default::default(),
+            sockets: Default::default(),
             tell,
         });
         let store_makes_files =
@@ -58,7 +60,13 @@ impl Server {
         if let Some(xml) = topology.xml.filter(|_| settings.share_topology) {
             description.add(sys::PMIX_HWLOC_XML_V2, Value::Text(xml));
         }
-        server.register(description)?;
+        let size = host.step.card.layout.size();
+        let is_alone = host.step.local_ranks().len() == size as usize;
+        if is_alone && size > 1 && !store_makes_files && libpmix.version.must_not_see_whole_step() {
+            server.register_with_absent_rank(description, size)?;
+        } else {
+            server.register(description)?;
+        }
         Ok(server)
     }
 
@@ -118,6 +126,15 @@ impl Server {
         })
     }
 
+    /// With one more rank that is elsewhere, libpmix leaves the step's collectives to its host. It counts
+    /// by the last size that is registered, and ranks read the one that is stored.
+    fn register_with_absent_rank(&self, infos: Infos, size: u32) -> Result<(), String> {
+        self.register(infos.with(sys::PMIX_JOB_SIZE, Value::U32(size + 1)))?;
+        // No rank can connect while the last has no data.
+        self.store(size, Infos::default().with(c"fenceline.absent", Value::Bool(true)))?;
+        self.store(sys::RANK_WILDCARD, Infos::default().with(sys::PMIX_JOB_SIZE, Value::U32(size)))
+    }
+
     /// The variables by which a rank finds the server.
     pub fn environment(&self, rank: Rank) -> Result<Vec<(CString, CString)>, String> {
         let (proc, mut list) = (namespace::proc(&self.host.step.card.namespace, rank.0), ptr::null_mut());
@@ -173,11 +190,7 @@ impl Server {
     }
 
     pub fn undescribe(&self, card: &StepCard) {
-        let job = namespace::proc(&card.namespace, sys::RANK_WILDCARD);
-        // SAFETY: without a callback the call blocks.
-        unsafe {
-            self.host.libpmix.PMIx_server_deregister_nspace(job.nspace.as_ptr(), None, ptr::null_mut())
-        };
+        self.host.forget_step(card.id, card.namespace.clone());
     }
 
     pub fn raise(&self, event: &EventBody) {
@@ -194,25 +207,28 @@ impl Server {
 
     /// libpmix hands these to a rank with the rest of the job's description, when it connects.
     pub fn set_bindings(&self, cpus: &[(Rank, String)]) {
-        let Host { libpmix, step, .. } = self.host;
+        let libpmix = self.host.libpmix;
         let mut ranks_in_package = HashMap::<String, u16>::new();
         for (rank, cpus) in cpus {
             let Some(binding) = topology::binding(libpmix, cpus) else { continue };
             let package_rank = ranks_in_package.entry(binding.packages).or_default();
-            let mut infos = Infos::default()
+            let infos = Infos::default()
                 .with(sys::PMIX_CPUSET, Value::Text(binding.cpuset))
                 .with(sys::PMIX_LOCALITY_STRING, Value::Text(binding.locality))
                 .with(sys::PMIX_PACKAGE_RANK, Value::U16(*package_rank));
             *package_rank += 1;
-            let proc = namespace::proc(&step.card.namespace, rank.0);
-            for entry in infos.entries() {
-                // SAFETY: the call blocks, and copies the value.
-                let status =
-                    unsafe { libpmix.PMIx_Store_internal(&proc, entry.key.as_ptr(), &mut entry.value) };
-                libpmix
-                    .check("store a rank's locality", status)
-                    .unwrap_or_else(|error| log::info!("{error}"));
-            }
+            self.store(rank.0, infos).unwrap_or_else(|error| log::info!("{error}"));
         }
+    }
+
+    /// Adds to the step's description.
+    fn store(&self, rank: u32, mut infos: Infos) -> Result<(), String> {
+        let Host { libpmix, step, .. } = self.host;
+        let proc = namespace::proc(&step.card.namespace, rank);
+        infos.entries().iter_mut().try_for_each(|entry| {
+            // SAFETY: the call blocks, and copies the value.
+            let status = unsafe { libpmix.PMIx_Store_internal(&proc, entry.key.as_ptr(), &mut entry.value) };
+            libpmix.check("add to the step's description", status)
+        })
     }
 }

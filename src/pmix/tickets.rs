@@ -61,6 +61,18 @@ impl Tickets {
         self.parked.iter().any(|parked| parked.1.0 == data)
     }
 
+    pub fn take_gets_from(&self, namespace: &str) -> Vec<(sys::pmix_modex_cbfunc_t, CallbackData)> {
+        let mut taken = Vec::new();
+        self.parked.retain(|_, parked| match parked {
+            (Callback::OtherStep(callback, name), data) if name == namespace => {
+                taken.push((*callback, *data));
+                false
+            }
+            _ => true,
+        });
+        taken
+    }
+
     pub fn take(&self, ticket: Ticket) -> Option<(Callback, CallbackData)> {
         self.parked.remove(&ticket).map(|(_, parked)| parked)
     }

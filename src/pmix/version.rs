@@ -67,6 +67,12 @@ impl Version {
         }
     }
 
+    /// When a rank goes, 4 to 6 end a collective that lies within the node without their host, and free
+    /// it once for each rank that went at that moment. The way around that is checked for 4 and 5.
+    pub(super) fn must_not_see_whole_step(self) -> bool {
+        self.major <= 5
+    }
+
     /// 5 and 6 give a fence's error to the first local rank, and success to the others.
     pub fn fence_errors_reach_all(self) -> bool {
         !matches!(self.major, 5 | 6)

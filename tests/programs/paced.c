@@ -1,6 +1,6 @@
 /*
- * paced FILE   After a first fence, all ranks enter a second one, with data. The last rank does so
- *              only once FILE exists, so a test can meddle in between.
+ * paced FILE   After a first fence, all ranks enter a second one, with data. The last rank, or the
+ *              last $LATECOMERS, do so only once FILE exists, so a test can meddle in between.
  */
 #include "rank.h"
 
@@ -12,10 +12,11 @@ int main(int argc, char **argv)
 		FAIL("bad arguments");
 	start();
 	barrier();
-	printf("rank %u waits under %d at %s\n", me.rank, getppid(), getenv("PMIX_SERVER_URI4"));
-	while (me.rank == job_size - 1 && access(argv[1], F_OK))
-		usleep(50000);
 	put_pattern("paced", 0, BYTES);
+	printf("rank %u waits under %d at %s\n", me.rank, getppid(), getenv("PMIX_SERVER_URI4"));
+	unsigned latecomers = getenv("LATECOMERS") ? env_number("LATECOMERS") : 1;
+	while (me.rank >= job_size - latecomers && access(argv[1], F_OK))
+		usleep(50000);
 	collect(NULL, 0);
 	for (pmix_rank_t rank = 0; rank < job_size; rank++)
 		expect_collected(rank, "paced", BYTES);

@@ -100,9 +100,9 @@ static void act(const char *action)
 	} else if (!strcmp(action, "failing-fence")) {
 		printf("fence: %s\n", PMIx_Fence(both, 2, NULL, 0) == PMIX_SUCCESS ? "passed" : "failed");
 	} else if (!strcmp(action, "failing-get")) {
-		/* The later tries find the step gone. */
+		/* The later tries meet the step's going at every stage. */
 		bool passed = false;
-		for (int try = 0; try < 3; try++)
+		for (int try = 0; try < 50; try++)
 			passed |= PMIx_Get(&other, "never", NULL, 0, &value) == PMIX_SUCCESS;
 		printf("get: %s\n", passed ? "passed" : "failed");
 	} else if (!strcmp(action, "abort")) {

@@ -15,9 +15,8 @@ unsafe fn note(proc: *const sys::pmix_proc_t, event: RankEvent) -> sys::pmix_sta
         // SAFETY: by the caller's promise.
         if let Some(rank) = unsafe { host.own_rank(proc) } {
             (host.tell)(Input::Rank(rank, event));
-            if let Some(door) = host.front_door.get().filter(|_| event == RankEvent::Connected) {
-                door.hand_over(rank);
-            }
+            let door = host.front_door.get().filter(|_| event == RankEvent::Connected);
+            host.sockets.set(rank, door.and_then(|door| door.hand_over(rank)));
         }
         sys::PMIX_OPERATION_SUCCEEDED
     })

@@ -3,7 +3,7 @@
 use super::{Callback, Host, guard};
 use crate::engine::{Collective, Request};
 use crate::pmix::{info, info::Directives, sys};
-use crate::step::{Failure, Kind, ProcList};
+use crate::step::{Failure, Kind, Proc, ProcList};
 use bytes::Bytes;
 use std::{
     ffi::{CStr, c_char, c_void},
@@ -60,15 +60,21 @@ impl Host {
         let head_start =
             if self.libpmix.version.times_out_by_itself(&kind) { HEAD_START } else { Duration::ZERO };
         let statuses = directives.iter().filter(|entry| entry.key() == sys::PMIX_LOCAL_COLLECTIVE_STATUS);
+        let (step, gave_up) =
+            (self.step.card.id, statuses.filter_map(|entry| entry.number()).any(|status| status != 0));
+        let procs = procs.unwrap_or_else(|| ProcList::all(step));
+        let has_neighbours = self.step.local_ranks().len() > 1;
+        let incomplete =
+            gave_up || (has_neighbours && self.sockets.any_dropped(|rank| procs.names(Proc { step, rank })));
         Collective {
             refusal,
             kind,
-            procs: procs.unwrap_or_else(|| ProcList::all(self.step.card.id)),
+            procs,
             data: Bytes::new(),
             collect: false,
             wants_context_id: false,
             timeout: directives.timeout().map(|timeout| timeout - head_start),
-            incomplete: statuses.filter_map(|entry| entry.number()).any(|status| status != 0),
+            incomplete,
         }
     }
 }

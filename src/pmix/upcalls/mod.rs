@@ -11,9 +11,13 @@ pub mod query;
 mod spawn;
 
 use super::tickets::{Callback, Tickets};
-use super::{Description, Libpmix, front_door::FrontDoor, namespace, repeats::Repeats, sys};
+use super::{
+    Description, Libpmix, front_door::FrontDoor, namespace, repeats::Repeats, sockets::Sockets, sys,
+};
 use crate::engine::{Input, Request};
-use crate::step::{Proc, ProcList, Rank};
+use crate::step::{Proc, ProcList, Rank, StepId};
+use dashmap::DashSet;
+use rustc_hash::FxBuildHasher;
 use std::{
     ffi::c_void,
     panic::AssertUnwindSafe,
@@ -28,7 +32,10 @@ pub struct Host {
     pub step: Description,
     pub tickets: Tickets,
     pub repeats: Mutex<Repeats>,
+    /// Steps that libpmix has been told to forget.
+    pub departed: DashSet<StepId, FxBuildHasher>,
     pub front_door: OnceLock<Arc<FrontDoor>>,
+    pub sockets: Sockets,
     pub tell: Box<dyn Fn(Input) + Send + Sync>,
 }
 

@@ -2,8 +2,8 @@
 
 use super::{Callback, Host, guard};
 use crate::engine::{Input, Request};
-use crate::pmix::{info, info::Directives, info::Infos, info::Value, namespace, sys};
-use crate::step::Rank;
+use crate::pmix::{answers::answer_modex, info, info::Directives, info::Infos, info::Value, namespace, sys};
+use crate::step::{Rank, StepId};
 use bytes::Bytes;
 use std::ffi::{CStr, c_char, c_void};
 
@@ -23,6 +23,8 @@ pub unsafe extern "C" fn direct_modex(
         };
         let callback = if proc.step == host.step.card.id {
             Callback::Modex(callback)
+        } else if host.departed.contains(&proc.step) {
+            return sys::PMIX_ERR_NOT_FOUND;
         } else if host.tickets.holds(context) {
             // Told of a step, libpmix repeats the gets that wait for it, yet frees each at its first answer.
             return sys::PMIX_SUCCESS;
@@ -43,6 +45,27 @@ fn packed(key: &CStr) -> Option<Bytes> {
 }
 
 impl Host {
+    /// libpmix drops the gets that wait for the step without a word to their callers. So those that the
+    /// loop has not seen yet are answered first, and later ones on the spot.
+    pub fn forget_step(&'static self, step: StepId, name: String) {
+        unsafe extern "C" fn forgotten(_: sys::pmix_status_t, _: *mut c_void) {}
+        self.on_progress_thread(move || {
+            self.departed.insert(step);
+            for (callback, context) in self.tickets.take_gets_from(&name) {
+                answer_modex(callback, context, sys::PMIX_ERR_UNREACH, Bytes::new());
+            }
+            let job = namespace::proc(&name, sys::RANK_WILDCARD);
+            // SAFETY: libpmix copies the name.
+            unsafe {
+                self.libpmix.PMIx_server_deregister_nspace(
+                    job.nspace.as_ptr(),
+                    Some(forgotten),
+                    std::ptr::null_mut(),
+                )
+            };
+        });
+    }
+
     /// An answer makes libpmix note an unknown namespace as one that is about to start here, and later
     /// calls that name it would wait for ever. This changes nothing for a step that it knows.
     pub fn mark_as_remote(&self, name: &str) {

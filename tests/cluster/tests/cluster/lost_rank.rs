@@ -4,7 +4,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use fenceline_cluster_tests::{Cluster, Outcome, Suite};
 
-use crate::paused_job::note_time;
+use crate::paused_job::{PausedJob, note_time};
 
 /// srun's options, and the last rank.
 const LAYOUTS: [(&str, &str); 3] = [
@@ -13,6 +13,8 @@ const LAYOUTS: [(&str, &str); 3] = [
     ("-w n1 -n3", "rank 2 on n1"),
 ];
 
+const WRAPPER: &str = "#!/bin/sh\n\"$@\"\nexec sleep 100\n";
+
 #[track_caller]
 fn assert_ended_promptly(outcome: &Outcome) {
     let gone = outcome.stdout.lines().find_map(|line| line.strip_prefix("goes at ")?.parse::<f64>().ok());
@@ -20,9 +22,7 @@ fn assert_ended_promptly(outcome: &Outcome) {
     let seconds = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64() - gone;
     note_time(&outcome.command, seconds);
     assert!(seconds < 14.0, "the step ended {seconds} s after the loss{outcome}");
-    // libpmix 5 fails a fence within one node by itself, and tells only one of the ranks.
-    let beyond_us = Suite::current() == Suite::Trixie && outcome.command.contains(LAYOUTS[2].0);
-    assert!(beyond_us || !outcome.stdout.contains("passed the fence"), "{outcome}");
+    assert!(!outcome.stdout.contains("passed the fence"), "{outcome}");
 }
 
 /// Each mishap comes with the cause that is to be named, and srun's exit code.
@@ -76,7 +76,7 @@ fn a_finished_rank_that_a_fence_needs() {
 #[ignore = "needs root and Slurm: run make test"]
 fn the_child_of_a_wrapper_that_runs_on() {
     let cluster = Cluster::start(3);
-    let wrapper = cluster.write("wrapper", "#!/bin/sh\n\"$@\"\nexec sleep 100\n");
+    let wrapper = cluster.write("wrapper", WRAPPER);
     for (layout, culprit) in LAYOUTS {
         let outcome = cluster.srun(layout).arg(&wrapper).program("mishap", "killed 9").run();
         outcome.assert_failed().assert_report(&[culprit, "disconnected from PMIx without finalizing"]);
@@ -115,5 +115,38 @@ fn ranks_that_finish_apart_or_use_no_pmix_are_not_lost() {
             cluster.srun(layout).args("sh -c").arg("sleep $((SLURM_PROCID % 3)); echo rank $SLURM_PROCID ok");
         job.run().assert_ok(ranks);
     }
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn all_ranks_of_a_one_node_step_at_once() {
+    let cluster = Cluster::start(1);
+    let job = PausedJob::start(&cluster, cluster.srun("-N1 -n4"), 4);
+    // libpmix sees the sockets close together, the latecomer's first.
+    let stepd = job.stepd(0);
+    let ranks = format!("$(tr ' ' '\\n' </proc/{stepd}/task/{stepd}/children | sort -rn)");
+    cluster.on(
+        "n0",
+        &format!("sleep 1; kill -STOP {stepd}; for rank in {ranks}; do kill -SEGV $rank; sleep 0.2; done; kill -CONT {stepd}"),
+    );
+    job.running.wait().assert_code(139).assert_report(&["on n0 was killed by SIGSEGV"]);
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_death_that_libpmix_sees_together_with_the_last_arrival() {
+    let cluster = Cluster::start(2);
+    let job = cluster.srun("-N2 -n4 --ntasks-per-node=2").env("LATECOMERS", "2");
+    let job = PausedJob::start(&cluster, job.arg(&cluster.write("wrapper", WRAPPER)), 4);
+    let wrapper = job.stepd(3);
+    let stepd = format!("$(ps -o ppid= {wrapper})");
+    cluster.on("n1", &format!("kill -STOP {stepd}; kill -KILL $(ps -o pid= --ppid {wrapper}); sleep 0.5"));
+    job.release();
+    cluster.on("n1", &format!("sleep 1; kill -CONT {stepd}"));
+    let outcome = job.running.wait();
+    outcome.assert_failed().assert_report(&["rank 3 on n1 disconnected from PMIx"]).assert_ranks_ok([]);
+    assert!(!outcome.stderr.contains("get of rank"), "a rank passed the fence{outcome}");
     cluster.assert_clean();
 }
