@@ -31,6 +31,7 @@ enum fenceline_forward_result {
 typedef struct {
 	int32_t pid; /* 0 until the task is forked */
 	bool exited;
+	bool signalled; /* Slurm has sent it SIGTERM or SIGKILL */
 	int32_t wait_status;
 } fenceline_task_record;
 

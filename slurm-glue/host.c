@@ -69,6 +69,7 @@ static fenceline_task_record task_record(uint32_t rank)
 		/* Slurm writes these without a lock: the status first, and then the flag. */
 		record.exited = __atomic_load_n(&task->exited, __ATOMIC_ACQUIRE);
 		record.wait_status = task->estatus;
+		record.signalled = __atomic_load_n(&task->killed_by_cmd, __ATOMIC_ACQUIRE);
 		record.pid = task->pid > 0 ? task->pid : 0;
 	}
 	return record;

@@ -14,10 +14,22 @@ pub(super) enum Parked {
     Message(Peer, Message),
 }
 
+impl Parked {
+    /// What a peer has made this node hold.
+    fn weight(&self) -> u64 {
+        match self {
+            Self::Message(_, Message::Arrive { key, tally, .. }) => (key.weight() + tally.weight()) as u64,
+            Self::Message(_, Message::Nudge { key, .. } | Message::Ask { key, .. }) => key.weight() as u64,
+            _ => 0,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Cards {
     parked: BTreeMap<StepId, Vec<Parked>>,
     parked_count: usize,
+    parked_bytes: u64,
     /// Steps that have ended or never were, and whether they ended well.
     gone: BTreeMap<StepId, bool>,
     /// Those of them that were known. Calls have failed over their end, so they never come back.
@@ -33,9 +45,13 @@ impl Cards {
         self.parked.keys().copied()
     }
 
+    pub fn has_parted(&self, step: StepId) -> bool {
+        self.parted.contains(&step)
+    }
+
     /// A step that could not be found has turned up after all. Returns whether it may.
     pub fn revive(&mut self, step: StepId) -> bool {
-        let may = !self.parted.contains(&step);
+        let may = !self.has_parted(step);
         if may {
             self.gone.remove(&step);
         }
@@ -57,10 +73,11 @@ impl Engine {
     }
 
     pub(super) fn park(&mut self, step: StepId, parked: Parked) {
-        if self.cards.parked_count >= limits::EARLY_ROUNDS {
+        let bytes = self.cards.parked_bytes + parked.weight();
+        if self.cards.parked_count >= limits::EARLY_ROUNDS || bytes > limits::EARLY_BYTES {
             return self.fault(self.world.cause(&Failure::TooManyEarlyRounds(self.me)));
         }
-        self.cards.parked_count += 1;
+        (self.cards.parked_count, self.cards.parked_bytes) = (self.cards.parked_count + 1, bytes);
         let waiting = self.cards.parked.entry(step).or_default();
         waiting.push(parked);
         if waiting.len() == 1 {
@@ -102,6 +119,12 @@ impl Engine {
     pub(super) fn step_is(&mut self, step: StepId, card: Option<Arc<StepCard>>) {
         if self.first_unknown([step]).is_some() {
             match card.filter(|card| card.id == step) {
+                Some(card) if !self.world.has_room_for(&card) => {
+                    let (node, limit) = (self.world.node(self.me), limits::OTHER_STEPS_BYTES);
+                    return self.fault(format!(
+                        "{node} is past its limit of {limit} bytes for the descriptions of other steps"
+                    ));
+                }
                 Some(card) => {
                     self.outputs.push_back(Output::Describe(card.clone()));
                     self.world.learn(card);
@@ -115,6 +138,7 @@ impl Engine {
     fn unpark(&mut self, step: StepId) {
         let waiting = self.cards.parked.remove(&step).unwrap_or_default();
         self.cards.parked_count -= waiting.len();
+        self.cards.parked_bytes -= waiting.iter().map(Parked::weight).sum::<u64>();
         for parked in waiting {
             match parked {
                 Parked::Request(ticket, request) => self.serve(ticket, request),

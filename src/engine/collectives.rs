@@ -314,7 +314,7 @@ impl Engine {
             report.text += "; this libpmix cannot tell that to several ranks of a node, so the step ends";
             // Under recovery the loss has had its line, which promised that the step goes on.
             report.topic = report.topic.filter(|_| !self.settings.recover);
-            self.end(report, 1);
+            self.end_or_withhold(report);
         } else {
             self.answer(ticket, Err(failure));
         }

@@ -55,7 +55,28 @@ pub(super) fn weight(name: &Name) -> usize {
     size_of::<Name>() + name.key.len() + name.value.len() + name.owner.namespace.len() + name.owner.node.len()
 }
 
+fn lookup_weight(client: &Client, lookup: &Lookup) -> usize {
+    let keys: usize = lookup.keys.iter().map(|key| size_of::<Bytes>() + key.len()).sum();
+    keys + client.namespace.len() + client.node.len()
+}
+
+fn request_weight(request: &NameRequest) -> usize {
+    match request {
+        NameRequest::Publish(names) => names.iter().map(weight).sum(),
+        NameRequest::Lookup(client, lookup) => lookup_weight(client, lookup),
+        NameRequest::Retire(_) => 0,
+    }
+}
+
 impl Directory {
+    fn has_room_to_wait(&self, request: &NameRequest) -> bool {
+        let lookups = self.waiting.iter().map(|(_, client, lookup)| lookup_weight(client, lookup));
+        let others =
+            self.undiscovered.iter().map(|(_, request)| request).chain([request]).map(request_weight);
+        self.waiting.len() + self.undiscovered.len() < limits::WAITING_REQUESTS
+            && lookups.chain(others).sum::<usize>() <= limits::WAITING_NAME_BYTES
+    }
+
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.undiscovered.is_empty()
     }
@@ -152,7 +173,7 @@ impl Engine {
             NameRequest::Lookup(_, lookup) => lookup.range,
             NameRequest::Retire(_) => Range::Step,
         };
-        if self.directory.waiting.len() + self.directory.undiscovered.len() >= limits::WAITING_REQUESTS {
+        if !self.directory.has_room_to_wait(&request) {
             return self.reply_to(asker, Err(Failure::TooManyRequests(self.me)));
         } else if range.crosses_steps() && !self.has_met_other_steps() {
             return self.directory.undiscovered.push((asker, request));

@@ -1,7 +1,7 @@
 //! Ending a step before its time: the reason is printed first, and then the step is killed.
 
 use super::{Delivery, Engine, Output, Timer};
-use crate::step::{Exit, Failure, Proc, Rank, text::one_line};
+use crate::step::{Exit, Failure, Loss, Proc, Rank, text::one_line};
 use crate::wire::{Message, Notice, Report};
 use std::{collections::HashSet, time::Duration};
 
@@ -15,14 +15,21 @@ const LONGEST_ABORT_MESSAGE: usize = 2000;
 /// Topics that one node remembers; it says nothing on further ones.
 const MOST_TOPICS: usize = 4096;
 /// Hang-up, interrupt, kill and terminate have these numbers on every Linux.
-const CANCELLING_SIGNALS: [u8; 4] = [1, 2, 9, 15];
+const CANCELLING_SIGNALS: [u8; 4] = [1, 2, SIGKILL, SIGTERM];
+const SIGKILL: u8 = 9;
+const SIGTERM: u8 = 15;
+/// Slurm's signal reaches the nodes one by one, and misses those whose tasks are just starting.
+const CANCEL_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 enum Stage {
     #[default]
     Running,
-    /// Slurm is ending the step, so losses end nothing.
-    Cancelled,
+    /// Slurm is ending the step, so losses end nothing. `withheld` would have ended it.
+    Cancelled {
+        confirmed: bool,
+        withheld: Option<Report>,
+    },
     /// A vague reason gives way to the next one.
     Doubting {
         report: Report,
@@ -55,7 +62,14 @@ impl Ending {
     }
 
     pub fn is_cancelled(&self) -> bool {
-        matches!(self.stage, Stage::Cancelled)
+        matches!(self.stage, Stage::Cancelled { .. })
+    }
+
+    pub fn notice_of_loss(&self, proc: Proc, loss: Loss) -> Notice {
+        match self.stage {
+            Stage::Cancelled { confirmed, .. } => Notice::Cancelled { confirmed, victim: Some((proc, loss)) },
+            _ => Notice::RankLost(proc, loss),
+        }
     }
 
     pub fn is_aborted(&self) -> bool {
@@ -90,12 +104,50 @@ impl Engine {
 
     pub(super) fn end(&mut self, report: Report, code: u8) {
         match std::mem::take(&mut self.ending.stage) {
-            Stage::Running | Stage::Cancelled | Stage::Doubting { vague: true, .. } => {
+            Stage::Running | Stage::Cancelled { .. } | Stage::Doubting { vague: true, .. } => {
                 self.report_end(report, code, false)
             }
             // The earlier death is likely the cause of this.
             Stage::Doubting { report, code, .. } => self.report_end(report, code, true),
             begun => self.ending.stage = begun,
+        }
+    }
+
+    pub(super) fn end_or_withhold(&mut self, report: Report) {
+        match &mut self.ending.stage {
+            Stage::Cancelled { withheld, .. } => _ = withheld.get_or_insert(report),
+            _ => self.end(report, 1),
+        }
+    }
+
+    /// Only this node can know of a cancelled step: the controller lists it as running to the last.
+    /// Other ranks may outlive a SIGTERM, so where that would end the step, the controller is asked.
+    pub(super) fn task_signalled(&mut self, exit: Exit) {
+        if exit == Exit::Signal(SIGKILL) || (exit == Exit::Signal(SIGTERM) && !self.loss_ends_step()) {
+            self.spread(Notice::Cancelled { confirmed: false, victim: None });
+        }
+    }
+
+    pub(super) fn hear_cancelled(&mut self, confirmed: bool) -> bool {
+        match &mut self.ending.stage {
+            Stage::Running | Stage::Doubting { .. } => {
+                self.ending.stage = Stage::Cancelled { confirmed, withheld: None };
+                self.timers.set(Timer::Ending, self.now + CANCEL_TIME);
+                true
+            }
+            Stage::Cancelled { confirmed: known, .. } => confirmed && !std::mem::replace(known, true),
+            _ => false,
+        }
+    }
+
+    /// Ranks here have outlived Slurm's kill of others, and must not wait for those in silence.
+    fn outlive_cancel(&mut self, withheld: Option<Report>) {
+        if self.loss_ends_step() {
+            return self.kill_step();
+        }
+        self.ending.stage = Stage::Running;
+        if let Some(report) = withheld {
+            self.end_unless_cancelled(report);
         }
     }
 
@@ -136,7 +188,10 @@ impl Engine {
         match delivery {
             Delivery::Printed if *by_exit => self.kill_step_soon(),
             Delivery::Printed => self.kill_step(),
-            Delivery::Cancelled => self.ending.stage = Stage::Cancelled,
+            Delivery::Cancelled => {
+                self.ending.stage = Stage::Running;
+                self.spread(Notice::Cancelled { confirmed: true, victim: None });
+            }
             Delivery::Unheard => {
                 self.pass_to_printer(Report::on("the step's end", &report.text), false);
                 self.kill_step_soon();
@@ -147,6 +202,9 @@ impl Engine {
     pub(super) fn ending_timer(&mut self) {
         match &self.ending.stage {
             Stage::Doubting { report, code, .. } => self.report_end(report.clone(), *code, true),
+            Stage::Cancelled { confirmed: false, withheld } if self.ranks.any_running() => {
+                self.outlive_cancel(withheld.clone())
+            }
             Stage::Printing => self.kill_step(),
             Stage::Aborted => self.outputs.push_back(Output::KillTasks),
             _ => {}

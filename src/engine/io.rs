@@ -58,6 +58,8 @@ pub enum RankEvent {
     Finalized,
     /// The connection closed without a finalize.
     Disconnected,
+    /// Slurm had told the task to end. It comes just before `Exited`.
+    Signalled(Exit),
     Exited(Exit),
 }
 

@@ -38,8 +38,10 @@ impl Engine {
     pub(super) fn rank_changed(&mut self, rank: Rank, event: RankEvent) {
         let proc = Proc { step: self.me.step, rank };
         let Some(loss) = self.ranks.apply(rank, event) else {
-            if event == RankEvent::Connected {
-                self.wake_dormant_loss();
+            match event {
+                RankEvent::Connected => self.wake_dormant_loss(),
+                RankEvent::Signalled(exit) => self.task_signalled(exit),
+                _ => {}
             }
             return;
         };
@@ -84,6 +86,10 @@ impl Engine {
         }
     }
 
+    pub(super) fn loss_ends_step(&self) -> bool {
+        self.settings.end_on_lost_rank && !self.settings.recover
+    }
+
     /// Acts on a lost rank, node or step as the settings ask.
     pub(super) fn lose(&mut self, failure: Failure, needed_by: Option<&Key>) {
         let cause = self.world.cause(&failure);
@@ -91,13 +97,13 @@ impl Engine {
             Some(key) => Report::on(&cause, format!("{cause}; {} needs it", self.world.collective(key))),
             None => Report::once(cause),
         };
-        if self.settings.end_on_lost_rank && !self.settings.recover && !self.ending.is_cancelled() {
+        if self.loss_ends_step() && !self.ending.is_cancelled() {
             return self.end_for_loss(report, &failure);
         }
         if self.settings.recover || needed_by.is_some() {
             self.say(report);
             if let Failure::RankLost(proc, loss) = failure {
-                self.spread(Notice::RankLost(proc, loss));
+                self.spread(self.ending.notice_of_loss(proc, loss));
             }
         }
     }

@@ -341,6 +341,10 @@ impl Engine {
             Notice::Refused(key, failure) => self.hear_refusal(key, failure),
             Notice::Event(event) => self.hear_event(event),
             Notice::StepEnded { step, clean } => self.hear_step_ended(*step, *clean),
+            Notice::Cancelled { confirmed, victim } => {
+                self.hear_cancelled(*confirmed)
+                    | victim.is_some_and(|(proc, loss)| self.hear_rank_lost(proc, loss))
+            }
             Notice::Abort => self.hear_abort(),
             Notice::Over => self.completion.hear_over(),
         };

@@ -14,6 +14,7 @@ use std::{
 /// Ranks may agree on new data by means that we cannot see, so snapshots are kept only this long.
 const SNAPSHOT_LIFE: Duration = Duration::from_secs(1);
 const SNAPSHOT_BYTES: usize = 64 << 20;
+const LONGEST_PACKED_KEY: usize = 64;
 
 #[derive(Clone, Copy)]
 enum Asker {
@@ -89,7 +90,9 @@ impl Engine {
         self.pursue(Asker::Local(ticket), Want { proc, packed_key, epoch: self.modex.epoch, fresh });
     }
 
-    pub(super) fn fetch_for(&mut self, from: Peer, id: u64, want: Want) {
+    pub(super) fn fetch_for(&mut self, from: Peer, id: u64, mut want: Want) {
+        // The key only lets a kept snapshot answer, and a waiting request must stay small.
+        want.packed_key.take_if(|key| key.len() > LONGEST_PACKED_KEY);
         self.pursue(Asker::Remote(from, id), want);
     }
 

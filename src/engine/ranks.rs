@@ -37,7 +37,7 @@ impl Ranks {
                 self.pids.insert(rank, pid);
                 return None;
             }
-            (State::Gone(_), _) => return None,
+            (State::Gone(_), _) | (_, RankEvent::Signalled(_)) => return None,
             (_, RankEvent::Connected) => State::Connected,
             (_, RankEvent::Finalized) => State::Finalized,
             (State::Connected, RankEvent::Disconnected) => State::Gone(Loss::Disconnected),

@@ -111,6 +111,7 @@ impl Engine {
         {
             return false;
         }
+        self.timers.cancel(&Timer::Farewell(step, false));
         self.steps.heads.insert(step, head);
         self.outputs.push_back(Output::Hold(head));
         self.step_is(step, Some(card));
@@ -191,6 +192,11 @@ impl Engine {
     pub(super) fn bond(&mut self, step: StepId, bonded: bool) {
         match (bonded, self.cards.ended_well(step)) {
             (true, None) => _ = self.steps.bonded.insert(step),
+            // A child that ends at once may have left Slurm's list, and still be about to introduce itself.
+            (true, Some(false)) if !self.cards.has_parted(step) => {
+                self.steps.bonded.insert(step);
+                self.timers.set_by(Timer::Farewell(step, false), self.now + WELCOME_TIME);
+            }
             (true, Some(false)) => self.end_with(step),
             _ => _ = self.steps.bonded.remove(&step),
         }

@@ -100,9 +100,10 @@ impl World {
             ),
             Failure::TooManyRequests(peer) => {
                 format!(
-                    "{} is past its limit of {} waiting requests",
+                    "{} is past its limit of {} waiting requests, or {} bytes of waiting names",
                     self.node(*peer),
-                    limits::WAITING_REQUESTS
+                    limits::WAITING_REQUESTS,
+                    limits::WAITING_NAME_BYTES
                 )
             }
             Failure::Ending => "the step is ending".into(),

@@ -1,7 +1,7 @@
 //! The steps that this node knows, and who is where in them.
 
 use crate::collective::{Members, Shape, Team};
-use crate::step::{Failure, Layout, Peer, Proc, ProcList, ProcSet, RankSet, StepCard, StepId};
+use crate::step::{Failure, Layout, Peer, Proc, ProcList, ProcSet, RankSet, StepCard, StepId, limits};
 use std::{collections::BTreeMap, sync::Arc};
 
 pub struct World {
@@ -29,6 +29,11 @@ impl World {
 
     pub fn card(&self, step: StepId) -> Option<&Arc<StepCard>> {
         if step == self.own.id { Some(&self.own) } else { self.others.get(&step) }
+    }
+
+    pub fn has_room_for(&self, card: &StepCard) -> bool {
+        self.others.values().map(|other| other.weight()).sum::<usize>() + card.weight()
+            <= limits::OTHER_STEPS_BYTES
     }
 
     pub fn learn(&mut self, card: Arc<StepCard>) {

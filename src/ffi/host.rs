@@ -88,7 +88,11 @@ impl Slurm for Host {
             status if libc::WIFSIGNALED(status) => Exit::Signal(libc::WTERMSIG(status) as u8),
             status => Exit::Code(libc::WEXITSTATUS(status) as u8),
         };
-        TaskRecord { pid: (record.pid > 0).then_some(record.pid), exit: record.exited.then_some(exit) }
+        TaskRecord {
+            pid: (record.pid > 0).then_some(record.pid),
+            exit: record.exited.then_some(exit),
+            signalled: record.signalled,
+        }
     }
 
     fn kill_step(&self) {

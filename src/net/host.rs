@@ -17,6 +17,8 @@ pub struct TaskRecord {
     /// `None` until the task is forked.
     pub pid: Option<i32>,
     pub exit: Option<Exit>,
+    /// Slurm has sent it SIGTERM or SIGKILL.
+    pub signalled: bool,
 }
 
 pub struct RunningStep {

@@ -140,8 +140,12 @@ impl Tasks {
 
     fn check(&mut self, rank: Rank, now: Instant, has_ended: bool) {
         let Some(task) = self.tasks.get_mut(&rank).filter(|task| !task.exited) else { return };
-        match task.pidfd.as_ref().and_then(peek_exit).or_else(|| self.slurm.task(rank).exit) {
+        let record = self.slurm.task(rank);
+        match task.pidfd.as_ref().and_then(peek_exit).or(record.exit) {
             Some(exit) => {
+                if record.signalled {
+                    self.events.push((rank, RankEvent::Signalled(exit)));
+                }
                 (task.exited, task.polled, task.pidfd) = (true, false, None);
                 self.note(rank, RankEvent::Exited(exit), now);
             }

@@ -22,3 +22,10 @@ pub struct StepCard {
     /// Where its nodes listen, unless the port was taken.
     pub port: u16,
 }
+
+impl StepCard {
+    /// The memory that the card holds.
+    pub fn weight(&self) -> usize {
+        size_of::<Self>() + self.namespace.len() + self.layout.weight()
+    }
+}

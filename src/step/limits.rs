@@ -14,6 +14,10 @@ pub const EARLY_ROUNDS: usize = 65_536;
 pub const EARLY_BYTES: u64 = 2048 * MIB;
 /// Requests from other nodes that wait here for a rank's data or for a name.
 pub const WAITING_REQUESTS: usize = 1 << 20;
+/// The keys and values of the requests for names among those.
+pub const WAITING_NAME_BYTES: usize = 64 << 20;
+/// What a node keeps of the descriptions of the job's other steps.
+pub const OTHER_STEPS_BYTES: usize = 256 << 20;
 /// Connections that have not yet proved themselves, on each listener.
 pub const STRANGERS: usize = 256;
 /// Proved connections of one slurmstepd. Traffic for further peers goes through Slurm.

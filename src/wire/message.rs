@@ -137,6 +137,12 @@ pub enum Notice {
         step: StepId,
         clean: bool,
     },
+    /// Slurm is ending the step. Unless its controller has `confirmed` that, it may be ending some tasks only.
+    Cancelled {
+        confirmed: bool,
+        /// In place of a `RankLost`, which could overtake this.
+        victim: Option<(Proc, Loss)>,
+    },
     /// The step is being killed.
     Abort,
     /// Every task of the step has ended.

@@ -176,7 +176,7 @@ pub fn culprits(plan: &Plan) -> BTreeSet<NodeId> {
     let lost = plan.faults.iter().filter_map(|(_, fault)| match *fault {
         Fault::Crash(node) | Fault::Freeze(node) => Some(node),
         Fault::LoseRank(rank, _) => Some(plan.node_of[rank.index()]),
-        Fault::Stall(..) | Fault::Partition(..) => None,
+        Fault::Stall(..) | Fault::Partition(..) | Fault::Cancel(..) => None,
     });
     lost.chain(plan.nodes().filter(|node| plan.starts[node.index()] >= secs(30))).collect()
 }

@@ -1,7 +1,9 @@
 //! Runs the real engine on a virtual clock. `docs/testing.md` explains how to repeat a run.
 
+mod cancel_stories;
 mod checks;
 mod generate;
+mod limits;
 mod seeds;
 mod service_checks;
 mod service_stories;

@@ -1,13 +1,13 @@
 //! Groups, names, aborts and jobs of several steps, one case at a time.
 
 use crate::checks;
-use crate::simulator::{Fault, Fence, History, Op, Plan, first_engine, ms, peer, run, secs};
+use crate::simulator::{Fault, Fence, History, Op, Plan, card, first_engine, ms, peer, run, secs};
 use crate::stories::{assert_lines, successes};
 use bytes::Bytes;
 use fenceline::engine::{Collective, Input, Output, Reply, Request, Ticket};
 use fenceline::step::{Failure, Kind, NodeId, ProcList, Rank, RankSet, StepId};
-use fenceline::wire::{Lookup, Persistence, Range};
-use std::time::Instant;
+use fenceline::wire::{Dispatch, Introduction, Lookup, Message, Persistence, Range, Spawned};
+use std::{sync::Arc, time::Instant};
 
 const AWAIT_NAME: Op = Op::Lookup { key: 1, wait: true, timeout: None };
 const TRY_NAME: Op = Op::Lookup { key: 1, wait: false, timeout: None };
@@ -215,4 +215,29 @@ fn a_spawn_that_fails_says_why() {
     let history = run(&plan);
     assert_lines(&history, &[&["rank 1 on n1 cannot spawn: there is no room"]]);
     assert_eq!(failures(&history), [Failure::SpawnFailed]);
+}
+
+#[test]
+fn a_child_that_slurm_no_longer_lists_has_time_to_say_how_it_ended() {
+    for (farewell, ends_parent) in [(Some(true), false), (Some(false), true), (None, true)] {
+        let mut plan = Plan::new(2, 1);
+        plan.step_of[1] = StepId(1);
+        let (mut engine, start) = (first_engine(&plan), Instant::now());
+        let (head, card) = (plan.peer(NodeId(1)), Arc::new(card(&plan, StepId(1))));
+        let child = Spawned { step: card.id, namespace: card.namespace.clone() };
+        engine.handle(start, Input::Request(Ticket(0), Request::Adopt(child)));
+        engine.handle(start, Input::IntroductionsSent(Vec::new()));
+        if let Some(clean) = farewell {
+            engine.handle(start, Input::Introduced(Introduction { job: 1, head, card }));
+            engine.handle(start, Input::Message(head, Message::Dispatch(Dispatch::Farewell { clean })));
+        }
+        engine.handle(start + secs(60), Input::Tick);
+        let outputs: Vec<_> = std::iter::from_fn(|| engine.poll_output()).collect();
+        assert!(outputs.iter().any(|output| matches!(output, Output::Answer(_, Ok(_)))), "{outputs:?}");
+        assert_eq!(
+            outputs.iter().any(|output| matches!(output, Output::End { .. })),
+            ends_parent,
+            "{farewell:?}"
+        );
+    }
 }

@@ -52,7 +52,7 @@ pub fn transcript(plan: &Plan) -> String {
         .unwrap()
 }
 
-fn card(plan: &Plan, step: StepId) -> StepCard {
+pub fn card(plan: &Plan, step: StepId) -> StepCard {
     let node_of: Vec<_> =
         plan.ranks_of(step).map(|rank| plan.peer(plan.node_of[rank as usize]).node).collect();
     let apps = vec![App { ranks: (0..node_of.len() as u32).into(), command: None }];
@@ -76,6 +76,7 @@ enum NodeEvent {
     Returned(usize),
     EndTask(Rank, Exit),
     KillTasks,
+    SlurmSignals(u8),
 }
 
 struct Node {
@@ -222,6 +223,7 @@ impl Cluster {
             NodeEvent::Returned(ticket) => self.returned(node, ticket),
             NodeEvent::EndTask(rank, exit) => self.end_task(node, rank, exit),
             NodeEvent::KillTasks => self.end_tasks(node, Exit::Signal(9)),
+            NodeEvent::SlurmSignals(signal) => self.signal_tasks(node, Exit::Signal(signal)),
         }
     }
 
@@ -241,6 +243,9 @@ impl Cluster {
             Fault::Partition(node, time) => {
                 let until = &mut self.nodes[node.index()].cut_off_until;
                 *until = (*until).max(now + time);
+            }
+            Fault::Cancel(node, signal) => {
+                self.agenda.at(now, Event::Node(node, NodeEvent::SlurmSignals(signal)))
             }
             Fault::LoseRank(rank, exit) => self
                 .agenda

@@ -116,6 +116,8 @@ pub enum Fault {
     /// The node runs on, but no frame gets in or out.
     Partition(NodeId, Duration),
     LoseRank(Rank, Exit),
+    /// Slurm ends the node's tasks with this signal. The controller lists the step as running.
+    Cancel(NodeId, u8),
 }
 
 pub fn node_name(node: NodeId) -> String {

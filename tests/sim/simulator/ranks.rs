@@ -219,6 +219,13 @@ impl Cluster {
         }
     }
 
+    pub(super) fn signal_tasks(&mut self, node: NodeId, exit: Exit) {
+        for rank in self.ranks(node).alive.clone() {
+            self.tell(node, rank, RankEvent::Signalled(exit));
+            self.end_task(node, rank, exit);
+        }
+    }
+
     pub(super) fn end_tasks(&mut self, node: NodeId, exit: Exit) {
         for rank in self.ranks(node).alive.clone() {
             self.end_task(node, rank, exit);

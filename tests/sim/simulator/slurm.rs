@@ -50,7 +50,8 @@ impl Cluster {
             if self.plan.starts[node.index()] > self.agenda.now() {
                 self.history.fates[node.index()] = Fate::NeverStarted;
             }
-            self.agenda.after(ms(self.rng.random_range(1..100)), Event::Node(node, NodeEvent::KillTasks));
+            self.agenda
+                .after(ms(self.rng.random_range(1..100)), Event::Node(node, NodeEvent::SlurmSignals(9)));
         }
     }
 

@@ -46,3 +46,35 @@ fn scancel_of_a_step_that_one_node_is_slow_to_end() {
     assert!(outcome.assert_failed().reports().is_empty(), "{outcome}");
     cluster.assert_clean();
 }
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn scancel_that_kills_a_rank_before_init_and_misses_a_node() {
+    let cluster = Cluster::start(2);
+    let script = format!(
+        "echo started; [ $SLURM_PROCID = 1 ] || exec sleep 100; exec {} go",
+        cluster.program("paced")
+    );
+    let running = cluster.srun("-N2 -n2").args("sh -c").arg(&script).spawn();
+    running.wait_for_lines(2, "started");
+    let slurmd = format!("$(cat {}/n1/slurmd.pid)", cluster.dir().display());
+    cluster.on("n1", &format!("kill -STOP {slurmd}"));
+    cluster.run("scancel 1.0 >/dev/null 2>&1 & sleep 4");
+    cluster.on("n1", &format!("kill -CONT {slurmd}"));
+    let outcome = running.wait();
+    assert!(outcome.assert_failed().reports().is_empty(), "{outcome}");
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn scancel_of_a_job_that_recovers_from_losses() {
+    let cluster = Cluster::start(3);
+    for (job, target) in [(1, ""), (2, ".0")] {
+        let paused = PausedJob::start(&cluster, cluster.srun("-N3 -n6").env("SLURM_PMIX_RECOVER", "1"), 6);
+        cluster.run(&format!("scancel {job}{target}"));
+        let outcome = paused.running.wait();
+        assert!(outcome.assert_failed().reports().is_empty(), "{outcome}");
+    }
+    cluster.assert_clean();
+}
