@@ -11,7 +11,7 @@ from .modes import MODES, ROWS
 from .results import Results, machine, progress
 
 DEFAULT_NODES = {"compare": [4, 16, 64, 200], "thresholds": [4, 16, 64], "hierarchy": [16, 64]}
-STOCK_AND_PEERS = ["stock", "floor", "none", "mpirun"]
+STOCK_AND_PEERS = ["stock", "floor", "tcp-floor", "none", "mpirun"]
 
 
 def at_least(least: int, text: str) -> int:

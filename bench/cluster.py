@@ -16,6 +16,7 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 SOURCES = [
     "bench/programs/client.c",
     "bench/programs/floor.c",
+    "bench/programs/star.h",
     "examples/hello.c",
     "include/fenceline.h",
     "tests/abi/large_step.c",

@@ -10,7 +10,7 @@ from functools import partial
 
 from .cluster import REPOSITORY, running
 from .results import Results, progress
-from .rows import FLOOR, MPIRUN, NONE, Rows, Subject, fence_plan
+from .rows import FLOOR, MPIRUN, NONE, TCP_FLOOR, Rows, Subject, fence_plan
 
 FENCE_SIZES = [0, 1 << 10, 64 << 10]
 ROWS = ["true", "launch", *(f"fence-{size}" for size in FENCE_SIZES), "get", "mpi", "idle", "describe"]
@@ -66,9 +66,8 @@ def compare(options: Namespace, results: Results, nodes: int) -> None:
             measure("true", rows.true, [ours, FLOOR, NONE], 0 if once else 2)
         measure("launch", rows.whole_launch, [ours, *forced, FLOOR], repeats)
         if plan := fence_plan(nodes, [size for size in FENCE_SIZES if f"fence-{size}" in options.rows]):
-            # Each job gives many samples.
             work = partial(rows.fences, plan=plan)
-            measure(f"fence-{min(plan)}", work, [ours, *forced, FLOOR], (repeats + 1) // 2)
+            measure(f"fence-{min(plan)}", work, [ours, *forced, FLOOR, TCP_FLOOR], repeats)
         measure("get", rows.get, [ours, *stock, FLOOR], repeats)
         measure("mpi", rows.mpi, [ours, *forced, MPIRUN], repeats if nodes <= MOST_MPI_NODES else 0)
         measure("idle", rows.idle, [NONE, ours, *stock], 0 if once else 1)

@@ -26,6 +26,7 @@ class Subject:
 
 NONE = Subject("none", "none")
 FLOOR = Subject("floor", "none")
+TCP_FLOOR = Subject("tcp-floor", "none")
 MPIRUN = Subject("mpirun", "none")
 
 
@@ -67,12 +68,16 @@ class Rows:
             words = [str(self.cluster.fresh_path("gate")) if word == "GATE" else word for word in program]
             return self.cluster.run(self.command(subject, host + words), self.limit)
 
-        if subject != FLOOR:
+        if subject not in (FLOOR, TCP_FLOOR):
             return run([])
         floor, key = self.cluster.program("floor"), " ".join(program)
+        if not (self.cluster.work / "topology.xml").exists():
+            self.cluster.shell(f"{floor} topology topology.xml")
+        if subject == TCP_FLOOR:
+            return run([floor, "link", "topology.xml", "."])
         if key not in self.recordings:
             directory = self.cluster.fresh_path("replies").name
-            self.cluster.shell(f"mkdir {directory}; [ -e topology.xml ] || {floor} topology topology.xml")
+            self.cluster.shell(f"mkdir {directory}")
             if program != ["true"] and (outcome := run([floor, "record", "topology.xml", directory])).failure:
                 return Outcome([], outcome.failure)
             self.recordings[key] = directory

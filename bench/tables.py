@@ -77,7 +77,10 @@ def ratio(above: Series | None, below: Series | None) -> str:
 def markdown(results: Results) -> str:
     results = with_added_time(results)
     columns, ratios = {
-        "compare": (["fenceline", "stock", "floor", "none", "mpirun"], [("stock", "fenceline"), ("fenceline", "floor")]),
+        "compare": (
+            ["fenceline", "stock", "floor", "tcp-floor", "none", "mpirun"],
+            [("stock", "fenceline"), ("fenceline", "floor"), ("fenceline", "tcp-floor")],
+        ),
         "thresholds": (["default", "tree", "ring", "bruck"], [("default", "best")]),
         "hierarchy": (["yes", "no", "yes delayed", "no delayed"], [("no", "yes"), ("no delayed", "yes delayed")]),
         "model": (["measured", "simulated"], [("simulated", "measured")]),

@@ -20,7 +20,7 @@
 
 #include "rank.h"
 
-enum { KIB = 1024 };
+enum { KIB = 1024, COPIES_OF_A_REPLY = 3 };
 
 static struct {
 	atomic_uint waiting, opened;
@@ -58,6 +58,17 @@ static double milliseconds(void)
 
 	clock_gettime(CLOCK_MONOTONIC, &now);
 	return now.tv_sec * 1e3 + now.tv_nsec / 1e6;
+}
+
+/* A virtual machine's host takes free pages back, and whoever touches them next pays many times over. */
+static void warm_memory(size_t size)
+{
+	void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+
+	if (pages == MAP_FAILED)
+		FAIL("cannot map %zu bytes: %m", size);
+	pass_gate();
+	munmap(pages, size);
 }
 
 static void begin_round(void)
@@ -110,8 +121,10 @@ static void fences(const char *plan)
 		FAIL("%s is not SIZE:ROUNDS", plan);
 	snprintf(key, sizeof key, "fence-%zu", size);
 	for (unsigned round = 0; round < rounds; round++) {
-		if (size)
+		if (size) {
 			put_pattern(key, round, size);
+			warm_memory(COPIES_OF_A_REPLY * size * job_size);
+		}
 		begin_round();
 		if (size)
 			collect(NULL, 0);

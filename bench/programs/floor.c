@@ -5,6 +5,7 @@
  * floor topology FILE               discover the hardware
  * floor record FILE DIR PROGRAM...  exchange libpmix's blobs through DIR, and keep the replies there
  * floor replay FILE DIR PROGRAM...  answer from DIR; the program must put the same data as before
+ * floor link FILE DIR PROGRAM...    really carry the fences, with the least work that TCP allows
  */
 #include <fcntl.h>
 #include <hwloc.h>
@@ -15,11 +16,12 @@
 #include <sys/wait.h>
 
 #include "rank.h"
+#include "star.h"
 
 enum { MOST_FENCES = 1024, MOST_NODES = 4096 };
 
 static const char *directory;
-static bool recording;
+static bool recording, linked;
 static pmix_byte_object_t fence_replies[MOST_FENCES], get_replies[MOST_NODES];
 
 static char *text(const char *format, ...)
@@ -89,7 +91,9 @@ static pmix_status_t fence(const pmix_proc_t procs[], size_t proc_count, const p
 	static unsigned number;
 	pmix_byte_object_t reply = {0};
 
-	if (size) {
+	if (linked) {
+		reply = star_exchange((pmix_byte_object_t){data, size});
+	} else if (size) {
 		if (number == MOST_FENCES)
 			FAIL("more than %d fences", MOST_FENCES);
 		reply = recording ? record_fence(number, (pmix_byte_object_t){data, size}) : fence_replies[number];
@@ -208,11 +212,12 @@ int main(int argc, char **argv)
 		save_topology(argv[2]);
 		return 0;
 	}
-	if (argc < 5 || (strcmp(argv[1], "record") && strcmp(argv[1], "replay")))
+	if (argc < 5 || (strcmp(argv[1], "record") && strcmp(argv[1], "replay") && strcmp(argv[1], "link")))
 		FAIL("bad arguments");
 	me = (pmix_proc_t){.nspace = "floor", .rank = env_number("SLURM_PROCID")};
 	job_size = env_number("SLURM_NTASKS");
 	recording = !strcmp(argv[1], "record");
+	linked = !strcmp(argv[1], "link");
 	directory = argv[3];
 	const char *xml = map(argv[2]).bytes;
 	if (!xml || job_size > MOST_NODES)
@@ -223,7 +228,9 @@ int main(int argc, char **argv)
 	setenv("PMIX_MCA_psensor", "^file,heartbeat", 0);
 	setenv("PMIX_MCA_pcompress_base_limit", "2000000000", 0);
 	setenv("HWLOC_PLUGINS_PATH", "", 0);
-	if (!recording)
+	if (linked)
+		star_open();
+	else if (!recording)
 		load_replies();
 	serve(xml);
 	/* A plugin does not change these for the job. */

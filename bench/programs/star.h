@@ -1,0 +1,88 @@
+/*
+ * A fence over TCP with the least total work: each node sends once and receives once, on libpmix's own
+ * thread, with blocking calls and one buffer. It has no timeout and no check, and node 0 does not scale.
+ */
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#define STAR_PORT "7077"
+
+/* Node 0 has one for each other node, and those have one. */
+static int *star_links;
+
+static int star_tuned(int link)
+{
+	if (link < 0 || setsockopt(link, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)))
+		FAIL("cannot make a link: %m");
+	return link;
+}
+
+static void star_open(void)
+{
+	struct addrinfo *hub, wanted = {.ai_family = AF_INET, .ai_socktype = SOCK_STREAM};
+	int own = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+
+	if (getaddrinfo("n0", STAR_PORT, &wanted, &hub))
+		FAIL("cannot look up n0");
+	star_links = calloc(job_size, sizeof *star_links);
+	if (me.rank) {
+		while (connect(own, hub->ai_addr, hub->ai_addrlen))
+			usleep(50000);
+		star_links[0] = star_tuned(own);
+		return;
+	}
+	setsockopt(own, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+	if (bind(own, hub->ai_addr, hub->ai_addrlen) || listen(own, job_size))
+		FAIL("cannot listen: %m");
+	for (unsigned node = 1; node < job_size; node++)
+		star_links[node] = star_tuned(accept4(own, NULL, NULL, SOCK_CLOEXEC));
+}
+
+static void star_send(int link, char *bytes, size_t size)
+{
+	struct iovec pieces[] = {{&size, sizeof size}, {bytes, size}};
+
+	if (sendmsg(link, &(struct msghdr){.msg_iov = pieces, .msg_iovlen = 2}, 0) != (ssize_t)(sizeof size + size))
+		FAIL("cannot send: %m");
+}
+
+static char *star_room(pmix_byte_object_t *all, size_t size)
+{
+	static char *buffer;
+	static size_t capacity;
+
+	all->size += size;
+	if (all->size > capacity && !(buffer = realloc(buffer, capacity = 2 * all->size)))
+		FAIL("out of memory");
+	all->bytes = all->size ? buffer : NULL;
+	return buffer + all->size - size;
+}
+
+static void star_receive(int link, pmix_byte_object_t *all)
+{
+	size_t size;
+
+	if (recv(link, &size, sizeof size, MSG_WAITALL) != sizeof size ||
+	    (size && recv(link, star_room(all, size), size, MSG_WAITALL) != (ssize_t)size))
+		FAIL("cannot receive: %m");
+}
+
+/* The result is valid until the next call. */
+static pmix_byte_object_t star_exchange(pmix_byte_object_t own)
+{
+	pmix_byte_object_t all = {0};
+
+	if (me.rank) {
+		star_send(star_links[0], own.bytes, own.size);
+		star_receive(star_links[0], &all);
+		return all;
+	}
+	if (own.size)
+		memcpy(star_room(&all, own.size), own.bytes, own.size);
+	for (unsigned node = 1; node < job_size; node++)
+		star_receive(star_links[node], &all);
+	for (unsigned node = 1; node < job_size; node++)
+		star_send(star_links[node], all.bytes, all.size);
+	return all;
+}
