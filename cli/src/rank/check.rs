@@ -60,7 +60,7 @@ pub fn run(options: &Check, json: bool) -> Result<Exit> {
         output::print(&report, json)?;
     }
     // A node may stop serving once its ranks are gone, and the table is out whatever happens here.
-    let _ = client.within(patience, |client| client.fence(&[WILDCARD], Fence::Collect));
+    let _ = client.within(patience, |client| client.fence(&client.remaining(), Fence::Collect));
     let _ = client.within(patience, Client::finalize);
     Ok(Exit::fault_if(speaks && report.tests.iter().any(|line| line.outcome.verdict > Verdict::Ok)))
 }
@@ -95,7 +95,7 @@ fn run_row(client: &Client, row: &'static Row, patience: Duration) -> Outcome {
 fn gather(client: &Client, row: &Row, mine: Outcome) -> Result<Outcome> {
     let key = format!("fenceline.verdict.{}", row.name);
     client.publish(&key, &serde_json::to_vec(&mine)?)?;
-    client.fence(&[WILDCARD], Fence::Collect)?;
+    client.fence(&client.remaining(), Fence::Collect)?;
     if client.rank() != 0 {
         return Ok(mine);
     }
@@ -105,10 +105,10 @@ fn gather(client: &Client, row: &Row, mine: Outcome) -> Result<Outcome> {
         }
         _ => bail!("rank {rank}'s has the wrong type"),
     };
-    let all: Vec<Outcome> = (0..client.size).map(outcome_of).collect::<Result<_>>()?;
+    let all: Vec<Outcome> = (0..client.remaining_count()).map(outcome_of).collect::<Result<_>>()?;
     let verdict = all.iter().map(|outcome| outcome.verdict).max().unwrap_or(mine.verdict);
     let ranks: RankSet =
-        (0..client.size).map(Rank).filter(|rank| all[rank.index()].verdict == verdict).collect();
+        (0..client.remaining_count()).map(Rank).filter(|rank| all[rank.index()].verdict == verdict).collect();
     let detail = ranks.first().map_or(&mine.detail, |rank| &all[rank.index()].detail);
     let detail = match ranks.len() {
         _ if verdict <= Verdict::Ok => detail.clone(),

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail};
 use pmix_sys as sys;
 use std::ffi::{CStr, CString};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 use std::{error::Error, fmt, mem, ptr, slice, thread};
@@ -47,6 +48,7 @@ impl Error for Hung {}
 pub struct Client {
     me: sys::pmix_proc_t,
     pub size: u32,
+    last_rank_has_left: Arc<AtomicBool>,
     /// Work that was given up makes no more calls, which would mix with the next row's.
     deadline: Instant,
     current_call: Arc<Mutex<String>>,
@@ -56,7 +58,13 @@ impl Client {
     pub fn connect(patience: Duration) -> Result<Self> {
         // SAFETY: all zeros is an empty name.
         let me = unsafe { mem::zeroed() };
-        let nobody = Self { me, size: 0, deadline: Instant::now(), current_call: Arc::default() };
+        let nobody = Self {
+            me,
+            size: 0,
+            last_rank_has_left: Arc::default(),
+            deadline: Instant::now(),
+            current_call: Arc::default(),
+        };
         nobody.within(patience, |nobody| {
             let mut me = nobody.me;
             // SAFETY: it only fills in `me`.
@@ -86,6 +94,22 @@ impl Client {
 
     pub fn rank(&self) -> u32 {
         self.me.rank
+    }
+
+    pub fn leave_out_last_rank(&self) {
+        self.last_rank_has_left.store(true, Ordering::Relaxed);
+    }
+
+    pub fn remaining_count(&self) -> u32 {
+        self.size - u32::from(self.last_rank_has_left.load(Ordering::Relaxed))
+    }
+
+    /// The members of a fence over all ranks that are still there.
+    pub fn remaining(&self) -> Vec<u32> {
+        match self.remaining_count() {
+            count if count < self.size => (0..count).collect(),
+            _ => vec![WILDCARD],
+        }
     }
 
     /// Puts and commits.
@@ -219,6 +243,7 @@ pub unsafe fn read(sys::pmix_value_t { type_, data }: &sys::pmix_value_t) -> Opt
             sys::PMIX_INT => data.integer.try_into().ok().map(Value::Number),
             sys::PMIX_UINT16 => Some(Value::Number(data.uint16.into())),
             sys::PMIX_UINT32 | sys::PMIX_PROC_RANK => Some(Value::Number(data.uint32)),
+            sys::PMIX_PROC => data.proc_.as_ref().map(|proc| Value::Number(proc.rank)),
             sys::PMIX_STRING if !data.string.is_null() => {
                 Some(Value::Text(CStr::from_ptr(data.string).to_string_lossy().into()))
             }

@@ -3,14 +3,19 @@
 use crate::client::{Client, Value, WILDCARD, first, flag, read};
 use anyhow::{Context, Result};
 use pmix_sys as sys;
-use std::ffi::{CString, c_void};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::ffi::{CStr, CString, c_void};
+use std::{collections::BTreeMap, sync::Mutex};
 use std::{mem, ptr, slice};
 
 /// Codes below libpmix's own range are left to applications.
-const EVENT: sys::pmix_status_t = -4000;
+pub const OWN_EVENT: sys::pmix_status_t = -4000;
 
-static EVENTS_HEARD: AtomicU32 = AtomicU32::new(0);
+static HEARD: Mutex<BTreeMap<sys::pmix_status_t, Option<u32>>> = Mutex::new(BTreeMap::new());
+
+/// Whether such an event has come, and the rank that it was about.
+pub fn heard(code: sys::pmix_status_t) -> Option<Option<u32>> {
+    HEARD.lock().expect("only look-ups and insertions hold the lock").get(&code).copied()
+}
 
 impl Client {
     /// Returns the group's context id, if it got one.
@@ -65,22 +70,28 @@ impl Client {
         self.call("PMIx_Unpublish", || unsafe { sys::PMIx_Unpublish(ptr::null_mut(), ptr::null(), 0) })
     }
 
-    /// The counter goes up with each event of [`Self::raise_event`].
-    pub fn listen_for_events(&self) -> Result<&'static AtomicU32> {
-        let (mut code, no_info) = (EVENT, ptr::null_mut());
+    pub fn log(&self, text: &CStr) -> Result<()> {
+        let mut entry = flag(sys::PMIX_LOG_STDERR);
+        (entry.value.type_, entry.value.data.string) = (sys::PMIX_STRING as _, text.as_ptr().cast_mut());
+        // SAFETY: the entry outlives the call, which only reads the text.
+        self.call("PMIx_Log", || unsafe { sys::PMIx_Log(&entry, 1, ptr::null(), 0) })
+    }
+
+    /// From now on [`heard`] tells of such events.
+    pub fn listen_for(&self, mut code: sys::pmix_status_t) -> Result<()> {
+        let no_info = ptr::null_mut();
         // SAFETY: without a callback the call blocks. It returns the handler's number, or an error.
         self.call("PMIx_Register_event_handler", || unsafe {
             sys::PMIx_Register_event_handler(&mut code, 1, no_info, 0, Some(hear), None, ptr::null_mut())
                 .min(0)
-        })?;
-        Ok(&EVENTS_HEARD)
+        })
     }
 
     pub fn raise_event(&self) -> Result<()> {
         let (me, range) = (self.proc(self.rank()), sys::PMIX_RANGE_NAMESPACE as _);
         // SAFETY: without a callback the call blocks.
         self.call("PMIx_Notify_event", || unsafe {
-            sys::PMIx_Notify_event(EVENT, &me, range, ptr::null_mut(), 0, None, ptr::null_mut())
+            sys::PMIx_Notify_event(OWN_EVENT, &me, range, ptr::null_mut(), 0, None, ptr::null_mut())
         })
     }
 
@@ -111,16 +122,21 @@ unsafe fn find(results: *const sys::pmix_info_t, count: usize, key: &[u8]) -> Op
 
 unsafe extern "C" fn hear(
     _: usize,
-    _: sys::pmix_status_t,
+    code: sys::pmix_status_t,
     _: *const sys::pmix_proc_t,
-    _: *mut sys::pmix_info_t,
-    _: usize,
+    info: *mut sys::pmix_info_t,
+    info_count: usize,
     _: *mut sys::pmix_info_t,
     _: usize,
     done: sys::pmix_event_notification_cbfunc_fn_t,
     context: *mut c_void,
 ) {
-    EVENTS_HEARD.fetch_add(1, Ordering::Relaxed);
+    // SAFETY: libpmix's arguments are valid during the call.
+    let affected = match unsafe { find(info, info_count, sys::PMIX_EVENT_AFFECTED_PROC) } {
+        Some(Value::Number(rank)) => Some(rank),
+        _ => None,
+    };
+    HEARD.lock().expect("only look-ups and insertions hold the lock").insert(code, affected);
     // SAFETY: this is the event's own callback and context.
     done.inspect(|done| unsafe { done(0, ptr::null_mut(), 0, None, ptr::null_mut(), context) });
 }

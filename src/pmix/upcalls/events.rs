@@ -104,7 +104,7 @@ fn reports(data: Directives<'_>, directives: Directives<'_>) -> Result<Vec<Repor
     let report = |entry: crate::pmix::info::Entry<'_>| {
         let (stream, text) =
             (channels.iter().find(|channel| channel.0 == entry.key())?.1, entry.text()?.to_string_lossy());
-        let line_end = if text.ends_with('\n') { "" } else { "\n" };
+        let line_end = if text.is_empty() || text.ends_with('\n') { "" } else { "\n" };
         Some(Report { stream, topic: topic.clone(), text: format!("{text}{line_end}") })
     };
     let most = if directives.flag(sys::PMIX_LOG_ONCE) { 1 } else { usize::MAX };

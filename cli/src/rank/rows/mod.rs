@@ -10,6 +10,7 @@ mod spawn;
 
 use crate::client::{Client, WILDCARD, name};
 use anyhow::Result;
+use fenceline::step::settings;
 
 pub struct Row {
     pub name: &'static str,
@@ -25,6 +26,7 @@ pub enum Needs {
     PlainJob,
     /// Stock kills a step in which any event is raised.
     Fenceline,
+    Recovery,
 }
 
 pub static ROWS: &[Row] = &[
@@ -84,6 +86,12 @@ pub static ROWS: &[Row] = &[
         run: services::query,
     },
     Row {
+        name: "log",
+        shows: "the plugin takes a text for srun's stderr",
+        needs: Needs::Ranks(1),
+        run: services::log,
+    },
+    Row {
         name: "connect",
         shows: "the ranks connect and disconnect",
         needs: Needs::TwoNodes,
@@ -101,6 +109,13 @@ pub static ROWS: &[Row] = &[
         needs: Needs::PlainJob,
         run: spawn::one_task,
     },
+    // Last, because it costs a rank.
+    Row {
+        name: "recovery",
+        shows: "the last rank leaves; the others are told, and fence without it",
+        needs: Needs::Recovery,
+        run: services::recovery,
+    },
 ];
 
 impl Needs {
@@ -114,6 +129,14 @@ impl Needs {
             Self::Fenceline => std::env::var_os("FENCELINE_VERSION")
                 .is_none()
                 .then(|| "Fenceline: an event would end a step of Slurm's own plugin".into()),
+            Self::Recovery => {
+                let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+                let variables: Vec<_> =
+                    std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value))).collect();
+                let recovers = Self::Fenceline.unmet(client)?.is_none()
+                    && settings::resolve(&[], &variables).settings.recover;
+                (!recovers || client.size < 2).then(|| "Fenceline, 2 ranks and SLURM_PMIX_RECOVER=1".into())
+            }
             Self::TwoNodes => (client.number(WILDCARD, name(pmix_sys::PMIX_LOCAL_SIZE))? == client.size)
                 .then(|| "2 nodes".into()),
         })

@@ -1,13 +1,13 @@
 //! Rows for what MPI Sessions, dynamic processes and fault tolerance are built on.
 
 use crate::client::{Client, Fence, Reach, Value, WILDCARD, name};
+use crate::services::{OWN_EVENT, heard};
 use anyhow::{Context, Result, bail, ensure};
 use pmix_sys as sys;
-use std::sync::atomic::Ordering;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-const EVENT_TIME: Duration = Duration::from_secs(3);
+const EVENT_TIME: Duration = Duration::from_secs(5);
 
 pub fn groups(client: &Client) -> Result<()> {
     const GROUP: &str = "fenceline.group";
@@ -38,16 +38,44 @@ pub fn names(client: &Client) -> Result<()> {
 }
 
 pub fn events(client: &Client) -> Result<()> {
-    let heard = client.listen_for_events();
+    let listening = client.listen_for(OWN_EVENT);
     client.fence(&[WILDCARD], Fence::Collect)?;
     if client.rank() == 0 {
         return client.raise_event();
     }
-    let (heard, start) = (heard?, Instant::now());
-    while heard.load(Ordering::Relaxed) == 0 {
-        ensure!(start.elapsed() < EVENT_TIME, "rank 0's event did not come in {} s", EVENT_TIME.as_secs());
+    listening?;
+    await_event(OWN_EVENT, "rank 0's event").map(drop)
+}
+
+/// Returns the rank that it is about, if any.
+fn await_event(code: sys::pmix_status_t, what: &str) -> Result<Option<u32>> {
+    let start = Instant::now();
+    loop {
+        if let Some(affected) = heard(code) {
+            return Ok(affected);
+        }
+        ensure!(start.elapsed() < EVENT_TIME, "{what} did not come in {} s", EVENT_TIME.as_secs());
         sleep(Duration::from_millis(10));
     }
+}
+
+/// The text is empty, so that nothing mixes with the table.
+pub fn log(client: &Client) -> Result<()> {
+    if client.rank() == 0 { client.log(c"") } else { Ok(()) }
+}
+
+pub fn recovery(client: &Client) -> Result<()> {
+    let (listening, victim) = (client.listen_for(sys::PMIX_ERR_PROC_TERM_WO_SYNC), client.size - 1);
+    client.fence(&[WILDCARD], Fence::Barrier)?;
+    if client.rank() == victim {
+        // SAFETY: it has no conditions. The code leaves srun's own to the table.
+        unsafe { libc::_exit(0) };
+    }
+    client.leave_out_last_rank();
+    let affected =
+        listening.and_then(|()| await_event(sys::PMIX_ERR_PROC_TERM_WO_SYNC, "the news of the loss"));
+    client.fence(&client.remaining(), Fence::Barrier)?;
+    ensure!(affected? == Some(victim), "the event does not name rank {victim}");
     Ok(())
 }
 

@@ -14,6 +14,7 @@ const ROWS: &[&str] = &[
     "events",
     "process sets",
     "query",
+    "log",
     "connect",
     "groups",
     "spawn",
@@ -36,11 +37,19 @@ fn check_passes_every_row_that_the_step_is_large_enough_for() {
     let heterogeneous = format!("-N1 -n2 {} check : -N2 -n2", fenceline(&cluster));
     for layout in ["-N4 -n4", "-N3 -n7 -m cyclic", &heterogeneous] {
         let outcome = check(layout).run();
-        outcome.assert_code(0).assert_quiet().assert_line(&["Plugin: Fenceline"]);
+        outcome
+            .assert_code(0)
+            .assert_quiet()
+            .assert_line(&["Plugin: Fenceline"])
+            .assert_line(&["recovery skipped"]);
         for row in ROWS {
             let verdict = if *row == "spawn" && layout == heterogeneous { "skipped" } else { "ok" };
             outcome.assert_line(&[&format!("{row} {verdict}")]);
         }
+    }
+    for (layout, victim) in [("-N3 -n3", "rank 2 on n2"), ("-N2 -n4 --ntasks-per-node=2", "rank 3 on n1")] {
+        let outcome = check(layout).env("SLURM_PMIX_RECOVER", "1").run();
+        outcome.assert_code(0).assert_line(&["recovery ok"]).assert_report(&[victim]);
     }
     let alone = check("-n1").arg("--json").run();
     alone
@@ -66,7 +75,8 @@ fn check_gives_every_row_a_verdict_under_stock() {
     outcome.assert_failed().assert_line(&["Plugin: not Fenceline"]).assert_line(&["data ok"]);
     outcome
         .assert_line(&["barrier FAILED", "before rank 3 entered"])
-        .assert_line(&["subsets HUNG", "PMIx_Fence"]);
+        .assert_line(&["subsets HUNG", "PMIx_Fence"])
+        .assert_line(&["log FAILED"]);
     for row in ROWS {
         outcome.assert_line(&[row]);
     }
