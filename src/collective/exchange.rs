@@ -20,7 +20,8 @@ struct Debt {
     ranges: Vec<Range<u64>>,
     owed: u64,
     eager: bool,
-    parcel: Parcel,
+    /// For the next parcel, each with its offset.
+    pieces: Vec<(u64, Bytes)>,
     parcel_bytes: usize,
 }
 
@@ -71,7 +72,7 @@ impl Exchange {
                 ranges,
                 owed,
                 eager: transfer.eager,
-                parcel: Parcel::default(),
+                pieces: Vec::new(),
                 parcel_bytes: 0,
             }
         };
@@ -130,14 +131,9 @@ impl Exchange {
                 if from >= until {
                     continue;
                 }
-                let length = (until - from) as u32;
-                match debt.parcel.spans.last_mut() {
-                    Some((start, so_far)) if *start + u64::from(*so_far) == from => *so_far += length,
-                    _ => debt.parcel.spans.push((from, length)),
-                }
-                debt.parcel.data.push(piece.slice((from - offset) as usize..(until - offset) as usize));
-                debt.parcel_bytes += length as usize;
-                debt.owed -= u64::from(length);
+                debt.pieces.push((from, piece.slice((from - offset) as usize..(until - offset) as usize)));
+                debt.parcel_bytes += (until - from) as usize;
+                debt.owed -= until - from;
             }
             if debt.owed == 0 || debt.parcel_bytes >= PARCEL_BYTES {
                 debt.flush(&mut self.ready);
@@ -159,9 +155,22 @@ impl Exchange {
 }
 
 impl Debt {
+    /// Pieces come in any order. Unless neighbours were joined, each step of a schedule would double their number.
     fn flush(&mut self, ready: &mut Vec<(Peer, Parcel)>) {
-        if mem::take(&mut self.parcel_bytes) > 0 {
-            ready.push((self.to, mem::take(&mut self.parcel)));
+        if mem::take(&mut self.parcel_bytes) == 0 {
+            return;
         }
+        self.pieces.sort_unstable_by_key(|piece| piece.0);
+        let mut parcel = Parcel::default();
+        for (offset, piece) in self.pieces.drain(..) {
+            match parcel.spans.last_mut() {
+                Some((start, length)) if *start + u64::from(*length) == offset => {
+                    *length += piece.len() as u32
+                }
+                _ => parcel.spans.push((offset, piece.len() as u32)),
+            }
+            parcel.data.push(piece);
+        }
+        ready.push((self.to, parcel));
     }
 }

@@ -20,6 +20,8 @@ pub struct Figures {
     pub most_messages: u64,
     pub bytes: u64,
     pub most_bytes: u64,
+    /// The separate runs of bytes in one parcel. The receiver works on each.
+    pub most_spans: usize,
     pub crossing_messages: u64,
     pub crossing_bytes: u64,
     /// Real time spent in all the engines, and in encoding their messages.
@@ -201,6 +203,9 @@ impl Run<'_> {
         let (copy, began) = (message.clone(), Instant::now());
         let bytes = (FRAME_PREFIX + copy.into_body().expect("the message fits in a frame").len()) as u64;
         self.figures.work += began.elapsed();
+        if let Message::Parcel { spans, .. } = &message {
+            self.figures.most_spans = self.figures.most_spans.max(spans.len());
+        }
         // As on a real link, the data arrives in one piece.
         match &mut message {
             Message::Arrive { tally, .. } => tally.data = self.result.slice(..tally.data.len()).into(),

@@ -38,3 +38,12 @@ fn with_the_hierarchy_the_result_enters_each_switch_about_once() {
     assert!(with < 2 * u64::from(switches * nodes) * size as u64, "{with} bytes crossed");
     assert!(with < without, "{with} bytes crossed with the hierarchy, and {without} without");
 }
+
+#[test]
+fn brucks_parcels_stay_in_one_or_two_runs() {
+    let (nodes, size) = (3000, 64);
+    let mut machine = Machine::new(nodes);
+    machine.settings.algorithm = Some(Algorithm::Bruck);
+    let figures = fence(&machine, &Costs::ETHERNET, size);
+    assert!(figures.most_spans <= 2, "{figures:?}");
+}
