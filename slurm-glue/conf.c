@@ -24,6 +24,7 @@ static s_p_options_t options[] = {
 	KEY("PMIxTreeWidth"),
 	KEY("PMIxHierarchy"),
 	KEY("PMIxRingOrder"),
+	KEY("PMIxShareThread"),
 	KEY("PMIxDirectConnEarly"),
 	KEY("PMIxDirectConnUCX"),
 	KEY("PMIxDirectSameArch"),

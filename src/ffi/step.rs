@@ -12,6 +12,7 @@ use std::{
     collections::BTreeMap,
     ffi::CString,
     net::SocketAddr,
+    os::fd::OwnedFd,
     sync::{Arc, Mutex, OnceLock, PoisonError},
 };
 
@@ -54,6 +55,15 @@ impl net::Pmix for Server {
 
     fn set_bindings(&mut self, cpus: &[(Rank, String)]) {
         Server::set_bindings(self, cpus);
+    }
+
+    fn lend_thread(
+        &mut self,
+        watched: OwnedFd,
+        work: Box<dyn Fn(bool) -> bool + Send + Sync>,
+    ) -> Option<net::Bell> {
+        let loan = Server::lend_thread(self, watched, work)?;
+        Some(Box::new(|| loan.ring()))
     }
 }
 
@@ -182,9 +192,10 @@ fn serve(
         allocation,
         plan,
     };
-    let (event_loop, gate) = Node::new(config).map_err(|error| error.to_string())?;
+    let poll = mio::Poll::new().map_err(|error| error.to_string())?;
+    let (event_loop, gate) = Node::new(config, poll.registry()).map_err(|error| error.to_string())?;
     let mailbox = event_loop.mailbox().clone();
-    let tell = Box::new(move |input| mailbox.input(input));
+    let tell = Box::new(move |input| mailbox.upcall(input));
     let config = ServerConfig {
         step: description,
         settings: &settings,
@@ -213,7 +224,8 @@ fn serve(
     {
         environment.assign_text(SKIP_LAST_FENCE, Some("1"));
     }
-    let running = event_loop.start(server).map_err(|error| error.to_string())?;
+    let running =
+        Running::start(event_loop, poll, server, settings.share_thread).map_err(|error| error.to_string())?;
     *SERVING.lock().unwrap_or_else(PoisonError::into_inner) = Some((running, directories));
     Ok(())
 }

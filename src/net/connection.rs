@@ -8,9 +8,10 @@ use crate::wire::handshake::{
 use crate::wire::{Frame, WireError};
 use bytes::{Buf, Bytes, BytesMut};
 use mio::net::TcpStream;
+use rustix::{buffer::spare_capacity, io::Errno};
 use std::{
     collections::VecDeque,
-    io::{self, ErrorKind, IoSlice, Read},
+    io::{self, ErrorKind, IoSlice},
     net::SocketAddr,
 };
 
@@ -74,6 +75,8 @@ pub struct Connection {
     pub stream: TcpStream,
     stage: Stage,
     incoming: BytesMut,
+    /// The start of one frame, and its whole length. The rest is read straight into place.
+    partial: Option<(Vec<u8>, usize)>,
     outgoing: VecDeque<Bytes>,
 }
 
@@ -89,7 +92,13 @@ impl Connection {
         // Both only tune.
         let _ = stream.set_nodelay(true);
         let _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_IN_KERNEL);
-        Self { stream, stage: Stage::AwaitingHello, incoming: BytesMut::new(), outgoing: VecDeque::new() }
+        Self {
+            stream,
+            stage: Stage::AwaitingHello,
+            incoming: BytesMut::new(),
+            partial: None,
+            outgoing: VecDeque::new(),
+        }
     }
 
     pub fn is_open(&self) -> bool {
@@ -101,7 +110,7 @@ impl Connection {
     }
 
     pub fn unfinished_bytes(&self) -> usize {
-        self.incoming.len()
+        self.incoming.len() + self.partial.as_ref().map_or(0, |(bytes, _)| bytes.len())
     }
 
     /// Takes the handshake as far as the bytes allow. It reads no byte beyond it.
@@ -117,7 +126,7 @@ impl Connection {
             let read = self.read_into(&mut [0; HELLO_BYTES][..needed - self.incoming.len()])?;
             if matches!(self.stage, Stage::AwaitingHello) && !Hello::may_start(&self.incoming) {
                 return Err(Refusal::Garbage.into());
-            } else if read == 0 {
+            } else if read.is_none() {
                 return Ok(Handshake::Pending);
             } else if self.incoming.len() < needed {
                 continue;
@@ -144,29 +153,45 @@ impl Connection {
         }
     }
 
-    /// Reads once, through `scratch`. Returns 0 if nothing has come.
-    pub fn read_into(&mut self, scratch: &mut [u8]) -> Result<usize, Breach> {
-        loop {
-            return match self.stream.read(scratch) {
-                Ok(0) => Err(Breach::Closed),
-                Ok(count) => {
-                    self.incoming.extend_from_slice(&scratch[..count]);
-                    Ok(count)
+    /// Reads once: at most `scratch` holds, or the rest of a frame. `None` if nothing has come, and
+    /// otherwise whether more may be waiting.
+    pub fn read_into(&mut self, scratch: &mut [u8]) -> Result<Option<bool>, Breach> {
+        let (outcome, room) = match &mut self.partial {
+            Some((bytes, length)) => {
+                if bytes.len() == bytes.capacity() {
+                    bytes.reserve_exact((*length - bytes.len()).min(bytes.len().max(TRUSTED_LENGTH)));
                 }
-                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
-                Err(error) => Err(error.into()),
-            };
+                let room = bytes.capacity() - bytes.len();
+                (rustix::io::read(&self.stream, spare_capacity(bytes)), room)
+            }
+            None => {
+                let outcome = rustix::io::read(&self.stream, &mut *scratch);
+                self.incoming.extend_from_slice(&scratch[..outcome.unwrap_or(0)]);
+                (outcome, scratch.len())
+            }
+        };
+        if let Some((bytes, _)) = self.partial.take_if(|(bytes, length)| bytes.len() >= *length) {
+            self.incoming = Bytes::from(bytes).into();
+        }
+        match outcome {
+            Ok(0) => Err(Breach::Closed),
+            Ok(count) => Ok(Some(count == room)),
+            Err(Errno::INTR) => Ok(Some(true)),
+            Err(Errno::AGAIN) => Ok(None),
+            Err(error) => Err(io::Error::from(error).into()),
         }
     }
 
     pub fn next_frame(&mut self) -> Result<Option<Frame>, WireError> {
         let frame = Frame::split_from(&mut self.incoming)?;
+        if let (None, Some(length)) = (&frame, Frame::claimed_length(&self.incoming)?) {
+            let mut bytes = Vec::with_capacity(length.min(TRUSTED_LENGTH));
+            bytes.extend_from_slice(&self.incoming.split());
+            self.partial = Some((bytes, length));
+        }
         if self.incoming.is_empty() {
             // An idle link holds no buffer.
             self.incoming = BytesMut::new();
-        } else if let (None, Some(length)) = (&frame, Frame::claimed_length(&self.incoming)?) {
-            self.incoming.reserve(length.min(TRUSTED_LENGTH).saturating_sub(self.incoming.len()));
         }
         Ok(frame)
     }

@@ -3,7 +3,7 @@
 use crate::engine::{Reply, Ticket};
 use crate::step::{Exit, Failure, Rank, RankSet, StepCard, StepId};
 use crate::wire::EventBody;
-use std::{net::IpAddr, time::Duration};
+use std::{net::IpAddr, os::fd::OwnedFd, time::Duration};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ForwardError {
@@ -43,6 +43,8 @@ pub trait Slurm: Send + Sync {
     fn running_steps(&self, job: u32, count_tasks: bool) -> Option<Vec<RunningStep>>;
 }
 
+pub type Bell = Box<dyn Fn() + Send + Sync>;
+
 pub trait Pmix: Send {
     fn answer(&mut self, ticket: Ticket, result: Result<Reply, Failure>);
     fn read_local(&mut self, id: u64, rank: Rank, last_chance: bool);
@@ -52,4 +54,11 @@ pub trait Pmix: Send {
     fn announce_losses(&mut self, card: &StepCard, ranks: &RankSet);
     /// Gives each local rank's CPUs, as a list such as `0-3,8`, before any rank connects.
     fn set_bindings(&mut self, cpus: &[(Rank, String)]);
+    /// Has the thread that makes upcalls do `work` whenever `watched` is readable or the bell is rung.
+    /// `work` is told whether it is readable, and returns whether to go on.
+    fn lend_thread(
+        &mut self,
+        watched: OwnedFd,
+        work: Box<dyn Fn(bool) -> bool + Send + Sync>,
+    ) -> Option<Bell>;
 }

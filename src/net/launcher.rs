@@ -165,7 +165,7 @@ impl Desk {
         let Some(mut node) = self.nodes.remove(&token) else { return };
         late_reply.inspect(|reply| node.queue(&framed(reply)));
         let mut serve = || -> Result<(), Breach> {
-            while node.read_into(&mut [0; 16 << 10])? > 0 {
+            while node.read_into(&mut [0; 16 << 10])?.is_some() {
                 while let Some(frame) = node.next_frame()? {
                     self.handle(token, wire::decode(&frame.body.joined())?)
                         .inspect(|reply| node.queue(&framed(reply)));

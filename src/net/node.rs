@@ -1,23 +1,22 @@
-//! The event loop: the one thread that owns the engine.
+//! One turn of the event loop: what has happened goes to the engine, and its outputs are carried out.
 
 use super::door::{Door, PortRange, fresh_token};
 use super::links::{Links, News};
 use super::relay::{self, Relay};
 use super::{
-    Event, Gate, Identity, Mailbox, Owner, Pmix, Slurm, couriers::Couriers, guarded, link::Contact,
-    tasks::Tasks,
+    Event, Gate, Identity, Mailbox, Owner, Pmix, Slurm, couriers::Couriers, link::Contact, tasks::Tasks,
 };
 use crate::engine::{self, Engine, Input, Output};
 use crate::step::{Peer, text::one_line};
 use crate::wire::{Allocation, LauncherRequest, Report, SpawnPlan, handshake::Dialect};
-use mio::{Events, Poll, Waker};
+use mio::{Events, Poll, Registry, Token, Waker};
 use std::{
     collections::VecDeque,
     io,
     net::SocketAddr,
-    path::PathBuf,
+    os::fd::{AsFd, BorrowedFd},
+    path::{Path, PathBuf},
     sync::{Arc, mpsc},
-    thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
@@ -40,7 +39,10 @@ pub struct NodeConfig {
 pub struct Node {
     identity: Identity,
     engine: Engine,
-    poll: Poll,
+    registry: Registry,
+    /// The links have a poll of their own, which another thread can watch.
+    links_poll: Poll,
+    links_ready: Events,
     mailbox: Mailbox,
     events: mpsc::Receiver<Event>,
     links: Links,
@@ -53,35 +55,17 @@ pub struct Node {
     leave_by: Option<Instant>,
 }
 
-/// The loop's thread.
-pub struct Running {
-    mailbox: Mailbox,
-    thread: JoinHandle<()>,
-    socket: PathBuf,
-}
-
-impl Running {
-    /// Returns when no peer needs this node any more.
-    pub fn finish(self) {
-        self.mailbox.input(Input::TasksEnded);
-        let _ = self.thread.join();
-        // A loop that failed while Slurm was forking had the user's ids, and could not do this.
-        let _ = std::fs::remove_file(&self.socket);
-    }
-}
-
 impl Node {
     /// Makes every file and socket, while slurmstepd still has root's ids.
-    pub fn new(config: NodeConfig) -> io::Result<(Self, Gate)> {
+    pub fn new(config: NodeConfig, registry: &Registry) -> io::Result<(Self, Gate)> {
         let NodeConfig { engine, mut identity, launcher, owner, spool, ports, slurm, allocation, plan } =
             config;
-        let poll = Poll::new()?;
-        let registry = poll.registry();
+        let links_poll = Poll::new()?;
         let (mailbox, events) = Mailbox::new(Waker::new(registry, fresh_token())?);
         let door = engine
             .settings
             .direct_links
-            .then(|| Door::open(registry, engine.card.port, &ports))
+            .then(|| Door::open(links_poll.registry(), engine.card.port, &ports))
             .transpose()?;
         identity.port = door.as_ref().map_or(0, Door::port);
         let socket = spool.join(relay::socket_name(identity.job, identity.me.step));
@@ -90,13 +74,15 @@ impl Node {
         let node = Self {
             identity,
             relay: Relay::open(registry, &socket, &owner).map_err(explain)?,
-            links: Links::new(identity, registry.try_clone()?, door, slurm.clone(), &mailbox),
+            links: Links::new(identity, links_poll.registry().try_clone()?, door, slurm.clone(), &mailbox),
             engine: Engine::new(engine, Instant::now()),
             couriers: Couriers::new(identity, launcher, allocation, slurm, &mailbox),
             plan,
             held: VecDeque::new(),
             leave_by: None,
-            poll,
+            registry: registry.try_clone()?,
+            links_poll,
+            links_ready: Events::with_capacity(256),
             mailbox,
             events,
             tasks,
@@ -108,49 +94,67 @@ impl Node {
         &self.mailbox
     }
 
-    pub fn start(mut self, mut pmix: impl Pmix + 'static) -> io::Result<Running> {
-        let (mailbox, socket) = (self.mailbox.clone(), self.relay.path().to_owned());
-        let thread = thread::Builder::new().name("fenceline".into()).spawn(move || {
-            if let Err(text) = guarded(|| self.run(&mut pmix).map_err(|error| error.to_string())).flatten() {
-                self.couriers.end_step_now(&format!(
-                    "{} cannot go on: {text}",
-                    self.engine.node_name(self.identity.me)
-                ));
-                self.tasks.kill_all();
-            }
-            let deadline = Instant::now() + LAST_WORDS;
-            self.links.wait_for_slurm(deadline);
-            self.couriers.wait_until_idle(deadline);
-        })?;
-        Ok(Running { mailbox, thread, socket })
+    pub(super) fn socket(&self) -> &Path {
+        self.relay.path()
     }
 
-    fn run(&mut self, pmix: &mut impl Pmix) -> io::Result<()> {
-        let mut ready = Events::with_capacity(256);
-        loop {
-            let now = Instant::now();
-            self.turn(&ready, now, pmix)?;
-            if self.leave_by.is_some_and(|at| at <= now || self.links.is_flushed()) {
-                return Ok(());
-            }
-            let deadlines = [
-                self.engine.next_deadline(),
-                self.links.next_deadline(),
-                self.relay.next_deadline(),
-                self.tasks.next_deadline(),
-                self.leave_by,
-            ];
-            let timeout =
-                deadlines.into_iter().flatten().min().map(|at| at.saturating_duration_since(Instant::now()));
-            match self.poll.poll(&mut ready, timeout) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => ready.clear(),
-                result => result?,
-            }
+    /// Readable when a link has news.
+    pub(super) fn links_descriptor(&self) -> BorrowedFd<'_> {
+        self.links_poll.registry().as_fd()
+    }
+
+    pub(super) fn tasks_are_running(&self) -> bool {
+        self.tasks.are_running()
+    }
+
+    pub(super) fn is_sending(&self) -> bool {
+        self.links.is_sending()
+    }
+
+    pub(super) fn is_done(&self, now: Instant) -> bool {
+        self.leave_by.is_some_and(|at| at <= now || self.links.is_flushed())
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        let deadlines = [
+            self.engine.next_deadline(),
+            self.links.next_deadline(),
+            self.relay.next_deadline(),
+            self.tasks.next_deadline(),
+            self.leave_by,
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+
+    /// Ends the step if the loop has failed, and waits for the last messages. It blocks.
+    pub(super) fn close(self, failure: Option<String>) {
+        if let Some(text) = failure {
+            self.couriers
+                .end_step_now(&format!("{} cannot go on: {text}", self.engine.node_name(self.identity.me)));
+            self.tasks.kill_all();
         }
+        let deadline = Instant::now() + LAST_WORDS;
+        self.links.wait_for_slurm(deadline);
+        self.couriers.wait_until_idle(deadline);
+    }
+
+    pub(super) fn read_links(&mut self, now: Instant) -> io::Result<()> {
+        self.links_poll.poll(&mut self.links_ready, Some(Duration::ZERO))?;
+        self.links_ready.iter().for_each(|event| self.links.ready(event, now));
+        // What did not fit raises no new edge.
+        if self.links_ready.iter().count() == self.links_ready.capacity() {
+            self.mailbox.wake();
+        }
+        Ok(())
     }
 
     /// The order matters: libpmix's word on a rank, then its exit, and only then new upcalls.
-    fn turn(&mut self, ready: &Events, now: Instant, pmix: &mut impl Pmix) -> io::Result<()> {
+    pub(super) fn turn(
+        &mut self,
+        ready: impl Iterator<Item = Token>,
+        now: Instant,
+        pmix: &mut impl Pmix,
+    ) -> io::Result<()> {
         while let Ok(event) = self.events.try_recv() {
             match event {
                 Event::Input(Input::Rank(rank, event)) => self.tasks.note(rank, event, now),
@@ -170,10 +174,9 @@ impl Node {
                 Event::Panicked(text) => return Err(io::Error::other(text)),
             }
         }
-        for event in ready {
-            let token = event.token();
+        for token in ready {
             if self.tasks.is_gate(token) {
-                self.tasks.knocked(self.poll.registry(), now, |cpus| {
+                self.tasks.knocked(&self.registry, now, |cpus| {
                     pmix.set_bindings(cpus);
                     // Not before: while Slurm forks, this process has the user's ids, and could not introduce itself.
                     if let Some(plan) = &self.plan {
@@ -186,7 +189,7 @@ impl Node {
                 self.report_start(now);
             } else if self.relay.owns(token) {
                 self.take_deliveries(token, now);
-            } else if !self.links.ready(event, now) {
+            } else {
                 self.tasks.ready(token, now);
             }
         }
@@ -219,8 +222,8 @@ impl Node {
         }
     }
 
-    fn take_deliveries(&mut self, token: mio::Token, now: Instant) {
-        for delivery in self.relay.ready(self.poll.registry(), token, &self.identity, now) {
+    fn take_deliveries(&mut self, token: Token, now: Instant) {
+        for delivery in self.relay.ready(&self.registry, token, &self.identity, now) {
             match delivery {
                 relay::Delivery::Frames(hello, frames) => self.links.accept_relayed(&hello, frames),
                 relay::Delivery::Status(request) => {

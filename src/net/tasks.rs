@@ -59,6 +59,7 @@ pub struct Tasks {
     /// Each is a rank and an error number.
     knocks: Vec<u8>,
     start_taken: bool,
+    running: bool,
     next_look: Option<Instant>,
     unsettled: usize,
     /// libpmix has dropped a rank from a collective, and has until then to say which.
@@ -84,6 +85,7 @@ impl Tasks {
                 gate_token: Some(token),
                 knocks: Vec::new(),
                 start_taken: false,
+                running: false,
                 next_look: None,
                 unsettled: 0,
                 unnamed_until: None,
@@ -91,6 +93,10 @@ impl Tasks {
             },
             Gate(tasks_side),
         ))
+    }
+
+    pub fn are_running(&self) -> bool {
+        self.running
     }
 
     pub fn is_gate(&self, token: Token) -> bool {
@@ -116,6 +122,7 @@ impl Tasks {
             bindings.extend(pid.and_then(allowed_cpus).map(|cpus| (rank, cpus)));
         }
         prepare(&bindings);
+        self.running = true;
         let one_pass_each = vec![0; self.tasks.len()];
         let _ = (&self.gate).write_all(&one_pass_each);
         self.look(now);
@@ -227,6 +234,7 @@ impl Tasks {
 
     /// Slurm is done with the tasks, so those without a status never ran.
     pub fn all_ended(&mut self, now: Instant) {
+        self.running = false;
         for rank in self.tasks.keys().copied().collect::<Vec<_>>() {
             self.check(rank, now, false);
             if let Some(task) = self.tasks.get_mut(&rank).filter(|task| !task.exited) {

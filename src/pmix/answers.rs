@@ -106,6 +106,30 @@ impl Host {
         });
     }
 
+    /// Makes a call that reads `infos` later, on libpmix's thread, and before any answer that follows.
+    pub fn register_soon(
+        &self,
+        mut infos: Infos,
+        call: impl FnOnce(*mut sys::pmix_info_t, usize, sys::pmix_op_cbfunc_t, *mut c_void) -> sys::pmix_status_t,
+    ) {
+        unsafe extern "C" fn done(status: sys::pmix_status_t, infos: *mut c_void) {
+            // SAFETY: this runs once, with the pointer that was given.
+            unsafe { release::<Infos>(infos) };
+            super::upcalls::guard(|host| {
+                let outcome = host.libpmix.check("learn of another step or a group", status);
+                outcome.unwrap_or_else(|error| log::error!("{error}"));
+                sys::PMIX_SUCCESS
+            });
+        }
+        let (info, count) = infos.raw();
+        let context = Box::into_raw(Box::new(infos)).cast();
+        match call(info, count, Some(done), context) {
+            sys::PMIX_SUCCESS => {}
+            // SAFETY: after any other status libpmix does not call back.
+            status => unsafe { done(status, context) },
+        }
+    }
+
     /// Some callbacks touch a client's queue without a lock, so they must run on libpmix's own thread.
     /// Deregistering a client that does not exist gets there, and does nothing else.
     pub fn on_progress_thread<F: FnOnce() + Send + 'static>(&self, work: F) {

@@ -45,15 +45,29 @@ impl Description {
 
     /// Another step of the job. None of its ranks is this server's, even on this node.
     ///
-    /// It has no maps. From them only the spawning rank would learn which of the step's ranks share
-    /// its node, and Open MPI hangs when ranks disagree on that.
-    pub(super) fn infos_of_other(&self, card: &StepCard) -> Infos {
+    /// It has no maps, whose node ids would clash with this step's. Open MPI hangs when ranks disagree
+    /// on who shares their node, so that is told only with `name_neighbours`.
+    pub(super) fn infos_of_other(&self, card: &StepCard, name_neighbours: bool) -> Infos {
         let mut infos = job_infos(self.job, card, self.universe);
+        let here = card.layout.nodes().find(|&node| card.layout.name(node) == Some(self.node_name()));
+        if let Some(here) = here.filter(|_| name_neighbours) {
+            infos.add(sys::PMIX_NODE_INFO_ARRAY, Value::Infos(self.node_infos(card.layout.ranks_on(here))));
+        }
         for (app, number) in card.layout.apps().iter().zip(0..) {
             infos.add(sys::PMIX_APP_INFO_ARRAY, Value::Infos(app_infos(app, number)));
         }
         add_ranks(&mut infos, &card.layout, None, |_, _| {});
         infos
+    }
+
+    /// This node, with the ranks that one step has on it.
+    fn node_infos(&self, ranks: &[Rank]) -> Infos {
+        Infos::default()
+            .with(sys::PMIX_NODEID, Value::U32(self.node.0))
+            .with(sys::PMIX_HOSTNAME, Value::Text(self.node_name().into()))
+            .with(sys::PMIX_LOCAL_SIZE, Value::U32(ranks.len() as u32))
+            .with(sys::PMIX_LOCALLDR, Value::Rank(ranks[0].0))
+            .with(sys::PMIX_LOCAL_PEERS, Value::Text(joined(ranks)))
     }
 
     pub(super) fn node_name(&self) -> &str {
@@ -87,13 +101,9 @@ impl Description {
         };
         add_parent(&mut infos);
         let procs = local.iter().map(|rank| namespace::proc(&self.card.namespace, rank.0)).collect();
-        let node = Infos::default()
-            .with(sys::PMIX_NODEID, Value::U32(self.node.0))
-            .with(sys::PMIX_HOSTNAME, Value::Text(self.node_name().into()))
-            .with(sys::PMIX_LOCAL_SIZE, Value::U32(local.len() as u32))
+        let node = self
+            .node_infos(local)
             .with(sys::PMIX_NODE_SIZE, Value::U32(local.len() as u32))
-            .with(sys::PMIX_LOCALLDR, Value::Rank(local[0].0))
-            .with(sys::PMIX_LOCAL_PEERS, Value::Text(joined(local)))
             .with(sys::PMIX_LOCAL_PROCS, Value::Procs(procs));
         infos.add(sys::PMIX_NODE_INFO_ARRAY, Value::Infos(node));
         for (app, number) in layout.apps().iter().zip(0..) {

@@ -2,7 +2,7 @@ use super::{Version, sys};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 use std::{ffi::CStr, ops::Deref, sync::OnceLock};
 
-const SONAME: &str = "libpmix.so.2";
+pub(super) const SONAME: &str = "libpmix.so.2";
 
 /// libpmix, and through it hwloc. It is opened at run time, so one build serves every version.
 pub struct Libpmix {

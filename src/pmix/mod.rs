@@ -7,6 +7,7 @@ mod environment;
 mod front_door;
 mod info;
 mod library;
+mod loan;
 mod namespace;
 mod repeats;
 mod server;
@@ -18,6 +19,7 @@ mod version;
 
 pub use describe::Description;
 pub use library::Libpmix;
+pub use loan::Loan;
 pub use namespace::namespace_of;
 pub use server::{Server, ServerConfig};
 pub use version::Version;

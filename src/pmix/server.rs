@@ -1,14 +1,16 @@
-//! Starts libpmix's server, and speaks to it from the loop.
+//! Starts libpmix's server, and speaks to it from the loop. Once tasks run, the loop may be on libpmix's
+//! own thread, so no call may block.
 
 use super::info::{self, Infos, MallocText, Value, c_string};
 use super::upcalls::{self, HOST, Host};
 use super::{
-    Description, Libpmix, environment, front_door::FrontDoor, namespace, sys, tickets::Tickets, topology,
+    Description, Libpmix, Loan, environment, front_door::FrontDoor, loan, namespace, sys, tickets::Tickets,
+    topology,
 };
 use crate::engine::{Input, Reply, Ticket};
 use crate::step::{Failure, Rank, RankSet, Settings, StepCard};
 use crate::wire::EventBody;
-use std::{collections::HashMap, ffi::CString, net::SocketAddr, path::Path, ptr};
+use std::{collections::HashMap, ffi::CString, net::SocketAddr, os::fd::OwnedFd, path::Path, ptr};
 
 pub struct ServerConfig<'a> {
     pub step: Description,
@@ -87,28 +89,23 @@ impl Server {
         self.host.libpmix.check("register a handler", id.min(sys::PMIX_SUCCESS))
     }
 
-    fn register_namespace(&self, name: &str, local_ranks: usize, mut infos: Infos) -> Result<(), String> {
-        let (libpmix, job, (info, count)) =
-            (self.host.libpmix, namespace::proc(name, sys::RANK_WILDCARD), infos.raw());
+    /// Every client must be registered before the first fence, or libpmix packs data in another format.
+    fn register(&self, mut infos: Infos) -> Result<(), String> {
+        let Host { libpmix, step, .. } = self.host;
+        let local = step.local_ranks();
+        let (job, (info, count)) = (namespace::proc(&step.card.namespace, sys::RANK_WILDCARD), infos.raw());
         // SAFETY: without a callback the call blocks, and copies what it keeps.
         let status = unsafe {
             libpmix.PMIx_server_register_nspace(
                 job.nspace.as_ptr(),
-                local_ranks as i32,
+                local.len() as i32,
                 info,
                 count,
                 None,
                 ptr::null_mut(),
             )
         };
-        libpmix.check("register the step", status)
-    }
-
-    /// Every client must be registered before the first fence, or libpmix packs data in another format.
-    fn register(&self, infos: Infos) -> Result<(), String> {
-        let Host { libpmix, step, .. } = self.host;
-        let local = step.local_ranks();
-        self.register_namespace(&step.card.namespace, local.len(), infos)?;
+        libpmix.check("register the step", status)?;
         local.iter().try_for_each(|rank| {
             let proc = namespace::proc(&step.card.namespace, rank.0);
             // SAFETY: without a callback the call blocks, and copies what it keeps.
@@ -180,13 +177,17 @@ impl Server {
         Ok(format!("{name}tcp4://127.0.0.1:{}", front_door.wait().port))
     }
 
+    pub fn lend_thread(&self, watched: OwnedFd, work: loan::Work) -> Option<&'static Loan> {
+        Loan::take(self.host.libpmix, watched, work)
+    }
+
     pub fn answer(&self, ticket: Ticket, result: Result<Reply, Failure>) {
         self.host.answer(ticket, result);
     }
 
     pub fn describe(&self, card: &StepCard) {
-        let registered = self.register_namespace(&card.namespace, 0, self.host.step.infos_of_other(card));
-        registered.unwrap_or_else(|error| log::error!("step {}: {error}", card.id));
+        let infos = self.host.step.infos_of_other(card, self.host.libpmix.version.tells_all_of_neighbours());
+        self.host.register_other(&card.namespace, infos);
     }
 
     pub fn undescribe(&self, card: &StepCard) {

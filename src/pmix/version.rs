@@ -24,6 +24,11 @@ impl Version {
         self.major <= 7
     }
 
+    /// Whether the way to the progress thread's event loop has been checked against the source.
+    pub(super) fn event_loop_is_known(self) -> bool {
+        self.major <= 7
+    }
+
     /// 4 and 5 answer a greeting before they tell their host of the client; later ones after.
     pub(super) fn answers_before_connected(self) -> bool {
         self.major <= 5
@@ -44,6 +49,11 @@ impl Version {
 
     /// 4 and 5 number the ranks in a fence's data by the namespaces that each node happens to host.
     pub(super) fn tells_namespaces_apart(self) -> bool {
+        self.major >= 6
+    }
+
+    /// 4 and 5 tell only the rank that spawned another step which of its ranks share the node.
+    pub(super) fn tells_all_of_neighbours(self) -> bool {
         self.major >= 6
     }
 

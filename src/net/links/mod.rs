@@ -13,7 +13,9 @@ use mio::{Registry, Token};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::{io, sync::Arc, time::Instant};
 
-const READ_BYTES: usize = 128 << 10;
+/// Small frames, and the start of a large one, are read through this much.
+const SCRATCH_BYTES: usize = 4 << 10;
+const BATCH_BYTES: usize = 128 << 10;
 /// One busy link must not keep the loop from the others.
 const READS_AT_ONCE: usize = 32;
 const RELAY_THREADS: usize = 4;
@@ -38,6 +40,7 @@ pub struct Links {
     connections: FxHashMap<Token, (Peer, Connection)>,
     /// Peers to be seen to before the loop sleeps.
     pending: FxHashSet<Peer>,
+    congested: FxHashSet<Token>,
     timers: Timers<Peer>,
     firewall_seen: bool,
     resolver: Lane,
@@ -62,11 +65,12 @@ impl Links {
             links: FxHashMap::default(),
             connections: FxHashMap::default(),
             pending: FxHashSet::default(),
+            congested: FxHashSet::default(),
             timers: Timers::default(),
             firewall_seen: false,
             resolver: Lane::new("fenceline-names", 1, mailbox),
             relays: Lane::new("fenceline-relay", RELAY_THREADS, mailbox),
-            scratch: vec![0; READ_BYTES],
+            scratch: vec![0; SCRATCH_BYTES],
             news: Vec::new(),
         }
     }
@@ -93,6 +97,7 @@ impl Links {
     pub fn forget(&mut self, peer: Peer) {
         self.links.remove(&peer);
         self.connections.retain(|_, (owner, _)| *owner != peer);
+        self.congested.retain(|token| self.connections.contains_key(token));
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -105,6 +110,11 @@ impl Links {
             |link: &Link| link.relaying || (link.outbox.has_unsent() && link.ever_reached && !link.broken);
         !self.links.values().any(is_waiting)
             && self.connections.values().all(|(_, open)| !open.is_open() || open.is_flushed())
+    }
+
+    /// Whether a socket is too full for what it has to carry.
+    pub fn is_sending(&self) -> bool {
+        !self.congested.is_empty()
     }
 
     pub fn wait_for_slurm(&self, deadline: Instant) {
@@ -142,12 +152,13 @@ impl Links {
         while result.is_ok() && connection.is_flushed() {
             let mut queued = 0;
             while let Some(frame) =
-                (queued < READ_BYTES).then(|| link.outbox.next_frame(&mut link.inbox)).flatten()
+                (queued < BATCH_BYTES).then(|| link.outbox.next_frame(&mut link.inbox)).flatten()
             {
                 queued += frame.body.len() + 1;
                 connection.queue(&frame.into_pieces());
             }
             if queued == 0 {
+                self.congested.remove(&token);
                 return;
             }
             result = connection.flush();
@@ -156,6 +167,8 @@ impl Links {
         if result.is_err() {
             let _ = self.read(token, true);
             self.close(token, now, false);
+        } else {
+            self.congested.insert(token);
         }
     }
 
@@ -188,16 +201,15 @@ impl Links {
         true
     }
 
-    /// Returns whether the token was the links'.
-    pub fn ready(&mut self, event: &mio::event::Event, now: Instant) -> bool {
+    pub fn ready(&mut self, event: &mio::event::Event, now: Instant) {
         let token = event.token();
         if let Some(door) = self.door.as_mut().filter(|door| door.owns(token)) {
             for (token, connection, hello) in door.ready(&self.registry, token, &self.identity, now) {
                 self.admit(token, connection, &hello, now);
             }
-            return true;
+            return;
         }
-        let Some((peer, connection)) = self.connections.get_mut(&token) else { return false };
+        let Some((peer, connection)) = self.connections.get_mut(&token) else { return };
         let peer = *peer;
         self.pending.insert(peer);
         let outcome = match connection.is_open() {
@@ -213,7 +225,6 @@ impl Links {
         if let Err(breach) = outcome {
             self.fail(peer, token, breach, now);
         }
-        true
     }
 
     fn admit(&mut self, token: Token, connection: Connection, hello: &Hello, now: Instant) {
@@ -246,11 +257,11 @@ impl Links {
     fn read(&mut self, token: Token, to_the_end: bool) -> Result<(), Breach> {
         for _ in 0..READS_AT_ONCE {
             let Some((peer, connection)) = self.connections.get_mut(&token) else { return Ok(()) };
-            let (peer, count) = (*peer, connection.read_into(&mut self.scratch)?);
+            let (peer, more) = (*peer, connection.read_into(&mut self.scratch)?);
             let frames =
                 std::iter::from_fn(|| connection.next_frame().transpose()).collect::<Result<Vec<_>, _>>()?;
             // Small frames are bounded by the number of connections, and need no sum.
-            if connection.unfinished_bytes() > READ_BYTES
+            if connection.unfinished_bytes() > BATCH_BYTES
                 && self.unfinished_bytes() > limits::UNFINISHED_BYTES
             {
                 return Err(WireError::TooMuchUnfinished.into());
@@ -258,7 +269,7 @@ impl Links {
             for frame in frames {
                 self.deliver(peer, frame);
             }
-            if count == 0 || (count < READ_BYTES && !to_the_end) {
+            if more.is_none_or(|more| !more && !to_the_end) {
                 return Ok(());
             }
         }
@@ -299,6 +310,7 @@ impl Links {
 
     fn close(&mut self, token: Token, now: Instant, refused: bool) {
         let Some((peer, connection)) = self.connections.remove(&token) else { return };
+        self.congested.remove(&token);
         // Tasks that are not yet executed hold copies of the socket, which would keep it open.
         let _ = connection.stream.shutdown(std::net::Shutdown::Both);
         let link = self.link(peer);

@@ -7,10 +7,7 @@ use crate::pmix::info::{self, Directives, Infos, Value};
 use crate::pmix::{namespace, sys};
 use crate::step::{Failure, Kind};
 use bytes::Bytes;
-use std::{
-    ffi::{CStr, c_char, c_void},
-    ptr,
-};
+use std::ffi::{CStr, c_char, c_void};
 
 const KNOWN: &[&CStr] = &[
     sys::PMIX_GROUP_ASSIGN_CONTEXT_ID,
@@ -107,9 +104,11 @@ impl Host {
                 key => results.borrow(key, entry),
             }
         }
-        if let (info, count @ 1..) = endpoints.raw() {
-            // SAFETY: without a callback the call blocks, and copies what it keeps.
-            unsafe { self.libpmix.PMIx_server_register_resources(info, count, None, ptr::null_mut()) };
+        if !endpoints.entries().is_empty() {
+            // SAFETY: the entries' values live in the results, which libpmix is done with later.
+            self.register_soon(endpoints, |info, count, done, context| unsafe {
+                self.libpmix.PMIx_server_register_resources(info, count, done, context)
+            });
         }
         results.hold(unpacked);
         results

@@ -69,19 +69,15 @@ impl Host {
     /// An answer makes libpmix note an unknown namespace as one that is about to start here, and later
     /// calls that name it would wait for ever. This changes nothing for a step that it knows.
     pub fn mark_as_remote(&self, name: &str) {
-        let mut infos = Infos::default().with(sys::PMIX_REGISTER_NODATA, Value::Bool(true));
-        let (job, (info, count)) = (namespace::proc(name, sys::RANK_WILDCARD), infos.raw());
-        // SAFETY: without a callback the call blocks, and keeps no argument.
-        unsafe {
-            self.libpmix.PMIx_server_register_nspace(
-                job.nspace.as_ptr(),
-                0,
-                info,
-                count,
-                None,
-                std::ptr::null_mut(),
-            )
-        };
+        self.register_other(name, Infos::default().with(sys::PMIX_REGISTER_NODATA, Value::Bool(true)));
+    }
+
+    pub fn register_other(&self, name: &str, infos: Infos) {
+        let job = namespace::proc(name, sys::RANK_WILDCARD);
+        // SAFETY: libpmix copies the name, and the other arguments are as it wants them.
+        self.register_soon(infos, |info, count, done, context| unsafe {
+            self.libpmix.PMIx_server_register_nspace(job.nspace.as_ptr(), 0, info, count, done, context)
+        });
     }
 
     pub fn read_local(&'static self, id: u64, rank: Rank, last_chance: bool) {

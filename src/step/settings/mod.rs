@@ -53,6 +53,7 @@ pub struct Settings {
     pub tree_width: usize,
     pub hierarchy: bool,
     pub ring_order: Vec<String>,
+    pub share_thread: bool,
 }
 
 /// One setting's value, and where it came from.

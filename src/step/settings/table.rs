@@ -75,6 +75,8 @@ pub static TABLE: &[Setting] = &[
         |s, value, _| switch(value).map(|on| s.hierarchy = on)),
     row("PMIxRingOrder", "SLURM_PMIX_RING_ORDER", "a list of nodes, such as n[4-7],n[0-3]", "",
         |s, value, _| hostlist::expand(value).map(|names| s.ring_order = names)),
+    row("PMIxShareThread", "SLURM_PMIX_SHARE_THREAD", YES_OR_NO, "yes",
+        |s, value, _| switch(value).map(|on| s.share_thread = on)),
     idle_switch("PMIxDirectConnEarly", "SLURM_PMIX_DIRECT_CONN_EARLY"),
     idle_switch("PMIxDirectConnUCX", "SLURM_PMIX_DIRECT_CONN_UCX"),
     idle_switch("PMIxDirectSameArch", "SLURM_PMIX_SAMEARCH"),
@@ -103,6 +105,7 @@ pub(super) fn blank() -> Settings {
         tree_width: 0,
         hierarchy: false,
         ring_order: Vec::new(),
+        share_thread: false,
     }
 }
 
