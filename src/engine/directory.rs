@@ -69,6 +69,11 @@ fn request_weight(request: &NameRequest) -> usize {
 }
 
 impl Directory {
+    fn drop_request(&mut self, asker: Asker) {
+        self.waiting.retain(|waiting| waiting.0 != asker);
+        self.undiscovered.retain(|waiting| waiting.0 != asker);
+    }
+
     fn has_room_to_wait(&self, request: &NameRequest) -> bool {
         let lookups = self.waiting.iter().map(|(_, client, lookup)| lookup_weight(client, lookup));
         let others =
@@ -166,8 +171,7 @@ impl Engine {
             return self.route(from, Errand::NameReply { id, result });
         }
         // A request that comes again takes the place of the first.
-        self.directory.waiting.retain(|waiting| waiting.0 != asker);
-        self.directory.undiscovered.retain(|waiting| waiting.0 != asker);
+        self.directory.drop_request(asker);
         let range = match &request {
             NameRequest::Publish(names) => names.first().map_or(Range::Step, |name| name.range),
             NameRequest::Lookup(_, lookup) => lookup.range,
@@ -175,7 +179,13 @@ impl Engine {
         };
         if !self.directory.has_room_to_wait(&request) {
             return self.reply_to(asker, Err(Failure::TooManyRequests(self.me)));
-        } else if range.crosses_steps() && !self.has_met_other_steps() {
+        }
+        if let NameRequest::Lookup(_, Lookup { timeout: Some(timeout), .. }) = request
+            && let Some(deadline) = self.now.checked_add(timeout)
+        {
+            self.timers.set_by(Timer::Lookup(asker), deadline);
+        }
+        if range.crosses_steps() && !self.has_met_other_steps() {
             return self.directory.undiscovered.push((asker, request));
         }
         match request {
@@ -188,12 +198,7 @@ impl Engine {
                 self.retire_own(&ids);
                 self.reply_to(asker, Ok(Vec::new()));
             }
-            NameRequest::Lookup(client, lookup) => {
-                if let Some(deadline) = lookup.timeout.and_then(|timeout| self.now.checked_add(timeout)) {
-                    self.timers.set_by(Timer::Lookup(asker), deadline);
-                }
-                self.try_lookup(asker, client, lookup);
-            }
+            NameRequest::Lookup(client, lookup) => self.try_lookup(asker, client, lookup),
         }
     }
 
@@ -268,7 +273,7 @@ impl Engine {
     }
 
     pub(super) fn lookup_timer(&mut self, asker: Asker) {
-        self.directory.waiting.retain(|waiting| waiting.0 != asker);
+        self.directory.drop_request(asker);
         self.reply_to(asker, Err(Failure::Timeout));
     }
 

@@ -1,7 +1,7 @@
 //! Ending a step before its time: the reason is printed first, and then the step is killed.
 
 use super::{Delivery, Engine, Output, Timer};
-use crate::step::{Exit, Failure, Loss, Proc, Rank, text::one_line};
+use crate::step::{Exit, Failure, Loss, Peer, Proc, Rank, text::one_line};
 use crate::wire::{Message, Notice, Report};
 use std::{collections::HashSet, time::Duration};
 
@@ -234,9 +234,8 @@ impl Engine {
     /// A node's log reaches the user only while its tasks run. The report climbs to the head, and
     /// descends to the first such node, so that one node sees all reports and can drop repeats.
     pub(super) fn pass_to_printer(&mut self, report: Report, descending: bool) {
-        if let Some(parent) =
-            self.routes.parent().filter(|&parent| !descending && self.liveness.is_answering(parent))
-        {
+        let answers = |parent: &Peer| self.liveness.is_answering(*parent, self.now);
+        if let Some(parent) = self.routes.parent().filter(|parent| !descending && answers(parent)) {
             return self.send(parent, Message::Print { report, descending });
         }
         let busy_child = self.routes.children().find(|&child| !self.completion.is_done(child));

@@ -1,7 +1,7 @@
 //! Ranks' events reach every node in their range, once.
 
 use super::{Engine, Output, Reply, Ticket};
-use crate::step::Peer;
+use crate::step::{Peer, StepId};
 use crate::wire::{Dispatch, Errand, Event, EventBody, Notice};
 use std::collections::{BTreeSet, VecDeque};
 
@@ -13,8 +13,8 @@ const MOST_UNEXPORTED: usize = 4096;
 pub(super) struct Events {
     seen: BTreeSet<(Peer, u64)>,
     recent: VecDeque<(Peer, u64)>,
-    /// At the head: for the job's other steps, which are being looked for.
-    unexported: Vec<Event>,
+    /// At the head: for the job's steps that are being looked for, each with those that have had it.
+    unexported: Vec<(Event, Vec<StepId>)>,
 }
 
 impl Engine {
@@ -43,16 +43,17 @@ impl Engine {
     }
 
     pub(super) fn export_event(&mut self, event: Event) {
-        if self.has_met_other_steps() {
-            self.tell_other_steps(&Dispatch::Event(event));
-        } else if self.events.unexported.len() < MOST_UNEXPORTED {
-            self.events.unexported.push(event);
+        self.tell_other_steps(&Dispatch::Event(event.clone()));
+        if self.look_for_new_steps() && self.events.unexported.len() < MOST_UNEXPORTED {
+            self.events.unexported.push((event, self.steps.met()));
         }
     }
 
     pub(super) fn export_waiting_events(&mut self) {
-        for event in std::mem::take(&mut self.events.unexported) {
-            self.export_event(event);
+        for (event, told) in std::mem::take(&mut self.events.unexported) {
+            for step in self.steps.met().into_iter().filter(|step| !told.contains(step)) {
+                self.tell_step(step, Dispatch::Event(event.clone()));
+            }
         }
     }
 }

@@ -32,8 +32,9 @@ impl Liveness {
         had_answered
     }
 
-    pub fn is_answering(&self, peer: Peer) -> bool {
-        self.heard.contains(&peer) && !self.unanswered_since.contains_key(&peer)
+    /// A ping that has only just gone out does not count against it.
+    pub fn is_answering(&self, peer: Peer, now: Instant) -> bool {
+        self.heard.contains(&peer) && self.silence(peer, now) < LOOK_INTERVALS.0
     }
 
     pub fn silence(&self, peer: Peer, now: Instant) -> Duration {

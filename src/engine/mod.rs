@@ -320,7 +320,7 @@ impl Engine {
                 Timer::Lookup(asker) => self.lookup_timer(asker),
                 Timer::Census(id) => self.close_census(id),
                 Timer::WhoIs => self.who_is_timer(),
-                Timer::Search => self.end_search(),
+                Timer::Search => self.search_timer(),
                 Timer::Farewell(step, clean) => self.farewell_timer(step, clean),
                 Timer::Snapshots => self.modex.forget_snapshots(),
                 Timer::NeverConnected => self.announce_never_connected(),

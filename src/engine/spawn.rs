@@ -12,6 +12,10 @@ pub(super) enum Origin {
 }
 
 impl Origin {
+    pub fn is_awaited(&self) -> bool {
+        matches!(self, Self::Awaited)
+    }
+
     /// Whether a task that ends so, without ever using PMIx, has let its parent down.
     pub fn fails_parent(&self, exit: Exit) -> bool {
         match self {

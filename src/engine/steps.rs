@@ -7,10 +7,16 @@ use crate::wire::{Dispatch, Errand, Introduction, Message, Notice, Report};
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 const WELCOME_TIME: Duration = Duration::from_secs(20);
+/// A step that is just ending may take an introduction and never read it.
+const INTRODUCE_AGAIN: Duration = Duration::from_secs(1);
+/// For this long a search is taken to have found all steps.
+const SEARCH_LIFE: Duration = Duration::from_secs(1);
+/// A parent that waits for its child looks for it too.
+const PARENT_TIME: Duration = Duration::from_secs(5);
 /// A step's farewell may overtake the last data from its other nodes.
 const FAREWELL_DELAY: Duration = Duration::from_millis(500);
 
@@ -19,6 +25,7 @@ struct Search {
     sought: Vec<StepId>,
     /// Steps that took the introduction and have not answered; `None` until Slurm has been asked.
     awaited: Option<BTreeSet<StepId>>,
+    since: Instant,
 }
 
 #[derive(Default)]
@@ -28,11 +35,15 @@ pub(super) struct Steps {
     welcomed: BTreeSet<StepId>,
     bonded: BTreeSet<StepId>,
     search: Option<Search>,
-    has_searched: bool,
+    searched_at: Option<Instant>,
     said_farewell: bool,
 }
 
 impl Steps {
+    pub fn met(&self) -> Vec<StepId> {
+        self.heads.keys().copied().collect()
+    }
+
     pub fn is_searching(&self) -> bool {
         self.search.is_some()
     }
@@ -41,17 +52,40 @@ impl Steps {
 impl Engine {
     /// If not, the search begins.
     pub(super) fn has_met_other_steps(&mut self) -> bool {
-        if !self.steps.has_searched {
+        if self.steps.searched_at.is_none() {
             self.look_for_steps();
         }
-        self.steps.has_searched
+        self.steps.searched_at.is_some()
+    }
+
+    /// A step that only listens introduces itself to nobody. Returns whether a search is under way.
+    pub(super) fn look_for_new_steps(&mut self) -> bool {
+        if self.steps.searched_at.is_none_or(|at| at + SEARCH_LIFE <= self.now) {
+            self.look_for_steps();
+        }
+        self.steps.is_searching()
     }
 
     pub(super) fn look_for_steps(&mut self) {
         if self.steps.search.is_none() {
-            self.steps.search = Some(Search { sought: self.cards.wanted().collect(), awaited: None });
-            let known = self.steps.welcomed.iter().copied().chain([self.me.step]).collect();
-            self.outputs.push_back(Output::Introduce { card: self.world.own().clone(), known });
+            self.steps.search =
+                Some(Search { sought: self.cards.wanted().collect(), awaited: None, since: self.now });
+            self.introduce();
+        }
+    }
+
+    fn introduce(&mut self) {
+        let known = self.steps.welcomed.iter().copied().chain([self.me.step]).collect();
+        self.outputs.push_back(Output::Introduce { card: self.world.own().clone(), known });
+    }
+
+    pub(super) fn search_timer(&mut self) {
+        match &mut self.steps.search {
+            Some(search) if self.now < search.since + WELCOME_TIME => {
+                search.awaited = None;
+                self.introduce();
+            }
+            _ => self.end_search(),
         }
     }
 
@@ -60,7 +94,7 @@ impl Engine {
         let is_due =
             |step: &StepId| !self.steps.welcomed.contains(step) && self.cards.ended_well(*step).is_none();
         search.awaited = Some(reached.into_iter().filter(is_due).collect());
-        self.timers.set(Timer::Search, self.now + WELCOME_TIME);
+        self.timers.set(Timer::Search, self.now + INTRODUCE_AGAIN);
         self.no_longer_await(self.me.step);
     }
 
@@ -74,10 +108,15 @@ impl Engine {
         }
     }
 
-    pub(super) fn end_search(&mut self) {
+    fn end_search(&mut self) {
         let Some(search) = self.steps.search.take() else { return };
         self.timers.cancel(&Timer::Search);
-        self.steps.has_searched = true;
+        if self.steps.searched_at.replace(self.now).is_none() && self.origin.is_awaited() {
+            // So far only the parent is bonded. If it has not been met, it died during the spawn.
+            for &parent in self.steps.bonded.iter().filter(|&&step| self.world.card(step).is_none()) {
+                self.timers.set_by(Timer::Farewell(parent, false), self.now + PARENT_TIME);
+            }
+        }
         for step in search.awaited.into_iter().flatten() {
             self.say(Report::once(format!(
                 "step {step} of this job does not answer, so its names are not seen"
@@ -138,7 +177,7 @@ impl Engine {
     }
 
     pub(super) fn tell_other_steps(&mut self, dispatch: &Dispatch) {
-        for step in self.steps.heads.keys().copied().collect::<Vec<_>>() {
+        for step in self.steps.met() {
             self.tell_step(step, dispatch.clone());
         }
     }
@@ -149,8 +188,10 @@ impl Engine {
                 if self.meet(from, card) {
                     self.welcome(from.step);
                 }
-                self.steps.welcomed.insert(from.step);
-                self.copy_names(from.step, names);
+                // A repeated welcome may hold names that have been retired since.
+                if self.steps.welcomed.insert(from.step) {
+                    self.copy_names(from.step, names);
+                }
                 self.no_longer_await(from.step);
             }
             Dispatch::Published(names) => self.copy_names(from.step, names),

@@ -1,5 +1,5 @@
 //! Starts the steps that ranks spawn. It runs in srun, as the job's user, and starts another srun for
-//! each. The two talk over the child's standard input, so no rank's text is ever on a command line.
+//! each. The two talk over the child's standard input, so a rank's arguments are on no command line.
 
 use super::Slurm;
 use crate::step::{slots, text::one_line};
@@ -21,7 +21,7 @@ use std::{
 /// Tells a child's srun that its standard input is its parent's line.
 pub const SPAWNED_VARIABLE: &str = "SLURM_PMIX_SPAWNED";
 /// Earlier children may have disconnected and not yet left their slots.
-const WAIT_FOR_ROOM: Duration = Duration::from_secs(2);
+const WAIT_FOR_ROOM: Duration = Duration::from_secs(5);
 const START_TIME: Duration = Duration::from_secs(120);
 /// srun takes its options from `SLURM_` and `SRUN_` variables too. Those with one of these words
 /// describe the parent step, and must not shape the child.

@@ -1,4 +1,7 @@
-/* mpi_ulfm VICTIM: that rank is killed. The others see it fail, shrink, and sum. */
+/*
+ * mpi_ulfm VICTIM [with-node]: that rank is killed, or waits for the test to kill its node. The others
+ * see it fail, shrink, and sum.
+ */
 #include <mpi.h>
 
 #include <mpi-ext.h>
@@ -19,6 +22,11 @@ int main(int argc, char **argv)
 	MPI_Barrier(MPI_COMM_WORLD);
 	if (rank == victim) {
 		usleep(300000);
+		if (argc > 2) {
+			printf("the victim runs under %d as %d\n", getppid(), getpid());
+			fflush(stdout);
+			pause();
+		}
 		raise(SIGKILL);
 	}
 	MPI_Error_class(MPI_Recv(&sum, 1, MPI_INT, victim, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE), &class);

@@ -152,7 +152,7 @@ impl Dice {
             }
             7 => Op::Unpublish { key },
             8 => Op::Notify { whole_job: self.chance(0.5) },
-            9 => Op::ListTasks,
+            9 => self.pick(&[Op::ListTasks, Op::ListTasks, Op::ListSteps, Op::AskTimeLeft, Op::Log]),
             10 => Op::Get { rank: self.rank(plan), refresh: false },
             _ => Op::Pause(self.time(secs(3))),
         }

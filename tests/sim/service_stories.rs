@@ -241,3 +241,43 @@ fn a_child_that_slurm_no_longer_lists_has_time_to_say_how_it_ended() {
         );
     }
 }
+
+#[test]
+fn a_child_whose_parent_died_during_the_spawn_ends() {
+    let (mut engine, start) = (first_engine(&Plan::new(1, 1)), Instant::now());
+    for input in [Input::SpawnedBy(StepId(9)), Input::ParentWaits, Input::IntroductionsSent(Vec::new())] {
+        engine.handle(start, input);
+    }
+    engine.handle(start + secs(6), Input::Tick);
+    let last = std::iter::from_fn(|| engine.poll_output()).last();
+    assert!(
+        matches!(&last, Some(Output::End { report, .. }) if report.text.starts_with("step 9")),
+        "{last:?}"
+    );
+}
+
+#[test]
+fn a_step_that_ends_without_reading_an_introduction_holds_up_no_lookup() {
+    let (mut engine, start) = (first_engine(&Plan::new(1, 1)), Instant::now());
+    let lookup = Lookup { keys: vec!["k".into()], range: Range::Job, wait_for: 0, timeout: None };
+    engine.handle(start, Input::Request(Ticket(0), Request::Lookup { rank: Rank(0), lookup }));
+    engine.handle(start, Input::IntroductionsSent(vec![StepId(1)]));
+    engine.handle(start + secs(1), Input::Tick);
+    engine.handle(start + secs(1), Input::IntroductionsSent(Vec::new()));
+    let outputs: Vec<_> = std::iter::from_fn(|| engine.poll_output()).collect();
+    let is_prompt = matches!(
+        outputs[..],
+        [Output::Introduce { .. }, Output::Introduce { .. }, Output::Answer(_, Err(Failure::NotFound))]
+    );
+    assert!(is_prompt, "{outputs:?}");
+}
+
+#[test]
+fn an_event_reaches_a_later_step_that_only_listens() {
+    let mut plan = two_steps();
+    plan.starts[2..].fill(secs(5));
+    let notify = Op::Notify { whole_job: true };
+    plan.programs[1].extend([notify.clone(), Op::Pause(secs(10)), notify]);
+    plan.programs[3].push(Op::Pause(secs(20)));
+    assert!(run(&plan).events.contains(&(NodeId(3), 1)));
+}

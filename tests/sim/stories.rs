@@ -1,8 +1,11 @@
 //! One failure at a time, with the words that the user reads.
 
 use crate::checks;
-use crate::simulator::{Fault, Fence, History, Op, Plan, ms, peer, run, secs};
+use crate::simulator::{Fault, Fence, History, Op, Plan, ms, nth_engine, peer, run, secs};
+use fenceline::engine::{Input, Output};
 use fenceline::step::{Exit, Failure, NodeId, Rank, RankSet, limits};
+use fenceline::wire::{Message, Report};
+use std::time::Instant;
 
 /// A step in which `late` does `delay` before it joins the others in one fence.
 fn with_latecomer(nodes: u32, late: usize, delay: impl FnOnce(&mut Vec<Op>)) -> Plan {
@@ -247,4 +250,15 @@ fn a_rank_that_a_failed_fence_released_is_not_blamed_for_leaving() {
     plan.faults.push((ms(100), Fault::Stall(NodeId(2), secs(5))));
     plan.faults.push((ms(200), Fault::LoseRank(Rank(1), Exit::Code(3))));
     assert_lines(&run(&plan), &[&["rank 1 on n1 exited with code 3"]]);
+}
+
+#[test]
+fn a_report_without_a_launcher_goes_to_a_parent_that_has_just_been_pinged() {
+    let (mut engine, start) = (nth_engine(&Plan::new(2, 1), 1), Instant::now());
+    engine.handle(start, Input::PeerUp(peer(NodeId(0))));
+    engine.handle(start, Input::TasksEnded);
+    engine.handle(start + secs(1), Input::Tick);
+    engine.handle(start + secs(1), Input::Unheard(Report::once("news")));
+    let last = std::iter::from_fn(|| engine.poll_output()).last();
+    assert!(matches!(last, Some(Output::Send(_, Message::Print { .. }))), "{last:?}");
 }

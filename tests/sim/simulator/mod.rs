@@ -12,7 +12,7 @@ pub use plan::{Fault, Fence, Op, Plan, Weather, ms, node_name, secs};
 
 use agenda::Agenda;
 use fenceline::collective::Shape;
-use fenceline::engine::{Config, Engine, Input, Output};
+use fenceline::engine::{Config, Engine, Input, Output, Reply};
 use fenceline::step::{App, Exit, Layout, NodeId, Peer, Proc, Rank, Secret, StepCard, StepId, settings};
 use links::{Link, LinkEvent};
 use rand::{SeedableRng, rngs::SmallRng};
@@ -41,7 +41,11 @@ pub fn run(plan: &Plan) -> History {
 
 /// For a test that gives the inputs itself.
 pub fn first_engine(plan: &Plan) -> Engine {
-    Cluster::new(plan.clone()).nodes.swap_remove(0).engine
+    nth_engine(plan, 0)
+}
+
+pub fn nth_engine(plan: &Plan, node: usize) -> Engine {
+    Cluster::new(plan.clone()).nodes.swap_remove(node).engine
 }
 
 /// The plan, and then every engine's inputs and outputs, one a line.
@@ -303,6 +307,10 @@ impl Cluster {
             }
             Output::Introduce { card, known } => self.introduce(node, card, &known),
             Output::Spawn { ticket, rank, .. } => self.spawn(node, ticket, rank),
+            Output::Log(ticket, _) => self.give_soon(node, Input::Served(ticket, Ok(Reply::Done))),
+            Output::AskTimeLeft(ticket) => {
+                self.give_soon(node, Input::Served(ticket, Ok(Reply::TimeLeft(LONGEST_RUN))))
+            }
             Output::Say(report) => self.say(node, report),
             Output::Print(report) => self.history.printed.push(report.text),
             Output::End { report, code, unless_cancelled } => self.end(node, report, code, unless_cancelled),

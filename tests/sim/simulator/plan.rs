@@ -79,6 +79,9 @@ pub enum Op {
         whole_job: bool,
     },
     ListTasks,
+    ListSteps,
+    AskTimeLeft,
+    Log,
     Abort(i32),
     Spawn(StepId),
 }

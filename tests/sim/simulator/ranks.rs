@@ -138,6 +138,9 @@ impl Cluster {
                 Request::Notify { event, whole_job }
             }
             Op::ListTasks => Request::Tasks { local_only: false },
+            Op::ListSteps => Request::Namespaces,
+            Op::AskTimeLeft => Request::TimeLeft,
+            Op::Log => Request::Log(Vec::new()),
             Op::Abort(status) => Request::Abort { rank, status, message: "giving up".into() },
             Op::Spawn(_) => Request::Spawn { rank, programs: Vec::new(), oversubscribe: false },
             Op::Connect | Op::Pause(_) | Op::Wait => unreachable!("{op:?} makes no upcall"),

@@ -2,46 +2,65 @@
 
 use std::process::Command;
 
-use fenceline_cluster_tests::{Cluster, Suite, repository};
+use fenceline_cluster_tests::{Cluster, Job, Suite, repository};
 
-const RANKS: usize = 2;
+use crate::spawn::polite;
+
+const LAYOUT: &str = "-N2 -n2 --label";
+
+fn cluster_with_tests() -> Cluster {
+    let mut fetch = Command::new(repository().join("scripts/mpi4py-source"));
+    let fetch = fetch.arg(Suite::current().name()).output().unwrap();
+    assert!(fetch.status.success(), "{}", String::from_utf8_lossy(&fetch.stderr));
+    let tests = format!("{}/test", String::from_utf8_lossy(&fetch.stdout).trim());
+    let cluster = Cluster::builder(2).cpus(16).start();
+    assert!(Command::new("cp").args(["-r", &tests]).arg(cluster.work()).status().unwrap().success());
+    cluster
+}
+
+/// At least that many of the module's tests run unskipped, and none fails.
+fn assert_passes(job: Job<'_>, module: &str, least: usize) {
+    let job = polite(job).limit(600).args("python3 -B");
+    let outcome = match Suite::current() {
+        // The older runner takes a pattern.
+        Suite::Bookworm => job.args("test/runtests.py --include").arg(&format!("{module}$")),
+        Suite::Trixie => job.arg("test/main.py").arg(module),
+        // See docs/features.md.
+        Suite::Forky => job.args("test/main.py --exclude testSessionPsetInfo").arg(module),
+    }
+    .run();
+    let number_after = |text: &str| {
+        let digits = outcome.stderr.split_once(text)?.1.split(|c: char| !c.is_ascii_digit()).next()?;
+        digits.parse::<usize>().ok()
+    };
+    let passed = number_after(": Ran ").unwrap_or(0).saturating_sub(number_after("skipped=").unwrap_or(0));
+    eprintln!("measured: {passed} tests of {module} passed");
+    assert!(outcome.code == 0 && passed >= least && outcome.reports().is_empty(), "{outcome}");
+}
 
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
 fn mpi4pys_own_tests_pass() {
-    let suite = Suite::current();
-    let fetch = Command::new(repository().join("scripts/mpi4py-source")).arg(suite.name()).output().unwrap();
-    assert!(fetch.status.success(), "{}", String::from_utf8_lossy(&fetch.stderr));
-    let tests = format!("{}/test", String::from_utf8_lossy(&fetch.stdout).trim());
-    let cluster = Cluster::start(RANKS);
-    assert!(Command::new("cp").args(["-r", &tests]).arg(cluster.work()).status().unwrap().success());
-
-    // Each module, and how many of its tests must run unskipped. Bookworm has no Sessions or ULFM.
-    let modules: &[(&str, usize)] = match suite {
-        Suite::Bookworm => &[("test_comm", 40), ("test_dynproc", 3), ("test_cco_obj", 30)],
-        // One test of test_session fails there: see docs/features.md.
-        Suite::Forky => &[("test_comm", 97), ("test_dynproc", 4), ("test_cco_obj", 40), ("test_ulfm", 24)],
-        Suite::Trixie => &[
-            ("test_comm", 97),
-            ("test_dynproc", 4),
-            ("test_cco_obj", 40),
-            ("test_session", 9),
-            ("test_ulfm", 24),
-        ],
+    let cluster = cluster_with_tests();
+    let common = [("test_comm", 97), ("test_dynproc", 4), ("test_cco_obj", 40), ("test_ulfm", 24)];
+    let modules = match Suite::current() {
+        // It has no Sessions or ULFM.
+        Suite::Bookworm => vec![("test_comm", 40), ("test_dynproc", 3), ("test_cco_obj", 30)],
+        Suite::Trixie => [&common[..], &[("test_session", 9)]].concat(),
+        Suite::Forky => [&common[..], &[("test_session", 8)]].concat(),
     };
-    let runner = if suite == Suite::Bookworm { "test/runtests.py --include" } else { "test/main.py" };
     for (module, least) in modules {
-        let job =
-            cluster.srun(&format!("-N{RANKS} -n{RANKS} --label")).env("OMPI_MCA_mpi_yield_when_idle", "1");
-        // The older runner takes a pattern.
-        let name = if suite == Suite::Bookworm { format!("{module}$") } else { module.to_string() };
-        let outcome = job.limit(180).args("python3 -B").args(runner).arg(&name).run();
-        let number_after = |text: &str| {
-            let digits = outcome.stderr.split_once(text)?.1.split(|c: char| !c.is_ascii_digit()).next()?;
-            digits.parse::<usize>().ok()
-        };
-        let passed = number_after(": Ran ").unwrap_or(0) - number_after("skipped=").unwrap_or(0);
-        eprintln!("measured: {passed} tests of {module} passed");
-        assert!(outcome.code == 0 && passed >= *least && outcome.reports().is_empty(), "{outcome}");
+        assert_passes(cluster.srun(LAYOUT), module, least);
     }
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn mpi4pys_spawn_tests_pass() {
+    let cluster = cluster_with_tests();
+    // Some write a script for their children, which may run on another node.
+    let job = cluster.srun(LAYOUT).within("-N2 --exclusive").env("TMPDIR", &cluster.work().to_string_lossy());
+    let least = if Suite::current() == Suite::Bookworm { 40 } else { 44 };
+    assert_passes(job.env("MPI4PY_TEST_SPAWN", "1"), "test_spawn", least);
+    cluster.assert_clean();
 }

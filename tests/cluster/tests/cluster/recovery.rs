@@ -1,6 +1,6 @@
 //! Steps that go on without a rank or a node.
 
-use fenceline_cluster_tests::{Cluster, Job, Suite};
+use fenceline_cluster_tests::{Cluster, Job, Running, Suite};
 
 fn recovering<'a>(cluster: &'a Cluster, layout: &str) -> Job<'a> {
     cluster.srun(layout).env("SLURM_PMIX_RECOVER", "1")
@@ -8,6 +8,17 @@ fn recovering<'a>(cluster: &'a Cluster, layout: &str) -> Job<'a> {
 
 fn all_but(victim: usize, ranks: usize) -> impl Iterator<Item = usize> {
     (0..ranks).filter(move |&rank| rank != victim)
+}
+
+/// Kills its daemons and its rank, and returns its name.
+fn kill_node(cluster: &Cluster, running: &Running, victim: usize) -> String {
+    let line = running.wait_for_lines(1, "the victim runs under").remove(0);
+    let words: Vec<_> = line.split(' ').collect();
+    let node = format!("n{victim}");
+    let slurmd = cluster.dir().join(&node).join("slurmd.pid");
+    cluster.on(&node, &format!("kill -9 $(cat {}) {} {}", slurmd.display(), words[4], words[6]));
+    cluster.on("head", &format!("scontrol update nodename={node} state=down reason=test"));
+    node
 }
 
 /// The layout, its ranks, and the victim: first one among others, then one alone on the first node.
@@ -33,12 +44,7 @@ fn survivors_learn_of_a_lost_node_and_go_on() {
         let running = recovering(&cluster, "-N3 -n3 --no-kill")
             .program("events", &format!("lose-node {victim}"))
             .spawn();
-        let line = running.wait_for_lines(1, "the victim runs under").remove(0);
-        let words: Vec<_> = line.split(' ').collect();
-        let node = format!("n{victim}");
-        let slurmd = cluster.dir().join(&node).join("slurmd.pid");
-        cluster.on(&node, &format!("kill -9 $(cat {}) {} {}", slurmd.display(), words[4], words[6]));
-        cluster.on("head", &format!("scontrol update nodename={node} state=down reason=test"));
+        let node = kill_node(&cluster, &running, victim);
         running.wait().assert_ranks_ok(all_but(victim, 3)).assert_report(&[&format!("node {node} is lost")]);
     }
 }
@@ -55,4 +61,8 @@ fn ulfm_shrinks_and_sums() {
         let job = recovering(&cluster, layout).env("OMPI_MCA_mpi_ft_enable", "1");
         job.program("mpi_ulfm", &victim.to_string()).run().assert_ranks_ok(all_but(victim, ranks));
     }
+    let job = recovering(&cluster, "-N3 -n3 --no-kill").env("OMPI_MCA_mpi_ft_enable", "1");
+    let running = job.program("mpi_ulfm", "2 with-node").spawn();
+    kill_node(&cluster, &running, 2);
+    running.wait().assert_ranks_ok(0..2);
 }
