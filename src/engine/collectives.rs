@@ -302,7 +302,7 @@ impl Engine {
 
     /// Gives the error to every local member, or ends the step if libpmix would not.
     pub(super) fn fail_call(&mut self, key: &Key, ticket: Ticket, failure: Failure) {
-        if self.ending.is_expected() {
+        if self.is_doomed() {
             return;
         }
         self.share_loss(key);

@@ -2,7 +2,7 @@
 
 use super::{Delivery, Engine, Output, Timer};
 use crate::step::{Exit, Failure, Loss, Peer, Proc, Rank, text::one_line};
-use crate::wire::{Message, Notice, Report};
+use crate::wire::{CancelSign, Message, Notice, Report};
 use std::{collections::HashSet, time::Duration};
 
 /// `scancel` kills ranks by signal too. If the step is over within this time, nothing was lost.
@@ -27,7 +27,7 @@ enum Stage {
     Running,
     /// Slurm is ending the step, so losses end nothing. `withheld` would have ended it.
     Cancelled {
-        confirmed: bool,
+        sign: CancelSign,
         withheld: Option<Report>,
     },
     /// A vague reason gives way to the next one.
@@ -67,7 +67,7 @@ impl Ending {
 
     pub fn notice_of_loss(&self, proc: Proc, loss: Loss) -> Notice {
         match self.stage {
-            Stage::Cancelled { confirmed, .. } => Notice::Cancelled { confirmed, victim: Some((proc, loss)) },
+            Stage::Cancelled { sign, .. } => Notice::Cancelled { sign, victim: Some((proc, loss)) },
             _ => Notice::RankLost(proc, loss),
         }
     }
@@ -113,6 +113,12 @@ impl Engine {
         }
     }
 
+    /// Whether this node will end the step, if Slurm does not. A rank must not get an error that it could ignore.
+    pub(super) fn is_doomed(&self) -> bool {
+        let awaits_kill = matches!(self.ending.stage, Stage::Cancelled { sign: CancelSign::Death(_), .. });
+        self.ending.is_expected() || (awaits_kill && self.loss_ends_step())
+    }
+
     pub(super) fn end_or_withhold(&mut self, report: Report) {
         match &mut self.ending.stage {
             Stage::Cancelled { withheld, .. } => _ = withheld.get_or_insert(report),
@@ -122,28 +128,34 @@ impl Engine {
 
     /// Only this node can know of a cancelled step: the controller lists it as running to the last.
     /// Other ranks may outlive a SIGTERM, so where that would end the step, the controller is asked.
-    pub(super) fn task_signalled(&mut self, exit: Exit) {
+    pub(super) fn task_signalled(&mut self, proc: Proc, exit: Exit) {
         if exit == Exit::Signal(SIGKILL) || (exit == Exit::Signal(SIGTERM) && !self.loss_ends_step()) {
-            self.spread(Notice::Cancelled { confirmed: false, victim: None });
+            self.spread(Notice::Cancelled { sign: CancelSign::Death(proc), victim: None });
         }
     }
 
-    pub(super) fn hear_cancelled(&mut self, confirmed: bool) -> bool {
+    pub(super) fn hear_cancelled(&mut self, sign: CancelSign) -> bool {
         match &mut self.ending.stage {
             Stage::Running | Stage::Doubting { .. } => {
-                self.ending.stage = Stage::Cancelled { confirmed, withheld: None };
+                self.ending.stage = Stage::Cancelled { sign, withheld: None };
                 self.timers.set(Timer::Ending, self.now + CANCEL_TIME);
                 true
             }
-            Stage::Cancelled { confirmed: known, .. } => confirmed && !std::mem::replace(known, true),
+            Stage::Cancelled { sign: known, .. } => {
+                sign == CancelSign::Controller && std::mem::replace(known, sign) != sign
+            }
             _ => false,
         }
     }
 
-    /// Ranks here have outlived Slurm's kill of others, and must not wait for those in silence.
-    fn outlive_cancel(&mut self, withheld: Option<Report>) {
+    /// Slurm's kill has missed this node. Or it sent only a SIGTERM, perhaps long ago, and the death has another cause.
+    fn outlive_cancel(&mut self, dead: Proc, withheld: Option<Report>) {
         if self.loss_ends_step() {
-            return self.kill_step();
+            let text = format!(
+                "{} was killed by SIGKILL after a signal from Slurm, and other ranks ran on",
+                self.world.proc(dead)
+            );
+            return self.end(Report::once(text), Exit::Signal(SIGKILL).code());
         }
         self.ending.stage = Stage::Running;
         if let Some(report) = withheld {
@@ -190,7 +202,7 @@ impl Engine {
             Delivery::Printed => self.kill_step(),
             Delivery::Cancelled => {
                 self.ending.stage = Stage::Running;
-                self.spread(Notice::Cancelled { confirmed: true, victim: None });
+                self.spread(Notice::Cancelled { sign: CancelSign::Controller, victim: None });
             }
             Delivery::Unheard => {
                 self.pass_to_printer(Report::on("the step's end", &report.text), false);
@@ -202,8 +214,8 @@ impl Engine {
     pub(super) fn ending_timer(&mut self) {
         match &self.ending.stage {
             Stage::Doubting { report, code, .. } => self.report_end(report.clone(), *code, true),
-            Stage::Cancelled { confirmed: false, withheld } if self.ranks.any_running() => {
-                self.outlive_cancel(withheld.clone())
+            Stage::Cancelled { sign: CancelSign::Death(proc), withheld } if self.ranks.any_running() => {
+                self.outlive_cancel(*proc, withheld.clone())
             }
             Stage::Printing => self.kill_step(),
             Stage::Aborted => self.outputs.push_back(Output::KillTasks),

@@ -40,7 +40,7 @@ impl Engine {
         let Some(loss) = self.ranks.apply(rank, event) else {
             match event {
                 RankEvent::Connected => self.wake_dormant_loss(),
-                RankEvent::Signalled(exit) => self.task_signalled(exit),
+                RankEvent::Signalled(exit) => self.task_signalled(proc, exit),
                 _ => {}
             }
             return;

@@ -341,8 +341,8 @@ impl Engine {
             Notice::Refused(key, failure) => self.hear_refusal(key, failure),
             Notice::Event(event) => self.hear_event(event),
             Notice::StepEnded { step, clean } => self.hear_step_ended(*step, *clean),
-            Notice::Cancelled { confirmed, victim } => {
-                self.hear_cancelled(*confirmed)
+            Notice::Cancelled { sign, victim } => {
+                self.hear_cancelled(*sign)
                     | victim.is_some_and(|(proc, loss)| self.hear_rank_lost(proc, loss))
             }
             Notice::Abort => self.hear_abort(),

@@ -272,7 +272,10 @@ impl Node {
             }
             Output::Hold(peer) => self.links.hold(peer),
             Output::Forget(peer) => self.links.forget(peer),
-            Output::Answer(ticket, result) => pmix.answer(ticket, result),
+            Output::Answer(ticket, result) => {
+                crate::fault::panic_if_asked("answer");
+                pmix.answer(ticket, result)
+            }
             Output::ReadLocal { id, rank, last_chance } => pmix.read_local(id, rank, last_chance),
             Output::Describe(card) => pmix.describe(&card),
             Output::Undescribe(card) => pmix.undescribe(&card),

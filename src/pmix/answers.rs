@@ -41,6 +41,15 @@ pub unsafe extern "C" fn release<T>(boxed: *mut c_void) {
 
 impl Host {
     pub fn answer(&'static self, ticket: Ticket, result: Result<Reply, Failure>) {
+        // Learning or forgetting a step repeats or frees its gets, so the ticket stays until that has happened.
+        if self.tickets.is_get_from_other_step(ticket) {
+            self.on_progress_thread(move || self.answer_now(ticket, result));
+        } else {
+            self.answer_now(ticket, result);
+        }
+    }
+
+    fn answer_now(&'static self, ticket: Ticket, result: Result<Reply, Failure>) {
         let Some((callback, context)) = self.tickets.take(ticket) else { return };
         // The ranks are gone, and libpmix may have freed the record of a collective that lost one.
         if result == Err(Failure::Ending) {
@@ -60,6 +69,9 @@ impl Host {
                     self.mark_as_remote(&namespace);
                 }
                 answer_modex(callback, context, status, data_of(result));
+                // libpmix has yet to read the answer, and may repeat the get before that.
+                let placeholder = self.tickets.park(Callback::Op(None), context.0);
+                self.on_progress_thread(move || drop(self.tickets.take(placeholder)));
             }
             Callback::Op(callback) => self.answer_op(callback, context, status),
             Callback::OpUntil(callback, freed_at) => self.on_progress_thread(move || {

@@ -1,5 +1,5 @@
-//! Upcalls that wait for their answers. This table is the one thing that libpmix's thread and the
-//! loop share. Taking a ticket out is the only way to answer, so no upcall is answered twice.
+//! Upcalls that wait for their answers. Taking a ticket out is the only way to answer, so no upcall is
+//! answered twice.
 
 use super::sys;
 use crate::engine::Ticket;
@@ -59,6 +59,10 @@ impl Tickets {
 
     pub fn holds(&self, data: *mut c_void) -> bool {
         self.parked.iter().any(|parked| parked.1.0 == data)
+    }
+
+    pub fn is_get_from_other_step(&self, ticket: Ticket) -> bool {
+        self.parked.get(&ticket).is_some_and(|parked| matches!(parked.0, Callback::OtherStep(..)))
     }
 
     pub fn take_gets_from(&self, namespace: &str) -> Vec<(sys::pmix_modex_cbfunc_t, CallbackData)> {

@@ -137,9 +137,9 @@ pub enum Notice {
         step: StepId,
         clean: bool,
     },
-    /// Slurm is ending the step. Unless its controller has `confirmed` that, it may be ending some tasks only.
+    /// Slurm is ending the step.
     Cancelled {
-        confirmed: bool,
+        sign: CancelSign,
         /// In place of a `RankLost`, which could overtake this.
         victim: Option<(Proc, Loss)>,
     },
@@ -147,6 +147,14 @@ pub enum Notice {
     Abort,
     /// Every task of the step has ended.
     Over,
+}
+
+/// How a node knows that Slurm is ending the step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CancelSign {
+    Controller,
+    /// Slurm has signalled this rank, and it has died by a signal. The others may yet live on.
+    Death(Proc),
 }
 
 /// A request for one rank's data.

@@ -16,7 +16,7 @@ pub use channel::{Inbox, Outbox};
 pub use errand::{Dispatch, Errand, Event, EventBody, Introduction, TaskInfo};
 pub use frame::{FRAME_PREFIX, Frame, WireError, decode, encode};
 pub use invitation::Invitation;
-pub use message::{Message, Notice, Snapshot, Verdict, Want};
+pub use message::{CancelSign, Message, Notice, Snapshot, Verdict, Want};
 pub use names::{Client, Lookup, Name, NameId, NameRequest, Persistence, Range};
 pub use report::{
     Awaited, LauncherReply, LauncherRequest, NodeStatus, Report, RoundRecord, StatusRequest, Stream,

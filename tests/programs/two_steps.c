@@ -105,6 +105,11 @@ static void act(const char *action)
 		for (int try = 0; try < 50; try++)
 			passed |= PMIx_Get(&other, "never", NULL, 0, &value) == PMIX_SUCCESS;
 		printf("get: %s\n", passed ? "passed" : "failed");
+	} else if (!strcmp(action, "get-from-nobody")) {
+		pmix_proc_t nobody = other;
+		nobody.rank = 1000;
+		if (PMIx_Get(&nobody, "never", NULL, 0, &value) == PMIX_SUCCESS)
+			FAIL("a rank that does not exist has data");
 	} else if (!strcmp(action, "abort")) {
 		PMIx_Abort(7, "on purpose", NULL, 0);
 	} else if (!strcmp(action, "pause")) {

@@ -2,7 +2,7 @@
 
 use crate::simulator::{Fate, Fault, Fence, Op, Plan, ms, run, secs};
 use crate::stories::assert_lines;
-use fenceline::step::NodeId;
+use fenceline::step::{Failure, NodeId};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
 /// Each node connects at its own time, and the last keeps the others waiting in a fence.
@@ -43,8 +43,9 @@ fn ranks_that_a_cancel_misses_are_ended_too() {
     let mut plan = starting_step(&mut SmallRng::seed_from_u64(1));
     plan.faults.push((ms(1), Fault::Cancel(NodeId(0), 9)));
     let history = run(&plan);
-    assert_lines(&history, &[]);
+    assert_lines(&history, &[&["on n0 was killed by SIGKILL after a signal from Slurm"]]);
     assert!(history.killed_at.unwrap() < secs(3));
+    assert!(history.calls.iter().all(|call| call.failure() == Some(&Failure::Ending)));
 }
 
 #[test]

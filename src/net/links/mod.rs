@@ -108,8 +108,7 @@ impl Links {
     pub fn is_flushed(&self) -> bool {
         let is_waiting =
             |link: &Link| link.relaying || (link.outbox.has_unsent() && link.ever_reached && !link.broken);
-        !self.links.values().any(is_waiting)
-            && self.connections.values().all(|(_, open)| !open.is_open() || open.is_flushed())
+        !self.links.values().any(is_waiting) && !self.is_sending()
     }
 
     /// Whether a socket is too full for what it has to carry.
@@ -238,6 +237,10 @@ impl Links {
     }
 
     fn adopt(&mut self, peer: Peer, token: Token, now: Instant) {
+        // What the last connection still holds goes again on this one.
+        if let Some(superseded) = self.link(peer).connections.last().copied() {
+            self.congested.remove(&superseded);
+        }
         let link = self.link(peer);
         link.connections.push(token);
         link.outbox.rewind();

@@ -326,7 +326,6 @@ impl Cluster {
                 self.close_links(node);
             }
             Output::Forget(_) | Output::Record(_) | Output::Describe(_) | Output::Undescribe(_) => {}
-            other => panic!("no plan leads to {other:?}"),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A step that its user ends has lost nothing, so Fenceline says nothing.
+//! A step that its user ends has lost nothing, so Fenceline says nothing, unless ranks run on.
 
 use fenceline_cluster_tests::Cluster;
 
@@ -61,8 +61,22 @@ fn scancel_that_kills_a_rank_before_init_and_misses_a_node() {
     cluster.on("n1", &format!("kill -STOP {slurmd}"));
     cluster.run("scancel 1.0 >/dev/null 2>&1 & sleep 4");
     cluster.on("n1", &format!("kill -CONT {slurmd}"));
-    let outcome = running.wait();
-    assert!(outcome.assert_failed().reports().is_empty(), "{outcome}");
+    running
+        .wait()
+        .assert_failed()
+        .assert_report(&["rank 0 on n0 was killed by SIGKILL after a signal from Slurm"]);
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_kill_in_a_step_that_has_outlived_a_sigterm_is_reported() {
+    let cluster = Cluster::start(2);
+    let deaf = cluster.write("deaf", "#!/bin/sh\ntrap '' TERM\nexec \"$@\"\n");
+    let job = PausedJob::start(&cluster, cluster.srun("-N2 -n2").arg(&deaf), 2);
+    cluster.run("scancel --signal=TERM 1.0; sleep 1");
+    cluster.on("n1", &format!("kill -KILL $(ps -o pid= --ppid {})", job.stepd(1)));
+    job.running.wait().assert_code(137).assert_report(&["rank 1 on n1 was killed by SIGKILL"]);
     cluster.assert_clean();
 }
 

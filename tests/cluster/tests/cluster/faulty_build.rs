@@ -34,7 +34,7 @@ fn use_faulty_library(cluster: &Cluster, hosts: &[&str]) {
 fn a_panic_fails_the_step_and_leaves_nothing() {
     let cluster = Cluster::start(3);
     use_faulty_library(&cluster, &["head", "n0", "n1", "n2"]);
-    for place in ["start", "upcall", "loop", "fenceline-names"] {
+    for place in ["start", "upcall", "loop", "answer", "fenceline-names"] {
         cluster.on("n1", &format!("printf {place} >/run/fenceline-panic"));
         let outcome = cluster.srun("-N3 -n6").program("paced", "never").run();
         outcome.assert_failed().assert_report(&["n1", "internal error"]);

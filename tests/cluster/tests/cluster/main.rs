@@ -33,6 +33,7 @@ mod sockets;
 mod spawn;
 mod stall;
 mod status;
+mod threads;
 mod timeout;
 
 mod paused_job;

@@ -26,7 +26,7 @@ fn assert_passes(job: Job<'_>, module: &str, least: usize) {
         Suite::Bookworm => job.args("test/runtests.py --include").arg(&format!("{module}$")),
         Suite::Trixie => job.arg("test/main.py").arg(module),
         // See docs/features.md.
-        Suite::Forky => job.args("test/main.py --exclude testSessionPsetInfo").arg(module),
+        Suite::Forky => job.args("test/main.py -x testSessionPsetInfo").arg(module),
     }
     .run();
     let number_after = |text: &str| {
