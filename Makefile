@@ -11,7 +11,7 @@
 # make bench          time Fenceline against Slurm's own plugin, into target/bench/
 # make bench-scale    simulate fences on up to 16,384 nodes
 # make features       print which features work under Fenceline, Slurm's own plugin and mpirun; use SUITE=trixie
-# make lint           check formatting, and run clippy and shellcheck
+# make lint           check formatting, and run clippy, shellcheck, flake8 and mypy
 #
 # SUITE          bookworm, trixie or forky
 # SLURM_SOURCE   a Slurm source tree, in place of Debian's source package
@@ -100,6 +100,8 @@ lint:
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets -- -D warnings
 	shellcheck -x .ci/run bench/switches scripts/* $(addprefix packaging/,deb install rebuild-glue with-deb) tests/programs/*.sh
+	/usr/bin/python3 -m flake8 bench tests
+	/usr/bin/python3 -m mypy -p bench
 
 setup:
 	@scripts/setup $(SUITE)

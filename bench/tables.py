@@ -38,11 +38,17 @@ def number(value: float) -> str:
     return f"{value:,.{min(digits, 2)}f}"
 
 
+def fastest(candidates: list[Series]) -> Series | None:
+    if not candidates:
+        return None
+    return min(candidates, key=lambda series: series.median() if series.samples else math.inf)
+
+
 def pick(results: Results, row: str, nodes: int, subject: str) -> Series | None:
     """`stock` is the better of its tree and its ring."""
     names = [subject, "stock tree", "stock ring"] if subject == "stock" else [subject]
     found = [series for name in names if (series := results.find(row, nodes, name))]
-    return min(found, key=lambda series: series.median() if series.samples else math.inf, default=None)
+    return fastest(found)
 
 
 def with_added_time(results: Results) -> Results:
@@ -91,7 +97,7 @@ def markdown(results: Results) -> str:
         for nodes in sorted({series.nodes for series in results.series if series.row == row}):
             found = {name: pick(results, row, nodes, name) for name in columns}
             timed = [series for name in columns[1:] if (series := found[name]) and series.samples]
-            found["best"] = min(timed, key=Series.median, default=None)
+            found["best"] = fastest(timed)
             cells = [cell(found[name]) for name in columns]
             table.append([title(row), str(nodes), *cells, *(ratio(found[a], found[b]) for a, b in ratios)])
     lines = [f"Medians, with quartiles in brackets, on {results.suite}.", ""]
