@@ -24,8 +24,8 @@ pub enum Needs {
     Ranks(u32),
     TwoNodes,
     PlainJob,
-    /// Stock kills a step in which any event is raised.
-    Fenceline,
+    /// With the reason.
+    Fenceline(&'static str),
     Recovery,
 }
 
@@ -70,7 +70,7 @@ pub static ROWS: &[Row] = &[
     Row {
         name: "events",
         shows: "one rank's event reaches all others",
-        needs: Needs::Fenceline,
+        needs: Needs::Fenceline("an event would end a step of Slurm's own plugin"),
         run: services::events,
     },
     Row {
@@ -88,7 +88,7 @@ pub static ROWS: &[Row] = &[
     Row {
         name: "log",
         shows: "the plugin takes a text for srun's stderr",
-        needs: Needs::Ranks(1),
+        needs: Needs::Fenceline("Slurm's own plugin drops a text and reports success"),
         run: services::log,
     },
     Row {
@@ -121,20 +121,18 @@ pub static ROWS: &[Row] = &[
 impl Needs {
     /// What the step lacks for the row to mean anything.
     pub fn unmet(&self, client: &Client) -> Result<Option<String>> {
+        let is_fenceline = std::env::var_os("FENCELINE_VERSION").is_some();
         Ok(match *self {
             Self::Ranks(least) => (client.size < least).then(|| format!("{least} ranks")),
             Self::PlainJob => {
                 std::env::var_os("SLURM_HET_SIZE").map(|_| "a job that is not heterogeneous".into())
             }
-            Self::Fenceline => std::env::var_os("FENCELINE_VERSION")
-                .is_none()
-                .then(|| "Fenceline: an event would end a step of Slurm's own plugin".into()),
+            Self::Fenceline(why) => (!is_fenceline).then(|| format!("Fenceline: {why}")),
             Self::Recovery => {
                 let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
                 let variables: Vec<_> =
                     std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value))).collect();
-                let recovers = Self::Fenceline.unmet(client)?.is_none()
-                    && settings::resolve(&[], &variables).settings.recover;
+                let recovers = is_fenceline && settings::resolve(&[], &variables).settings.recover;
                 (!recovers || client.size < 2).then(|| "Fenceline, 2 ranks and SLURM_PMIX_RECOVER=1".into())
             }
             Self::TwoNodes => (client.number(WILDCARD, name(pmix_sys::PMIX_LOCAL_SIZE))? == client.size)

@@ -76,7 +76,7 @@ fn check_gives_every_row_a_verdict_under_stock() {
     outcome
         .assert_line(&["barrier FAILED", "before rank 3 entered"])
         .assert_line(&["subsets HUNG", "PMIx_Fence"])
-        .assert_line(&["log FAILED"]);
+        .assert_line(&["log skipped"]);
     for row in ROWS {
         outcome.assert_line(&[row]);
     }
