@@ -25,12 +25,12 @@ fn range(directives: Directives<'_>) -> Option<Range> {
     }
 }
 
-/// Open MPI 5's `MPI_Lookup_name` passes an uninitialised range. So one that Open MPI never means is
-/// heeded only if the caller requires it.
+/// Open MPI 5's `MPI_Lookup_name` passes an uninitialised range. So a range is heeded only if the
+/// caller requires it.
 fn lookup_range(directives: Directives<'_>) -> Option<Range> {
     let (range, required) =
         (range(directives), directives.get(sys::PMIX_RANGE).is_some_and(|entry| entry.is_required()));
-    if required || range == Some(Range::Step) { range } else { Some(Range::Job) }
+    if required { range } else { Some(Range::Job) }
 }
 
 fn copied(key: &CStr) -> Bytes {
