@@ -78,6 +78,12 @@ impl Engine {
             return self.fault(self.world.cause(&Failure::TooManyEarlyRounds(self.me)));
         }
         (self.cards.parked_count, self.cards.parked_bytes) = (self.cards.parked_count + 1, bytes);
+        // This node waits for its parent, and must not be taken for the silent one.
+        if let (Parked::Message(from, Message::Ask { key, wave, .. }), true) =
+            (&parked, self.cards.parked.contains_key(&step))
+        {
+            self.send(*from, Message::Found { key: key.clone(), wave: *wave, findings: Default::default() });
+        }
         let waiting = self.cards.parked.entry(step).or_default();
         waiting.push(parked);
         if waiting.len() == 1 {

@@ -253,7 +253,11 @@ impl Engine {
         let (call, children) = round.close();
         // A rank that got the error would exit, and its loss could be printed before the true cause.
         let withheld = matches!(verdict, Verdict::Failed(_)) && self.ending.is_expected();
+        // The step's tree may be broken, at a lost node or a late one, and so bring the news much later.
+        let is_loss = matches!(verdict, Verdict::Failed(Failure::NodeLost(_) | Failure::RankLost(..)));
+        let news = is_loss.then(|| self.notice_of_known_loss(key)).flatten();
         for (child, serial) in children.into_iter().filter(|_| !withheld) {
+            news.iter().for_each(|notice| self.send(child, Message::Notice(notice.clone())));
             self.send(child, Message::Commit { serial, verdict: verdict.clone() });
         }
         self.drop_vigil(key);
@@ -261,12 +265,20 @@ impl Engine {
         match verdict {
             Verdict::Failed(failure) => self.fail_call(key, call.ticket, failure),
             Verdict::Result { context_id, data } => {
-                self.complete_call(key, call.ticket, data, context_id, timing)
+                self.complete_call(key, (call.ticket, call.since), data, context_id, timing)
             }
             Verdict::Exchange { context_id, round: id, algorithm, offsets } => {
                 let team = round.team.clone();
-                let committed =
-                    Committed { key: key.clone(), team, algorithm, ticket: call.ticket, context_id, timing };
+                let committed = Committed {
+                    key: key.clone(),
+                    team,
+                    algorithm,
+                    ticket: call.ticket,
+                    context_id,
+                    timing,
+                    entered: call.since,
+                    is_forsaken: false,
+                };
                 self.start_exchange(id, committed, &offsets, call.data);
             }
         }
@@ -275,12 +287,16 @@ impl Engine {
     pub(super) fn complete_call(
         &mut self,
         key: &Key,
-        ticket: Ticket,
+        (ticket, entered): (Ticket, Instant),
         data: Payload,
         context_id: Option<u64>,
         timing: Option<Timing>,
     ) {
-        self.modex.passed_collective(key.kind == Kind::Fence && key.set == *self.world.everyone());
+        if key.kind == Kind::Fence && key.set == *self.world.everyone() {
+            self.modex.passed_whole_step_fence(entered);
+        } else {
+            self.modex.passed_other_collective(self.now);
+        }
         if matches!(key.kind, Kind::Connect | Kind::Disconnect) && self.world.leads_own_part(&key.set) {
             for step in key.set.steps().filter(|&step| step != self.me.step).collect::<Vec<_>>() {
                 self.tell_head(Errand::Bond { step, bonded: key.kind == Kind::Connect });

@@ -1,10 +1,10 @@
 //! Follows waits from root to root, looking for a cycle. A host cannot tell a blocking call from a
 //! non-blocking one, so a cycle is a likely deadlock and no proof.
 
-use super::Engine;
+use super::{Engine, survey::FIRST_LOOK};
 use crate::step::{Failure, Key, Peer, limits};
 use crate::wire::{Findings, Message, Report, Wait};
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 const MOST_PARKED: usize = 64;
 const MOST_PATH_BYTES: usize = 256 << 10;
@@ -16,14 +16,15 @@ pub(super) struct Chase {
     parked: Vec<(Vec<Wait>, u64)>,
     /// The last wave followed for each origin, so that paths do not multiply.
     followed: BTreeMap<(Peer, Key), u64>,
-    cycle: Option<(Arc<[Wait]>, usize)>,
+    /// With this collective's place in it, and until when it holds. Each wave finds a lasting one again.
+    cycle: Option<(Arc<[Wait]>, usize, Instant)>,
     waves: u32,
 }
 
 impl Chase {
     /// The cycle through this collective, if the findings still bear it out.
-    pub fn cycle(&self, findings: &Findings) -> Option<Arc<[Wait]>> {
-        let (cycle, own) = self.cycle.as_ref()?;
+    pub fn cycle(&self, findings: &Findings, now: Instant) -> Option<Arc<[Wait]>> {
+        let (cycle, own, _) = self.cycle.as_ref().filter(|(.., until)| now <= *until)?;
         let (wait, next) = (&cycle[*own], &cycle[(own + 1) % cycle.len()].key);
         let absence = findings.absent.iter().find(|absence| absence.peer == wait.peer)?;
         absence.waits_in.iter().any(|(key, _)| key == next).then(|| cycle.clone())
@@ -110,11 +111,12 @@ impl Engine {
     }
 
     pub(super) fn cycle_found(&mut self, key: Key, cycle: Arc<[Wait]>) {
+        let until = self.now + self.look_interval() + 2 * FIRST_LOOK;
         let Some((vigil, own)) = self.vigils.get_mut(&key).zip(cycle.iter().position(|wait| wait.key == key))
         else {
             return;
         };
-        if vigil.chase.cycle.replace((cycle, own)).is_none() {
+        if vigil.chase.cycle.replace((cycle, own, until)).is_none() {
             self.nudged(key, true);
         }
     }

@@ -27,6 +27,7 @@ impl Engine {
             Errand::Name { id, request } => self.name_request(from, id, request),
             Errand::NameReply { id, result } => self.name_reply(id, result),
             Errand::NameRead(name) => self.names.forget(name),
+            Errand::NameWaits(waited) => self.watch_way_to_head(waited),
             Errand::Census { id } => self.route(from, Errand::CensusReply { id, tasks: self.local_tasks() }),
             Errand::CensusReply { id, tasks } => self.census_reply(from, id, tasks),
             Errand::Introduced(introduction) => self.introduced(introduction),

@@ -5,7 +5,7 @@ use crate::collective::{Exchange, Parcel, Team, schedule};
 use crate::step::{Algorithm, Failure, Key, RoundId, limits};
 use crate::wire::Message;
 use bytes::Bytes;
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 pub(super) struct Committed {
     pub key: Key,
@@ -14,6 +14,9 @@ pub(super) struct Committed {
     pub ticket: Ticket,
     pub context_id: Option<u64>,
     pub timing: Option<Timing>,
+    pub entered: Instant,
+    /// At the last look, a step that owes data had ended. Its last parcels get one more.
+    pub is_forsaken: bool,
 }
 
 #[derive(Default)]
@@ -92,26 +95,35 @@ impl Engine {
         }
         if exchange.is_complete() {
             self.timers.cancel(&Timer::Exchange(round));
-            let Committed { key, ticket, context_id, timing, .. } = committed;
-            self.complete_call(&key, ticket, exchange.into_result(), context_id, timing);
+            let Committed { key, ticket, entered, context_id, timing, .. } = committed;
+            self.complete_call(&key, (ticket, entered), exchange.into_result(), context_id, timing);
         } else {
             self.exchanges.running.insert(round, (committed, exchange));
         }
     }
 
     pub(super) fn exchange_timer(&mut self, round: RoundId) {
-        if let Some((Committed { key, team, algorithm, .. }, _)) = self.exchanges.running.get(&round) {
-            let (key, team) = (key.clone(), team.clone());
-            for source in
-                schedule::sources(*algorithm, &team).into_iter().map(|source| team.members.peers()[source])
-            {
-                if self.cards.ended_well(source.step).is_some() {
-                    self.break_exchanges(|_, other, _| {
-                        (*other == key).then_some(Failure::StepGone(source.step))
-                    });
-                } else {
-                    self.mind(source, &key);
+        if let Some((Committed { key, team, algorithm, entered, is_forsaken, .. }, _)) =
+            self.exchanges.running.get_mut(&round)
+        {
+            let key = key.clone();
+            let sources: Vec<_> = schedule::sources(*algorithm, team)
+                .into_iter()
+                .map(|source| team.members.peers()[source])
+                .collect();
+            // A step that left early may have owed the data that the sources are still waiting for.
+            let is_overdue = self.now - *entered >= self.settings.timeout;
+            let is_awaited = |step| is_overdue || sources.iter().any(|source| source.step == step);
+            let gone =
+                key.set.steps().find(|&step| self.cards.ended_well(step).is_some() && is_awaited(step));
+            let was_forsaken = std::mem::replace(is_forsaken, gone.is_some());
+            match gone.map(Failure::StepGone) {
+                Some(_) if !was_forsaken => {}
+                Some(failure) => {
+                    self.say(self.world.collective_failed(&key, &failure));
+                    self.break_exchanges(|_, other, _| (*other == key).then(|| failure.clone()));
                 }
+                None => sources.into_iter().for_each(|source| self.mind(source, &key)),
             }
         } else if !self.registry.awaits_verdict_from(round.root) {
             // The round has failed here, so nothing will claim its parcels.

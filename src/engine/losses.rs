@@ -11,6 +11,8 @@ use std::{
 
 /// A step that does not use PMIx is mostly over by then, and has sent nothing.
 const ANNOUNCE_NEVER_CONNECTED_AFTER: Duration = Duration::from_millis(500);
+/// The news that a parent's step has ended may overtake the parent's verdict.
+const LAST_VERDICT_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Losses {
@@ -142,19 +144,26 @@ impl Engine {
     pub(super) fn fail_rounds_with(&mut self, step: StepId, clean: bool) {
         let includes = |key: &Key| key.set.steps().any(|other| other == step);
         for key in self.open_keys(|key, _| includes(key)) {
-            let Some(round) = self.registry.get(&key) else { continue };
-            let call = round.calls.front();
-            let failure = call.and_then(|call| call.leaving.clone()).unwrap_or(Failure::StepGone(step));
-            let parent_lives =
-                round.team.parent().is_some_and(|parent| self.cards.ended_well(parent.step).is_none());
-            if clean && round.phase != Phase::Gathering && parent_lives {
-                continue;
-            } else if call.is_some() {
-                self.say(self.world.collective_failed(&key, &failure));
+            match self.registry.get(&key).filter(|round| clean && round.phase != Phase::Gathering) {
+                Some(round)
+                    if round
+                        .team
+                        .parent()
+                        .is_some_and(|parent| self.cards.ended_well(parent.step).is_none()) => {}
+                Some(_) => self.timers.set_by(Timer::Orphan(key, step), self.now + LAST_VERDICT_TIME),
+                None => self.fail_round_with(&key, step),
             }
-            self.break_round(&key, &failure);
         }
         self.break_exchanges(|_, key, _| (!clean && includes(key)).then_some(Failure::StepGone(step)));
+    }
+
+    pub(super) fn fail_round_with(&mut self, key: &Key, step: StepId) {
+        let call = self.registry.get(key).and_then(|round| round.calls.front());
+        let failure = call.and_then(|call| call.leaving.clone()).unwrap_or(Failure::StepGone(step));
+        if call.is_some() {
+            self.say(self.world.collective_failed(key, &failure));
+        }
+        self.break_round(key, &failure);
     }
 
     pub(super) fn peer_gone(&mut self, peer: Peer) {
@@ -165,7 +174,9 @@ impl Engine {
     }
 
     pub(super) fn hear_node_lost(&mut self, peer: Peer, had_finished: bool) -> bool {
-        if peer == self.me {
+        if self.world.card(peer.step).is_none() {
+            return false;
+        } else if peer == self.me {
             self.fault(format!("the other nodes have given up on {}", self.world.node(peer)));
         }
         let (old_head, old_neighbours) =
@@ -222,13 +233,20 @@ impl Engine {
     /// Fails a collective's current round in every step that has a part in it.
     pub(super) fn refuse(&mut self, key: &Key, failure: &Failure) {
         let notice = Notice::Refused(key.clone(), failure.clone());
-        for (step, ranks) in key.set.parts() {
-            let host = ranks.first().and_then(|rank| self.world.host_of(Proc { step: *step, rank }));
-            if let Some(host) = host.filter(|host| host.step != self.me.step) {
-                self.send(host, Message::Notice(notice.clone()));
-            }
+        for host in self.hosts_in_other_steps(key) {
+            self.send(host, Message::Notice(notice.clone()));
         }
         self.spread(notice);
+    }
+
+    /// One member node of each.
+    fn hosts_in_other_steps(&self, key: &Key) -> Vec<Peer> {
+        let parts = key.set.parts().iter().filter(|(step, _)| *step != self.me.step);
+        let host = |(step, ranks): &(StepId, RankSet)| {
+            let hosts = ranks.iter().map_while(|rank| self.world.host_of(Proc { step: *step, rank }));
+            hosts.into_iter().find(|&host| !self.routes.is_dead(host))
+        };
+        parts.filter_map(host).collect()
     }
 
     pub(super) fn hear_refusal(&mut self, key: &Key, failure: &Failure) -> bool {
@@ -242,6 +260,11 @@ impl Engine {
         let memory = if yet_to_enter { self.settings.timeout } else { super::survey::FIRST_LOOK };
         self.timers.set(Timer::Refusal(key.clone()), self.now + memory);
         self.leave(key, failure);
+        // Those who sent arrivals may count this step as gone, and will not take them back.
+        let is_gathering = self.registry.get(key).is_some_and(|round| round.phase == Phase::Gathering);
+        if is_gathering && matches!(failure, Failure::StepGone(_)) {
+            self.break_round(key, failure);
+        }
         true
     }
 
@@ -268,20 +291,25 @@ impl Engine {
         Some(refusal)
     }
 
+    /// A lost node comes first, since only that also stops data that is on its way.
+    pub(super) fn notice_of_known_loss(&self, key: &Key) -> Option<Notice> {
+        let node = self.lost_node_in(&key.set);
+        node.map(|peer| Notice::NodeLost { peer, had_finished: self.losses.finished_nodes.contains(&peer) })
+            .or_else(|| {
+                self.lost_rank_in(&key.set).map(|(proc, loss)| self.ending.notice_of_loss(proc, loss))
+            })
+    }
+
     /// Notices stay within a step, so a collective's members in other steps hear of its loss this way.
     pub(super) fn share_loss(&mut self, key: &Key) {
         if key.set.parts().len() < 2 {
             return;
         }
-        let notice = match self.known_loss(&key.set) {
-            Some(Failure::RankLost(proc, loss)) => Notice::RankLost(proc, loss),
-            Some(Failure::NodeLost(peer)) => {
-                Notice::NodeLost { peer, had_finished: self.losses.finished_nodes.contains(&peer) }
-            }
-            _ => return,
-        };
+        let Some(notice) = self.notice_of_known_loss(key) else { return };
         let Ok(team) = self.world.team(&key.set) else { return };
-        for neighbour in team.parent().into_iter().chain(team.children()) {
+        // Neighbours that have finished the round would not pass it on.
+        let others = self.hosts_in_other_steps(key);
+        for neighbour in team.parent().into_iter().chain(team.children()).chain(others) {
             self.send(neighbour, Message::Notice(notice.clone()));
         }
     }
@@ -298,9 +326,16 @@ impl Engine {
     }
 
     pub(super) fn known_loss(&self, set: &ProcSet) -> Option<Failure> {
-        let rank = self.losses.ranks.iter().find(|(proc, _)| set.contains(**proc));
-        let node = || self.routes.dead().find(|&peer| !self.world.members_on(peer, set).is_empty());
-        rank.map(|(proc, loss)| Failure::RankLost(*proc, *loss)).or_else(|| node().map(Failure::NodeLost))
+        let rank = self.lost_rank_in(set).map(|(proc, loss)| Failure::RankLost(proc, loss));
+        rank.or_else(|| self.lost_node_in(set).map(Failure::NodeLost))
+    }
+
+    fn lost_rank_in(&self, set: &ProcSet) -> Option<(Proc, Loss)> {
+        self.losses.ranks.iter().map(|(&proc, &loss)| (proc, loss)).find(|&(proc, _)| set.contains(proc))
+    }
+
+    fn lost_node_in(&self, set: &ProcSet) -> Option<Peer> {
+        self.routes.dead().find(|&peer| !self.world.members_on(peer, set).is_empty())
     }
 
     pub(super) fn dead_member(&self, team: &Team) -> Option<Failure> {

@@ -63,6 +63,7 @@ enum Timer {
     Vigil(Key),
     Wave(Key),
     Refusal(Key),
+    Orphan(Key, StepId),
     Exchange(RoundId),
     Fetch(Ticket),
     Name(u64),
@@ -258,7 +259,7 @@ impl Engine {
             return;
         }
         if self.cards.ended_well(from.step).is_some()
-            && !matches!(message, Message::Dispatch(_) | Message::Parcel { .. })
+            && !matches!(message, Message::Dispatch(_) | Message::Commit { .. } | Message::Parcel { .. })
         {
             return;
         }
@@ -273,6 +274,12 @@ impl Engine {
             }
             Message::Notice(notice @ Notice::NodeLost { peer, .. }) if peer != self.me => {
                 self.notice_from(from, notice)
+            }
+            // The cancel is that step's own, but its loss is news here too.
+            Message::Notice(Notice::Cancelled { victim: Some((proc, loss)), .. })
+                if from.step != self.me.step =>
+            {
+                self.notice_from(from, Notice::RankLost(proc, loss))
             }
             Message::Notice(_) | Message::Done | Message::Routed { .. } | Message::StepIs(..)
                 if from.step != self.me.step => {}
@@ -314,6 +321,7 @@ impl Engine {
                 Timer::Vigil(key) => self.vigil_timer(key),
                 Timer::Wave(key) => self.close_wave(key),
                 Timer::Refusal(key) => self.losses.forget_refusal(&key),
+                Timer::Orphan(key, step) => self.fail_round_with(&key, step),
                 Timer::Exchange(round) => self.exchange_timer(round),
                 Timer::Fetch(ticket) => self.fetch_timer(ticket),
                 Timer::Name(id) => self.name_timer(id),

@@ -48,8 +48,8 @@ pub(super) struct Modex {
     snapshot_bytes: usize,
     /// Fences over the whole step that this node has passed.
     epoch: u64,
-    /// Another collective since then has made promises that the epoch does not show.
-    synchronised_otherwise: bool,
+    /// When another collective last made promises that the epoch does not show.
+    synchronised_otherwise: Option<Instant>,
 }
 
 impl Modex {
@@ -57,9 +57,14 @@ impl Modex {
         self.errands.is_empty() && self.local.is_empty()
     }
 
-    pub fn passed_collective(&mut self, whole_step_fence: bool) {
-        self.epoch += u64::from(whole_step_fence);
-        self.synchronised_otherwise = !whole_step_fence;
+    /// It covers the collectives that had ended when it was entered. Calls that do not block may overlap.
+    pub fn passed_whole_step_fence(&mut self, entered: Instant) {
+        self.epoch += 1;
+        self.synchronised_otherwise.take_if(|at| *at < entered);
+    }
+
+    pub fn passed_other_collective(&mut self, now: Instant) {
+        self.synchronised_otherwise = Some(now);
     }
 
     pub fn forget_snapshots(&mut self) {
@@ -82,7 +87,7 @@ impl Engine {
         refresh: bool,
         timeout: Option<Duration>,
     ) {
-        let fresh = refresh || self.modex.synchronised_otherwise || proc.step != self.me.step;
+        let fresh = refresh || self.modex.synchronised_otherwise.is_some() || proc.step != self.me.step;
         let deadline = timeout.and_then(|timeout| self.now.checked_add(timeout));
         let next_look = self.now + self.look_interval();
         self.modex.local.insert(ticket, LocalWait { proc, since: self.now, deadline });
@@ -260,7 +265,9 @@ impl Engine {
         let hop = self.hop_towards(proc);
         if let Some(hop) = hop {
             let silence = self.silence_of(hop);
-            if silence >= self.settings.timeout && self.settings.recover {
+            // The hop was first pinged a look or two after the get began.
+            let head_start = if failed { 3 * self.look_interval() } else { Duration::ZERO };
+            if !silence.is_zero() && silence + head_start >= self.settings.timeout && self.settings.recover {
                 return self.spread(Notice::NodeLost { peer: hop, had_finished: false });
             } else if silence < self.look_interval() / 2 {
                 return self.send(hop, Message::Trace { proc, waited, failed });
@@ -269,6 +276,11 @@ impl Engine {
         let text = self.world.fetch_waits(proc, waited, hop);
         if failed {
             self.say(Report::on(format!("failed get from {proc:?}"), text + "; it fails"));
+            // This also frees the nodes on the way.
+            let is_lost = |errand: &Errand| errand.want.proc == proc && Some(errand.via) == hop;
+            let lost: Vec<_> =
+                self.modex.errands.iter().filter(|(_, errand)| is_lost(errand)).map(|(&id, _)| id).collect();
+            lost.into_iter().for_each(|id| self.fetched(id, Err(Failure::Timeout)));
         } else if self.settings.stall_report.is_some_and(|stall| waited >= stall) {
             let topic = hop.map_or_else(|| format!("slow get from {proc:?}"), |hop| self.silence_topic(hop));
             self.say(Report::on(topic, text));

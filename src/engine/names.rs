@@ -5,7 +5,10 @@ use super::{Engine, Reply, Ticket, Timer};
 use crate::step::{Failure, Proc, Rank, limits, text::one_line};
 use crate::wire::{Client, Errand, Lookup, Name, NameId, NameRequest, Notice, Persistence, Range, Report};
 use bytes::Bytes;
-use std::{collections::BTreeMap, time::Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 struct Pending {
     ticket: Option<Ticket>,
@@ -144,6 +147,28 @@ impl Engine {
         pending.into_iter().for_each(|errand| self.tell_head(errand));
     }
 
+    /// Each node on a slow request's way watches the next.
+    pub(super) fn watch_way_to_head(&mut self, waited: Duration) {
+        let (hop, timeout) = (self.routes.next_hop(self.routes.head()), self.settings.timeout);
+        if hop == self.me {
+            return;
+        }
+        let (silence, node) = (self.silence_of(hop), self.world.node(hop));
+        let silent = format!(
+            "a request for a name has waited {} s for {node}, which does not answer",
+            waited.as_secs()
+        );
+        if silence >= timeout && self.settings.recover {
+            self.spread(Notice::NodeLost { peer: hop, had_finished: false });
+        } else if silence >= timeout {
+            self.fault(silent);
+        } else if self.settings.stall_report.is_some_and(|stall| silence >= stall) {
+            self.say(Report::on(self.silence_topic(hop), silent));
+        } else {
+            self.route(hop, Errand::NameWaits(waited));
+        }
+    }
+
     pub(super) fn name_timer(&mut self, id: u64) {
         let Some(Pending { request, since, .. }) = self.names.pending.get(&id) else { return };
         // The first repeat may have met a node that had not yet heard of the death.
@@ -158,23 +183,14 @@ impl Engine {
         };
         self.timers.set(Timer::Name(id), self.now + self.look_interval());
         repeat.into_iter().for_each(|errand| self.tell_head(errand));
-        // The nodes on the way do not watch what they pass on, so the head is asked directly too.
-        let watched =
-            [self.routes.head(), hop].into_iter().filter(|&peer| peer != self.me).collect::<Vec<_>>();
-        let silences = watched.into_iter().map(|peer| (self.silence_of(peer), peer));
-        let (silence, hop) = silences.max().unwrap_or((Default::default(), hop));
-        let silent = format!(
-            "a request for a name has waited {} s for {}, which does not answer",
-            waited.as_secs(),
-            self.world.node(hop)
-        );
-        if silence >= timeout && self.settings.recover {
-            self.spread(Notice::NodeLost { peer: hop, had_finished: false });
-        } else if silence >= timeout {
-            self.fault(silent);
-        } else if self.settings.stall_report.is_some_and(|stall| silence >= stall) {
-            self.say(Report::on(self.silence_topic(hop), silent));
-        } else if waited >= timeout && silence.is_zero() && !self.settings.timeout_from_job {
+        if !self.ranks.any_running() {
+            return;
+        }
+        self.watch_way_to_head(waited);
+        let is_quiet = |peer| !self.liveness.silence(peer, self.now).is_zero();
+        // A silent node on the way gets the whole timeout, and its watcher names it.
+        let patience = if awaited.is_some() { timeout } else { 2 * timeout };
+        if waited >= patience && !is_quiet(hop) && !self.settings.timeout_from_job {
             // A server may rightly wait long for a client, so this is said once and ends nothing.
             match awaited {
                 Some((proc, key)) => {

@@ -33,7 +33,7 @@ impl Engine {
                 .map(|absent| self.awaited(absent.peer, &absent.ranks, absent.presence))
                 .collect(),
             unlisted_nodes: findings.unlisted,
-            likely_deadlock: vigil.chase.cycle(&findings).map(|cycle| self.world.cycle(&cycle)),
+            likely_deadlock: vigil.chase.cycle(&findings, now).map(|cycle| self.world.cycle(&cycle)),
         })
     }
 

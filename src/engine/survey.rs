@@ -5,9 +5,9 @@
 //! have not gone up, so a message that outlives its round can never blame a rank that has rightly left.
 
 use super::{Engine, Timer};
-use crate::collective::{Phase, Team};
+use crate::collective::{Phase, Round, Team};
 use crate::step::{Failure, Key, Peer, Proc, limits};
-use crate::wire::{Absence, Findings, Message, Presence, Report, Wait};
+use crate::wire::{Absence, Findings, Message, Notice, Presence, Report, Wait};
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
@@ -145,11 +145,26 @@ impl Engine {
                 vigil.asked_until = Some(until);
                 self.open_wave(key, wave, budget.min(WAVE_BUDGET));
             }
-            None => self.send(from, Message::Found { key, wave, findings: Findings::default() }),
+            None => {
+                if let Err(failure @ Failure::StepGone(_)) = self.world.team(&key.set) {
+                    self.send(from, Message::Notice(Notice::Refused(key.clone(), failure)));
+                }
+                self.send(from, Message::Found { key, wave, findings: Findings::default() })
+            }
         }
     }
 
     fn open_wave(&mut self, key: Key, number: u64, budget: Duration) {
+        // No arrival has gone up, so the round cannot have been committed, and now it never can be.
+        let is_gathering = self.registry.get(&key).is_some_and(|round| round.phase == Phase::Gathering);
+        if let Some(failure) = self.known_loss(&key.set).filter(|_| is_gathering && !self.is_doomed()) {
+            let asker = self.vigils[&key].team.parent();
+            self.break_round(&key, &failure);
+            if let Some(asker) = asker {
+                self.send(asker, Message::Found { key, wave: number, findings: Findings::default() });
+            }
+            return;
+        }
         let team = self.vigils[&key].team.clone();
         let mut findings = Findings::default();
         let (entered, awaited): (bool, BTreeSet<_>) = match self.registry.get(&key) {
@@ -160,7 +175,8 @@ impl Engine {
             }
             None => (false, team.children().collect()),
         };
-        if !entered {
+        // A loss that the root has yet to hear of may have released this node's ranks.
+        if !entered && self.known_loss(&key.set).is_none() {
             findings.absent.extend(self.own_absence(&key));
         }
         for &child in &awaited {
@@ -177,7 +193,15 @@ impl Engine {
         let holds_them =
             |other: &Key| ranks.iter().all(|rank| other.set.contains(Proc { step: self.me.step, rank }));
         let rounds = self.registry.rounds().into_iter();
-        let entered = rounds.filter(|(other, round)| !round.calls.is_empty() && holds_them(other));
+        // Behind a silent parent, the round may be over for everyone else.
+        let is_cut_off = |round: &Round| {
+            round
+                .team
+                .parent()
+                .is_some_and(|parent| self.liveness.silence(parent, self.now) >= NOTABLE_SILENCE)
+        };
+        let entered = rounds
+            .filter(|(other, round)| !round.calls.is_empty() && holds_them(other) && !is_cut_off(round));
         let waits_in = entered
             .map(|(other, round)| (other.clone(), round.team.root()))
             .take(MOST_WAITS_OF_A_NODE)
@@ -246,7 +270,7 @@ impl Engine {
     fn report_wait(&mut self, key: &Key, findings: &Findings, waited: Duration) {
         let timeout = self.settings.timeout;
         let Some(vigil) = self.vigils.get_mut(key) else { return };
-        let cycle = vigil.chase.cycle(findings);
+        let cycle = vigil.chase.cycle(findings, self.now);
         let cycle: Option<&[Wait]> = cycle.as_deref();
         let worse_than_slow = |patience: Duration| {
             findings.absent.iter().find(|absence| match absence.presence {

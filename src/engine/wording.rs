@@ -51,6 +51,9 @@ impl World {
     pub fn cause(&self, failure: &Failure) -> String {
         match failure {
             Failure::RankLost(proc, loss) => format!("{} {}", self.proc(*proc), fate(*loss)),
+            Failure::NodeLost(peer) if self.card(peer.step).is_none() => {
+                self.cause(&Failure::StepGone(peer.step))
+            }
             Failure::NodeLost(peer) => {
                 let ranks = self.ranks(peer.step, &self.procs_on(*peer).map(|proc| proc.rank).collect());
                 format!(

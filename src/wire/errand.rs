@@ -17,6 +17,8 @@ pub enum Errand {
     },
     /// To the publisher's node: the name was read, which was its end.
     NameRead(NameId),
+    /// To the next node towards the head: a request has waited this long.
+    NameWaits(std::time::Duration),
     Census {
         id: u64,
     },

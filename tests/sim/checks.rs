@@ -2,11 +2,11 @@
 
 use crate::generate::SETTLING_TIME;
 use crate::service_checks::keeps_its_head;
-use crate::simulator::history::{contribution, read_rank_data};
+use crate::simulator::history::{Said, contribution, read_rank_data};
 use crate::simulator::{Call, Fate, Fault, Fence, History, Op, Plan, node_name, secs};
 use bytes::{Buf, Bytes};
 use fenceline::engine::Reply;
-use fenceline::step::{Failure, Kind, NodeId, RankSet, hostlist};
+use fenceline::step::{Failure, Kind, NodeId, RankSet, StepId, hostlist};
 use std::collections::{BTreeMap, BTreeSet};
 
 pub type Verdict = Result<(), String>;
@@ -186,6 +186,38 @@ fn named_nodes(text: &str) -> Vec<String> {
     words.filter(|word| word.starts_with('n')).filter_map(hostlist::expand).flatten().collect()
 }
 
+/// Under recovery a step may also rightly run to its end once a loss has failed its calls.
+fn has_cause_to_end(plan: &Plan, history: &History, culprits: &BTreeSet<NodeId>, step: StepId) -> bool {
+    let ran_out = |node: NodeId| matches!(history.fates[node.index()], Fate::Finished { .. });
+    history.kills.contains_key(&step)
+        || plan.nodes_of(step).any(|node| culprits.contains(&node))
+        || (!culprits.is_empty() && plan.nodes_of(step).all(ran_out))
+}
+
+fn is_fair(plan: &Plan, history: &History, culprits: &BTreeSet<NodeId>, said: &Said) -> bool {
+    let text = &said.report.text;
+    let named = named_nodes(text);
+    // At the site's timeout, ranks that a culprit holds up elsewhere are rightly said to be slow.
+    let held_up = said.at >= secs(300)
+        && text.contains("has waited 30")
+        && (text.ends_with("(connected)") || text.contains("someone to publish"));
+    // Calls that do not block can look like a cycle while a culprit holds them up.
+    let may_queue = history.calls.iter().filter_map(fence_of).any(|fence| !fence.blocking);
+    let excused = held_up || (may_queue && said.at >= secs(30) && text.contains("likely deadlock"));
+    // A step that has ended is forgotten, and with it the names of its nodes.
+    let names_only = |step: StepId| {
+        let cause = text.split(" failed: ").nth(1);
+        cause.is_some_and(|cause| cause.contains(&format!(" of step {step} ")) && !cause.contains(" on "))
+    };
+    let blames = |step| {
+        text.contains(&format!("step {step} has ended")) || text.starts_with(&format!("step {step}, which"))
+    };
+    culprits
+        .iter()
+        .any(|&node| excused || named.contains(&node_name(node)) || names_only(plan.step_of[node.index()]))
+        || plan.steps().any(|step| blames(step) && has_cause_to_end(plan, history, culprits, step))
+}
+
 fn blame_is_fair(plan: &Plan, history: &History) -> Verdict {
     let culprits = culprits(plan);
     // Steps are joined by their heads, so to the others a step that loses its head has ended.
@@ -194,25 +226,7 @@ fn blame_is_fair(plan: &Plan, history: &History) -> Verdict {
     }
     let before_the_kill = |at| history.killed_at.is_none_or(|killed| at <= killed);
     for said in history.reports.iter().filter(|said| before_the_kill(said.at)) {
-        let named = named_nodes(&said.report.text);
-        // At the site's timeout, ranks that a culprit holds up elsewhere are rightly said to be slow.
-        let held_up = said.report.text.contains("has waited 30") && said.at >= secs(300);
-        let held_up = held_up
-            && (said.report.text.ends_with("(connected)") || said.report.text.contains("someone to publish"));
-        let names_step = |node: NodeId| {
-            let (step, text) = (plan.step_of[node.index()], &said.report.text);
-            text.contains(&format!("step {step} has ended")) || text.starts_with(&format!("step {step}"))
-// A step that has ended is forgotten, and with it the names of its nodes.
-|| text.split(" failed: ").nth(1).is_some_and(|cause| cause.contains(&format!(" of step {step} ")) && !cause.contains(" on "))
-        };
-        let fair =
-            culprits.iter().any(|&node| held_up || named.contains(&node_name(node)) || names_step(node));
-        let fair = fair
-            || history.kills.keys().any(|step| {
-                let text = &said.report.text;
-                text.ends_with(&format!("step {step} has ended"))
-                    || text.starts_with(&format!("step {step}, which"))
-            });
+        let fair = is_fair(plan, history, &culprits, said);
         require!(fair, "n{} blames the innocent at {:?}: {}", said.node, said.at, said.report.text);
     }
     require!(
@@ -231,13 +245,7 @@ fn blame_is_fair(plan: &Plan, history: &History) -> Verdict {
                 let rank = plan.rank(*proc);
                 fence.ranks.contains(rank) && culprits.contains(&plan.node_of[rank.index()])
             }
-            (Failure::StepGone(step), _) if history.kills.contains_key(step) => true,
-            // Under recovery a step may rightly run to its end once a loss has failed its calls.
-            (Failure::StepGone(step), _) => {
-                let ran_out = |node: NodeId| matches!(history.fates[node.index()], Fate::Finished { .. });
-                plan.nodes_of(*step).any(|node| culprits.contains(&node))
-                    || (!culprits.is_empty() && plan.nodes_of(*step).all(ran_out))
-            }
+            (Failure::StepGone(step), _) => has_cause_to_end(plan, history, &culprits, *step),
             // The checks on names judge these.
             (Failure::NotFound | Failure::Timeout, Op::Lookup { .. })
             | (Failure::NotFound, Op::Unpublish { .. })
