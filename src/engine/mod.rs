@@ -259,7 +259,14 @@ impl Engine {
             return;
         }
         if self.cards.ended_well(from.step).is_some()
-            && !matches!(message, Message::Dispatch(_) | Message::Commit { .. } | Message::Parcel { .. })
+            && !matches!(
+                message,
+                Message::Dispatch(_)
+                    | Message::Commit { .. }
+                    | Message::Parcel { .. }
+                    | Message::Ask { .. }
+                    | Message::Ping
+            )
         {
             return;
         }

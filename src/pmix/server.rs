@@ -2,6 +2,8 @@
 //! own thread, so no call may block.
 
 use super::info::{self, Infos, MallocText, Value, c_string};
+use super::libevent::Libevent;
+use super::single_file::SingleFile;
 use super::upcalls::{self, HOST, Host};
 use super::{
     Description, Libpmix, Loan, environment, front_door::FrontDoor, loan, namespace, sys, tickets::Tickets,
@@ -24,12 +26,19 @@ pub struct ServerConfig<'a> {
 /// The server runs until the process ends. Finalizing it would only delay that.
 pub struct Server {
     host: &'static Host,
+    libevent: Option<&'static Libevent>,
 }
 
 impl Server {
     pub fn start(libpmix: &'static Libpmix, config: ServerConfig<'_>) -> Result<Self, String> {
         let ServerConfig { step, settings, directory, spool, tell } = config;
+        let libevent = Libevent::open(libpmix);
+        let is_at_risk = step.local_ranks().len() > 1 && libpmix.version.needs_single_file();
+        // SAFETY: the server has not started.
+        let single_file =
+            libevent.filter(|_| is_at_risk).and_then(|libevent| unsafe { SingleFile::arrange(libevent) });
         let host = HOST.get_or_init(|| Host {
+            single_file,
             libpmix,
             step,
             tickets: Tickets::new(),
@@ -56,7 +65,7 @@ impl Server {
             libpmix.PMIx_server_init(ptr::from_mut(&mut table).cast(), info, count)
         })?;
 
-        let server = Self { host };
+        let server = Self { host, libevent };
         server.watch_connections()?;
         let mut description = host.step.infos(store_makes_files);
         if let Some(xml) = topology.xml.filter(|_| settings.share_topology) {
@@ -178,7 +187,7 @@ impl Server {
     }
 
     pub fn lend_thread(&self, watched: OwnedFd, work: loan::Work) -> Option<&'static Loan> {
-        Loan::take(self.host.libpmix, watched, work)
+        Loan::take(self.libevent?, watched, work)
     }
 
     pub fn answer(&self, ticket: Ticket, result: Result<Reply, Failure>) {

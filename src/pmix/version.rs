@@ -77,8 +77,13 @@ impl Version {
         }
     }
 
-    /// When a rank goes, 4 to 6 end a collective that lies within the node without their host, and free
-    /// it once for each rank that went at that moment. The way around that is checked for 4 and 5.
+    /// 4 to 6 free a collective within the node once for each member that goes at the same moment.
+    pub(super) fn needs_single_file(self) -> bool {
+        self.major <= 6
+    }
+
+    /// When a rank goes, 4 to 6 end a collective that lies within the node without their host. The way
+    /// around that is checked for 4 and 5.
     pub(super) fn must_not_see_whole_step(self) -> bool {
         self.major <= 5
     }

@@ -15,6 +15,10 @@ unsafe fn note(proc: *const sys::pmix_proc_t, event: RankEvent) -> sys::pmix_sta
         // SAFETY: by the caller's promise.
         if let Some(rank) = unsafe { host.own_rank(proc) } {
             (host.tell)(Input::Rank(rank, event));
+            host.single_file
+                .as_ref()
+                .filter(|_| event == RankEvent::Connected)
+                .inspect(|file| file.rank_connected());
             let door = host.front_door.get().filter(|_| event == RankEvent::Connected);
             host.sockets.set(rank, door.and_then(|door| door.hand_over(rank)));
         }

@@ -12,7 +12,8 @@ mod spawn;
 
 use super::tickets::{Callback, Tickets};
 use super::{
-    Description, Libpmix, front_door::FrontDoor, namespace, repeats::Repeats, sockets::Sockets, sys,
+    Description, Libpmix, front_door::FrontDoor, namespace, repeats::Repeats, single_file::SingleFile,
+    sockets::Sockets, sys,
 };
 use crate::engine::{Input, Request};
 use crate::step::{Proc, ProcList, Rank, StepId};
@@ -36,6 +37,7 @@ pub struct Host {
     pub departed: DashSet<StepId, FxBuildHasher>,
     pub front_door: OnceLock<Arc<FrontDoor>>,
     pub sockets: Sockets,
+    pub single_file: Option<SingleFile>,
     pub tell: Box<dyn Fn(Input) + Send + Sync>,
 }
 

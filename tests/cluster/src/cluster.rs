@@ -66,6 +66,13 @@ impl Builder {
         self
     }
 
+    /// The daemons overwrite what they free, so that a later use of it shows.
+    pub fn scrambling_freed_memory(mut self) -> Self {
+        self.variables
+            .insert("GLIBC_TUNABLES", "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0".into());
+        self
+    }
+
     pub fn start(self) -> Cluster {
         let suite = Suite::current().name();
         let root = output(Command::new(repository().join("scripts/suite-root")).arg(suite));

@@ -121,16 +121,18 @@ fn ranks_that_finish_apart_or_use_no_pmix_are_not_lost() {
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
 fn all_ranks_of_a_one_node_step_at_once() {
-    let cluster = Cluster::start(1);
-    let job = PausedJob::start(&cluster, cluster.srun("-N1 -n4"), 4);
-    // libpmix sees the sockets close together, the latecomer's first.
-    let stepd = job.stepd(0);
-    let ranks = format!("$(tr ' ' '\\n' </proc/{stepd}/task/{stepd}/children | sort -rn)");
-    cluster.on(
+    let cluster = Cluster::builder(1).scrambling_freed_memory().start();
+    for spelling in ["WILDCARD", "LISTED"] {
+        let job = PausedJob::start(&cluster, cluster.srun("-N1 -n4").env(spelling, "1"), 4);
+        // libpmix sees the sockets close together, the latecomer's first.
+        let stepd = job.stepd(0);
+        let ranks = format!("$(tr ' ' '\\n' </proc/{stepd}/task/{stepd}/children | sort -rn)");
+        cluster.on(
         "n0",
         &format!("sleep 1; kill -STOP {stepd}; for rank in {ranks}; do kill -SEGV $rank; sleep 0.2; done; kill -CONT {stepd}"),
     );
-    job.running.wait().assert_code(139).assert_report(&["on n0 was killed by SIGSEGV"]);
+        job.running.wait().assert_code(139).assert_report(&["on n0 was killed by SIGSEGV"]);
+    }
     cluster.assert_clean();
 }
 

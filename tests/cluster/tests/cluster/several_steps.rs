@@ -143,7 +143,7 @@ fn another_job_or_user_neither_sees_names_nor_joins() {
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
 fn the_first_get_from_another_step_may_name_a_rank_that_it_lacks() {
-    let cluster = Cluster::start(4);
+    let cluster = Cluster::builder(4).scrambling_freed_memory().start();
     let [a, b] = Allocation::new(&cluster).pair(RANK_A_NODE, ["get-from-nobody fence"; 2]);
     a.wait().assert_ok(2);
     b.wait().assert_ok(2);
