@@ -3,7 +3,7 @@
 use super::{Collective, Engine, Output, Reply, Ticket, exchanges::Committed, survey};
 use crate::collective::{Arrival, Call, Phase, Round, schedule};
 use crate::step::{Algorithm, Failure, Key, Kind, Payload, Peer, ProcSet, RoundId, Tally, limits};
-use crate::wire::{Errand, Message, Report, RoundRecord, Verdict};
+use crate::wire::{Errand, Message, Notice, Report, RoundRecord, Verdict};
 use std::time::{Duration, Instant};
 
 /// A request to withdraw may overtake the arrival, and is then not understood.
@@ -91,8 +91,17 @@ impl Engine {
 
     pub(super) fn commit(&mut self, from: Peer, serial: u64, verdict: Verdict) {
         if let Some((key, mut round)) = self.round_sent_to(from, serial) {
+            // The step's tree may be broken, at a lost node or a late one, and bring this news much later.
+            let news = match verdict {
+                Verdict::Failed(Failure::RankLost(proc, loss)) => Some(Notice::RankLost(proc, loss)),
+                Verdict::Failed(Failure::NodeLost(peer)) if peer != self.me => {
+                    Some(Notice::NodeLost { peer, had_finished: false })
+                }
+                _ => None,
+            };
             self.close_round(&key, &mut round, verdict, None);
             self.advance(key, round);
+            news.into_iter().for_each(|notice| self.spread(notice));
         }
     }
 
@@ -253,11 +262,7 @@ impl Engine {
         let (call, children) = round.close();
         // A rank that got the error would exit, and its loss could be printed before the true cause.
         let withheld = matches!(verdict, Verdict::Failed(_)) && self.ending.is_expected();
-        // The step's tree may be broken, at a lost node or a late one, and so bring the news much later.
-        let is_loss = matches!(verdict, Verdict::Failed(Failure::NodeLost(_) | Failure::RankLost(..)));
-        let news = is_loss.then(|| self.notice_of_known_loss(key)).flatten();
         for (child, serial) in children.into_iter().filter(|_| !withheld) {
-            news.iter().for_each(|notice| self.send(child, Message::Notice(notice.clone())));
             self.send(child, Message::Commit { serial, verdict: verdict.clone() });
         }
         self.drop_vigil(key);

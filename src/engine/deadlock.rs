@@ -1,9 +1,12 @@
 //! Follows waits from root to root, looking for a cycle. A host cannot tell a blocking call from a
 //! non-blocking one, so a cycle is a likely deadlock and no proof.
 
-use super::{Engine, survey::FIRST_LOOK};
+use super::{
+    Engine,
+    survey::{FIRST_LOOK, NOTABLE_SILENCE},
+};
 use crate::step::{Failure, Key, Peer, limits};
-use crate::wire::{Findings, Message, Report, Wait};
+use crate::wire::{Absence, Findings, Message, Presence, Report, Wait};
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 const MOST_PARKED: usize = 64;
@@ -74,6 +77,12 @@ impl Engine {
         let Some((findings, _)) = self.vigils.get(key).and_then(|vigil| vigil.findings.clone()) else {
             return;
         };
+        // Behind a silent node, some may still wait in a round that is over for all others.
+        let is_silent =
+            |absence: &Absence| matches!(absence.presence, Presence::Silent(time) if time >= NOTABLE_SILENCE);
+        if findings.absent.iter().any(is_silent) {
+            return;
+        }
         let origin = path.first().map_or((self.me, key), |wait| (wait.root, &wait.key));
         for absence in findings.absent.iter().filter(|_| path.len() < limits::CYCLE_LENGTH) {
             for (next, root) in absence.waits_in.iter().filter(|(next, root)| (*root, next) >= origin) {

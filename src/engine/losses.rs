@@ -292,7 +292,7 @@ impl Engine {
     }
 
     /// A lost node comes first, since only that also stops data that is on its way.
-    pub(super) fn notice_of_known_loss(&self, key: &Key) -> Option<Notice> {
+    fn notice_of_known_loss(&self, key: &Key) -> Option<Notice> {
         let node = self.lost_node_in(&key.set);
         node.map(|peer| Notice::NodeLost { peer, had_finished: self.losses.finished_nodes.contains(&peer) })
             .or_else(|| {

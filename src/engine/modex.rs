@@ -1,7 +1,7 @@
 //! Direct modex. A request travels along the step's tree, and each node on the way treats it as its
 //! own: like requests merge, and the answer is kept for a moment for those that follow.
 
-use super::{Engine, Output, Reply, Ticket, Timer};
+use super::{Engine, Output, Reply, Ticket, Timer, routes::Routes};
 use crate::step::{Failure, Peer, Proc, Rank, StepId, limits};
 use crate::wire::{Message, Notice, Report, Snapshot, Want};
 use bytes::Bytes;
@@ -208,11 +208,17 @@ impl Engine {
     }
 
     pub(super) fn reroute_fetches(&mut self) {
-        let stranded = self.modex.errands.iter().filter(|(_, errand)| self.routes.is_dead(errand.via));
+        let has_died =
+            |routes: &Routes, asker| matches!(asker, Asker::Remote(peer, _) if routes.is_dead(peer));
+        let is_stranded =
+            |errand: &Errand| self.routes.is_dead(errand.via) || has_died(&self.routes, errand.asker);
+        let stranded = self.modex.errands.iter().filter(|(_, errand)| is_stranded(errand));
         let stranded: Vec<_> = stranded.map(|(&id, _)| id).collect();
         for errand in stranded.into_iter().filter_map(|id| self.take_errand(id)).collect::<Vec<_>>() {
             for (asker, want) in [(errand.asker, errand.want)].into_iter().chain(errand.followers) {
-                self.pursue(asker, want);
+                if !has_died(&self.routes, asker) {
+                    self.pursue(asker, want);
+                }
             }
         }
     }

@@ -5,7 +5,7 @@
 //! have not gone up, so a message that outlives its round can never blame a rank that has rightly left.
 
 use super::{Engine, Timer};
-use crate::collective::{Phase, Round, Team};
+use crate::collective::{Phase, Team};
 use crate::step::{Failure, Key, Peer, Proc, limits};
 use crate::wire::{Absence, Findings, Message, Notice, Presence, Report, Wait};
 use std::{
@@ -19,7 +19,7 @@ pub(super) const FIRST_LOOK: Duration = Duration::from_secs(1);
 const WAVE_BUDGET: Duration = Duration::from_millis(600);
 const LEAST_TIME_BETWEEN_WAVES: Duration = Duration::from_millis(200);
 /// A busy node may miss a wave without being worth a report.
-const NOTABLE_SILENCE: Duration = Duration::from_secs(2);
+pub(super) const NOTABLE_SILENCE: Duration = Duration::from_secs(2);
 const MOST_WAITS_OF_A_NODE: usize = 8;
 
 pub(super) type Vigils = BTreeMap<Key, Vigil>;
@@ -193,15 +193,7 @@ impl Engine {
         let holds_them =
             |other: &Key| ranks.iter().all(|rank| other.set.contains(Proc { step: self.me.step, rank }));
         let rounds = self.registry.rounds().into_iter();
-        // Behind a silent parent, the round may be over for everyone else.
-        let is_cut_off = |round: &Round| {
-            round
-                .team
-                .parent()
-                .is_some_and(|parent| self.liveness.silence(parent, self.now) >= NOTABLE_SILENCE)
-        };
-        let entered = rounds
-            .filter(|(other, round)| !round.calls.is_empty() && holds_them(other) && !is_cut_off(round));
+        let entered = rounds.filter(|(other, round)| !round.calls.is_empty() && holds_them(other));
         let waits_in = entered
             .map(|(other, round)| (other.clone(), round.team.root()))
             .take(MOST_WAITS_OF_A_NODE)

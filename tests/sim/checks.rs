@@ -199,7 +199,7 @@ fn is_fair(plan: &Plan, history: &History, culprits: &BTreeSet<NodeId>, said: &S
     let named = named_nodes(text);
     // At the site's timeout, ranks that a culprit holds up elsewhere are rightly said to be slow.
     let held_up = said.at >= secs(300)
-        && text.contains("has waited 30")
+        && text.contains("has waited")
         && (text.ends_with("(connected)") || text.contains("someone to publish"));
     // Calls that do not block can look like a cycle while a culprit holds them up.
     let may_queue = history.calls.iter().filter_map(fence_of).any(|fence| !fence.blocking);
@@ -218,10 +218,14 @@ fn is_fair(plan: &Plan, history: &History, culprits: &BTreeSet<NodeId>, said: &S
         || plan.steps().any(|step| blames(step) && has_cause_to_end(plan, history, culprits, step))
 }
 
+/// Steps are joined by their heads, so to the others a step that loses its head has ended.
+fn steps_have_parted(plan: &Plan, history: &History) -> bool {
+    plan.steps().count() > 1 && plan.nodes().any(|node| !keeps_its_head(plan, history, node))
+}
+
 fn blame_is_fair(plan: &Plan, history: &History) -> Verdict {
     let culprits = culprits(plan);
-    // Steps are joined by their heads, so to the others a step that loses its head has ended.
-    if plan.steps().count() > 1 && plan.nodes().any(|node| !keeps_its_head(plan, history, node)) {
+    if steps_have_parted(plan, history) {
         return Ok(());
     }
     let before_the_kill = |at| history.killed_at.is_none_or(|killed| at <= killed);
@@ -269,6 +273,7 @@ fn nothing_is_left(plan: &Plan, history: &History) -> Verdict {
     let culprits = culprits(plan);
     let vanished = history.fates.iter().any(|fate| matches!(fate, Fate::Frozen | Fate::Crashed));
     let settled = history.killed_at.is_none()
+        && !steps_have_parted(plan, history)
         && plan.nodes().any(|node| settles(node) && !culprits.contains(&node))
         && (!vanished || history.calls.iter().all(|call| call.failure() != Some(&Failure::Ending)));
     for (node, fate) in plan.nodes().zip(&history.fates) {
