@@ -34,9 +34,12 @@ fn use_faulty_library(cluster: &Cluster, hosts: &[&str]) {
 fn a_panic_fails_the_step_and_leaves_nothing() {
     let cluster = Cluster::start(3);
     use_faulty_library(&cluster, &["head", "n0", "n1", "n2"]);
-    for place in ["start", "upcall", "loop", "answer", "fenceline-names"] {
+    for place in ["start", "upcall", "loop", "answer", "fenceline-relay"] {
         cluster.on("n1", &format!("printf {place} >/run/fenceline-panic"));
-        let outcome = cluster.srun("-N3 -n6").program("paced", "never").run();
+        // Without links of its own, a node is sure to use the relay's thread.
+        let direct = if place == "fenceline-relay" { "no" } else { "yes" };
+        let job = cluster.srun("-N3 -n6").env("SLURM_PMIX_DIRECT_CONN", direct);
+        let outcome = job.program("paced", "never").run();
         outcome.assert_failed().assert_report(&["n1", "internal error"]);
         cluster.assert_clean();
     }
