@@ -82,7 +82,7 @@ impl Engine {
         if let (Parked::Message(from, Message::Ask { key, wave, .. }), true) =
             (&parked, self.cards.parked.contains_key(&step))
         {
-            self.send(*from, Message::Found { key: key.clone(), wave: *wave, findings: Default::default() });
+            self.blame_nobody(*from, key.clone(), *wave);
         }
         let waiting = self.cards.parked.entry(step).or_default();
         waiting.push(parked);

@@ -293,10 +293,7 @@ impl Engine {
             Message::Notice(notice) => self.notice_from(from, notice),
             Message::Done => self.child_done(from),
             Message::Print { report, descending } => self.pass_to_printer(report, descending),
-            // Silence would be taken for the cause.
-            Message::Ask { key, wave, .. } if self.ending.has_begun() => {
-                self.send(from, Message::Found { key, wave, findings: Default::default() })
-            }
+            Message::Ask { key, wave, .. } if self.ending.has_begun() => self.blame_nobody(from, key, wave),
             _ if self.ending.has_begun() => {}
             Message::Arrive { key, serial, tally } => self.arrive(from, key, serial, tally),
             Message::Withdraw { key, serial } => self.withdraw(from, key, serial),

@@ -78,12 +78,14 @@ impl Engine {
             self.timers.cancel(&Timer::Vigil(key.clone()));
             self.timers.cancel(&Timer::Wave(key.clone()));
             if let Some((parent, wave)) = vigil.team.parent().zip(vigil.wave) {
-                self.send(
-                    parent,
-                    Message::Found { key: key.clone(), wave: wave.number, findings: Findings::default() },
-                );
+                self.blame_nobody(parent, key.clone(), wave.number);
             }
         }
+    }
+
+    /// Answers a wave without findings, since silence would be taken for this node's fault.
+    pub(super) fn blame_nobody(&mut self, asker: Peer, key: Key, wave: u64) {
+        self.send(asker, Message::Found { key, wave, findings: Findings::default() });
     }
 
     pub(super) fn vigil_timer(&mut self, key: Key) {
@@ -149,7 +151,7 @@ impl Engine {
                 if let Err(failure @ Failure::StepGone(_)) = self.world.team(&key.set) {
                     self.send(from, Message::Notice(Notice::Refused(key.clone(), failure)));
                 }
-                self.send(from, Message::Found { key, wave, findings: Findings::default() })
+                self.blame_nobody(from, key, wave)
             }
         }
     }
@@ -161,7 +163,7 @@ impl Engine {
             let asker = self.vigils[&key].team.parent();
             self.break_round(&key, &failure);
             if let Some(asker) = asker {
-                self.send(asker, Message::Found { key, wave: number, findings: Findings::default() });
+                self.blame_nobody(asker, key, number);
             }
             return;
         }

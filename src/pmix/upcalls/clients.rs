@@ -15,12 +15,12 @@ unsafe fn note(proc: *const sys::pmix_proc_t, event: RankEvent) -> sys::pmix_sta
         // SAFETY: by the caller's promise.
         if let Some(rank) = unsafe { host.own_rank(proc) } {
             (host.tell)(Input::Rank(rank, event));
-            host.single_file
-                .as_ref()
-                .filter(|_| event == RankEvent::Connected)
-                .inspect(|file| file.rank_connected());
-            let door = host.front_door.get().filter(|_| event == RankEvent::Connected);
-            host.sockets.set(rank, door.and_then(|door| door.hand_over(rank)));
+            if event == RankEvent::Connected {
+                host.single_file.as_ref().inspect(|file| file.rank_connected());
+                host.sockets.set(rank, host.front_door.get().and_then(|door| door.hand_over(rank)));
+            } else {
+                host.sockets.set(rank, None);
+            }
         }
         sys::PMIX_OPERATION_SUCCEEDED
     })
