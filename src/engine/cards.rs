@@ -168,6 +168,7 @@ impl Engine {
         let card = self.world.card(step).cloned();
         if let Some(card) = &card {
             self.cards.parted.insert(step);
+            self.drop_dealings(step, clean);
             self.fail_rounds_with(step, clean);
             self.fail_fetches_from(step);
             if !clean {

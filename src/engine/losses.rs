@@ -185,6 +185,7 @@ impl Engine {
             return false;
         }
         self.outputs.push_back(Output::Forget(peer));
+        self.foreign_peer_gone(peer);
         if had_finished {
             self.losses.finished_nodes.insert(peer);
         } else {

@@ -274,6 +274,7 @@ impl Engine {
             return self.park(step, cards::Parked::Message(from, message));
         }
         match message {
+            Message::Ping if self.has_given_up_on(from.step) => self.turn_away(from),
             Message::Ping => self.send(from, Message::Pong),
             Message::Pong => {}
             Message::Notice(notice @ (Notice::Refused(..) | Notice::RankLost(..))) => {

@@ -143,6 +143,10 @@ impl Engine {
     /// Returns whether the step is new.
     fn meet(&mut self, head: Peer, card: Arc<StepCard>) -> bool {
         let step = card.id;
+        if let Some(&old) = self.steps.heads.get(&step).filter(|&&old| old != head && head.step == step) {
+            self.foreign_peer_gone(old);
+            return false;
+        }
         if step == self.me.step
             || head.step != step
             || self.steps.heads.contains_key(&step)
@@ -184,6 +188,7 @@ impl Engine {
 
     pub(super) fn dispatch(&mut self, from: Peer, dispatch: Dispatch) {
         match dispatch {
+            Dispatch::Welcome { .. } if self.has_given_up_on(from.step) => self.turn_away(from),
             Dispatch::Welcome { card, names } => {
                 if self.meet(from, card) {
                     self.welcome(from.step);
@@ -210,6 +215,15 @@ impl Engine {
         }
     }
 
+    pub(super) fn has_given_up_on(&self, step: StepId) -> bool {
+        self.cards.has_parted(step) && self.cards.ended_well(step) == Some(false)
+    }
+
+    /// When a head is lost, one step may part from another that lives on and still waits for it.
+    pub(super) fn turn_away(&mut self, peer: Peer) {
+        self.send(peer, Message::Dispatch(Dispatch::Farewell { clean: false }));
+    }
+
     fn step_left(&mut self, step: StepId, clean: bool) {
         self.steps.heads.remove(&step);
         self.directory.drop_step(step);
@@ -220,14 +234,18 @@ impl Engine {
     }
 
     pub(super) fn farewell_timer(&mut self, step: StepId, clean: bool) {
+        self.drop_dealings(step, clean);
+        self.spread(Notice::StepEnded { step, clean });
+        self.no_longer_await(step);
+    }
+
+    pub(super) fn drop_dealings(&mut self, step: StepId, clean: bool) {
         self.steps.welcomed.remove(&step);
         self.steps.heads.remove(&step);
         self.directory.drop_step(step);
         if self.steps.bonded.remove(&step) && !clean {
             self.end_with(step);
         }
-        self.spread(Notice::StepEnded { step, clean });
-        self.no_longer_await(step);
     }
 
     pub(super) fn bond(&mut self, step: StepId, bonded: bool) {

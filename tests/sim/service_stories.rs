@@ -6,7 +6,7 @@ use crate::stories::{assert_lines, successes};
 use bytes::Bytes;
 use fenceline::engine::{Collective, Input, Output, Reply, Request, Ticket};
 use fenceline::step::{Failure, Kind, NodeId, ProcList, Rank, RankSet, StepId};
-use fenceline::wire::{Dispatch, Introduction, Lookup, Message, Persistence, Range, Spawned};
+use fenceline::wire::{Dispatch, Introduction, Lookup, Message, Notice, Persistence, Range, Spawned};
 use std::{sync::Arc, time::Instant};
 
 const AWAIT_NAME: Op = Op::Lookup { key: 1, wait: true, timeout: None };
@@ -280,4 +280,29 @@ fn an_event_reaches_a_later_step_that_only_listens() {
     plan.programs[1].extend([notify.clone(), Op::Pause(secs(10)), notify]);
     plan.programs[3].push(Op::Pause(secs(20)));
     assert!(run(&plan).events.contains(&(NodeId(3), 1)));
+}
+
+#[test]
+fn a_step_whose_head_is_lost_is_turned_away_and_not_left_waiting() {
+    let mut plan = Plan::new(3, 1);
+    plan.step_of[1..].fill(StepId(1));
+    plan.set_for_job("SLURM_PMIX_RECOVER", 1);
+    let (head, heir, card) = (plan.peer(NodeId(1)), plan.peer(NodeId(2)), Arc::new(card(&plan, StepId(1))));
+    let news = [
+        Input::Message(heir, Message::Notice(Notice::NodeLost { peer: head, had_finished: false })),
+        Input::Introduced(Introduction { job: 1, head: heir, card: card.clone() }),
+    ];
+    for news in news {
+        let (mut engine, start) = (first_engine(&plan), Instant::now());
+        let met = Input::Introduced(Introduction { job: 1, head, card: card.clone() });
+        for input in [met, news, Input::Tick, Input::Message(heir, Message::Ping)] {
+            engine.handle(start, input);
+        }
+        let last = std::iter::from_fn(|| engine.poll_output()).last();
+        let farewell = Message::Dispatch(Dispatch::Farewell { clean: false });
+        assert!(
+            matches!(&last, Some(Output::Send(to, message)) if (*to, message) == (heir, &farewell)),
+            "{last:?}"
+        );
+    }
 }
