@@ -4,7 +4,7 @@
 # make demo           run an MPI program through it on a throw-away cluster
 # make test           run every test
 # make cluster-test   run the tests on real clusters alone
-# make simulate       run a million simulated steps, or those of SEEDS=FROM..TO
+# make simulate       run a million simulated steps, or those of SEEDS=FROM..TO, and a million groups
 # make planted-bugs   show that the simulator catches known bugs
 # make fuzz           fuzz the decoder and the handshake for ten minutes
 # make soak           launch, cancel and fence for a long time; LAUNCHES, FENCES and SETS are its counts

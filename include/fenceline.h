@@ -3,8 +3,8 @@
  * SPDX-License-Identifier: GPL-2.0-or-later
  *
  * Compatibility: FENCELINE_ABI changes only if something here changes its meaning. Fields are added
- * at the end of a struct alone. Each struct starts with its size, and the library reads fields that
- * a caller's shorter struct lacks as zero.
+ * at the end of a struct alone. Each struct that is passed by pointer starts with its size, and the
+ * library reads fields that a caller's shorter struct lacks as zero.
  *
  * Ownership: arguments are borrowed for the call, and the library copies what it keeps. Only the
  * functions in fenceline_host are used later, until the matching finish call returns.
@@ -39,6 +39,8 @@ typedef struct {
 typedef void fenceline_step_visitor(void *context, uint32_t step_id, const char *host_list, const uint16_t *tasks,
 				    uint32_t node_count);
 
+typedef void fenceline_node_visitor(void *context, const char *node, uint32_t cpus);
+
 /* Slurm's services. Any thread may call them, and all but log and task may block. */
 typedef struct {
 	size_t size;
@@ -60,6 +62,8 @@ typedef struct {
 	void (*set_command)(uint32_t rank, char **argv);
 	/* Whether the site has a task plugin, which may bind tasks to CPUs. */
 	bool (*binds_tasks)(void);
+	/* Calls visit for each node of the job. Returns false if the controller does not say. */
+	bool (*allocation)(uint32_t job_id, fenceline_node_visitor *visit, void *context);
 } fenceline_host;
 
 /* An environment that the library may change. A NULL value removes the variable. */

@@ -51,8 +51,10 @@ extern int slurm_error(const char *format, ...) __attribute__((format(printf, 1,
 
 #if SLURM_SINCE(26, 5)
 #define load_job(job, response) slurm_load_job(response, STEP_ID(job, NO_VAL), SHOW_ALL)
+#define look_up_allocation(job, response) slurm_allocation_lookup(STEP_ID(job, NO_VAL), response)
 #else
 #define load_job(job, response) slurm_load_job(response, job, SHOW_ALL)
+#define look_up_allocation(job, response) slurm_allocation_lookup(job, response)
 #endif
 
 #if SLURM_SINCE(25, 5)

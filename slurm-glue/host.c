@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <netdb.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <sys/wait.h>
 
 static const stepd_step_rec_t *served;
@@ -170,6 +171,26 @@ static bool running_steps(uint32_t job_id, bool count_tasks, fenceline_step_visi
 	return true;
 }
 
+static bool allocation(uint32_t job_id, fenceline_node_visitor *visit, void *context)
+{
+	resource_allocation_response_msg_t *job = NULL;
+	hostlist_pointer nodes;
+	char *node;
+
+	if (look_up_allocation(job_id, &job) != SLURM_SUCCESS || !job)
+		return false;
+	nodes = hostlist_create(job->node_list);
+	for (uint32_t run = 0; run < job->num_cpu_groups; run++) {
+		for (uint32_t i = 0; i < job->cpu_count_reps[run] && (node = hostlist_shift(nodes)); i++) {
+			visit(context, node, job->cpus_per_node[run]);
+			free(node);
+		}
+	}
+	hostlist_destroy(nodes);
+	slurm_free_resource_allocation_response_msg(job);
+	return true;
+}
+
 static bool binds_tasks(void)
 {
 	return slurm_conf.task_plugin && xstrcmp(slurm_conf.task_plugin, "task/none");
@@ -187,4 +208,5 @@ const fenceline_host slurm_host = {
 	.running_steps = running_steps,
 	.set_command = set_command,
 	.binds_tasks = binds_tasks,
+	.allocation = allocation,
 };

@@ -23,10 +23,20 @@ impl Exit {
 /// Tells the user of an error, and gives the process's exit code.
 pub fn conclude(result: anyhow::Result<Exit>) -> ExitCode {
     let exit = result.unwrap_or_else(|error| {
-        eprintln!("fenceline: {}", printable(&format!("{error:#}")));
+        complain(&error);
         if error.is::<crate::status::NotYours>() { Exit::Refused } else { Exit::Unable }
     });
     ExitCode::from(exit as u8)
+}
+
+/// For an error in what the command tests, and not in the command.
+pub fn fault(error: anyhow::Error) -> Exit {
+    complain(&error);
+    Exit::Fault
+}
+
+fn complain(error: &anyhow::Error) {
+    eprintln!("fenceline: {}", printable(&format!("{error:#}")));
 }
 
 /// JSON is one line, so that the reports of several tasks can share a stream.

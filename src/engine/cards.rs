@@ -123,7 +123,7 @@ impl Engine {
     }
 
     pub(super) fn step_is(&mut self, step: StepId, card: Option<Arc<StepCard>>) {
-        if self.first_unknown([step]).is_some() {
+        if self.first_unknown([step]).is_some() && self.cards.gone.len() <= limits::ENDED_STEPS {
             match card.filter(|card| card.id == step) {
                 Some(card) if !self.world.has_room_for(&card) => {
                     let (node, limit) = (self.world.node(self.me), limits::OTHER_STEPS_BYTES);
@@ -142,6 +142,10 @@ impl Engine {
     }
 
     fn unpark(&mut self, step: StepId) {
+        if self.cards.gone.len() > limits::ENDED_STEPS {
+            let (node, limit) = (self.world.node(self.me), limits::ENDED_STEPS);
+            return self.fault(format!("{node} is past its limit of {limit} other steps that have ended"));
+        }
         let waiting = self.cards.parked.remove(&step).unwrap_or_default();
         self.cards.parked_count -= waiting.len();
         self.cards.parked_bytes -= waiting.iter().map(Parked::weight).sum::<u64>();
@@ -162,7 +166,10 @@ impl Engine {
 
     /// Returns whether nodes below may know the step.
     pub(super) fn hear_step_ended(&mut self, step: StepId, clean: bool) -> bool {
-        if step == self.me.step || self.cards.gone.insert(step, clean).is_some() {
+        if step == self.me.step
+            || self.cards.gone.len() > limits::ENDED_STEPS
+            || self.cards.gone.insert(step, clean).is_some()
+        {
             return false;
         }
         let card = self.world.card(step).cloned();
@@ -171,6 +178,7 @@ impl Engine {
             self.drop_dealings(step, clean);
             self.fail_rounds_with(step, clean);
             self.fail_fetches_from(step);
+            self.close_ports_of(card);
             if !clean {
                 self.tell_survivors(step, self.not_yet_lost(step, (0..card.layout.size()).map(Rank)));
             }

@@ -327,6 +327,10 @@ impl Engine {
             return;
         }
         self.share_loss(key);
+        let is_callers_mistake = matches!(
+            failure,
+            Failure::NoSuchRank(_) | Failure::NotAMember | Failure::ForeignNamespace | Failure::Unsupported
+        );
         let would_mislead = key.kind == Kind::Fence
             && !self.fence_errors_reach_all
             && self.world.members_on(self.me, &key.set).len() > 1;
@@ -337,6 +341,9 @@ impl Engine {
             report.topic = report.topic.filter(|_| !self.settings.recover);
             self.end_or_withhold(report);
         } else {
+            if is_callers_mistake {
+                self.say(self.world.collective_failed(key, &failure));
+            }
             self.answer(ticket, Err(failure));
         }
     }

@@ -2,7 +2,7 @@
 //! have published for all.
 
 use super::{Engine, Timer};
-use crate::step::{Failure, Peer, StepId, limits};
+use crate::step::{Failure, Peer, StepCard, StepId, limits, open_mpi};
 use crate::wire::{Client, Dispatch, Errand, Lookup, Name, NameId, NameRequest, Persistence, Range};
 use bytes::Bytes;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -49,6 +49,8 @@ pub(super) struct Directory {
     waiting: Vec<(Asker, Client, Lookup)>,
     /// Requests that must not be answered before the job's other steps are known.
     undiscovered: Vec<(Asker, NameRequest)>,
+    /// Steps that have ended, by Open MPI's numbers for them.
+    closed_ports: BTreeMap<u32, StepId>,
 }
 
 pub(super) fn weight(name: &Name) -> usize {
@@ -58,6 +60,10 @@ pub(super) fn weight(name: &Name) -> usize {
 fn lookup_weight(client: &Client, lookup: &Lookup) -> usize {
     let keys: usize = lookup.keys.iter().map(|key| size_of::<Bytes>() + key.len()).sum();
     keys + client.namespace.len() + client.node.len()
+}
+
+fn awaited_job(lookup: &Lookup) -> Option<u32> {
+    lookup.keys.first().filter(|_| lookup.keys.len() == 1).and_then(|key| open_mpi::job_that_accepts(key))
 }
 
 fn request_weight(request: &NameRequest) -> usize {
@@ -198,7 +204,13 @@ impl Engine {
                 self.retire_own(&ids);
                 self.reply_to(asker, Ok(Vec::new()));
             }
-            NameRequest::Lookup(client, lookup) => self.try_lookup(asker, client, lookup),
+            NameRequest::Lookup(client, lookup) => {
+                // A step that has only opened a port has introduced itself to nobody, and its end must be seen.
+                if awaited_job(&lookup).is_some_and(|job| !self.world.knows_open_mpi_job(job)) {
+                    self.look_for_new_steps();
+                }
+                self.try_lookup(asker, client, lookup)
+            }
         }
     }
 
@@ -246,7 +258,10 @@ impl Engine {
             // A lookup may name one key many times.
             return self.reply_to(asker, Err(Failure::TooManyNames));
         } else if found.len() < lookup.wait_for.min(lookup.keys.len()) {
-            return self.directory.waiting.push((asker, client, lookup));
+            return match awaited_job(&lookup).and_then(|job| self.directory.closed_ports.get(&job)) {
+                Some(&step) => self.reply_to(asker, Err(Failure::StepGone(step))),
+                None => self.directory.waiting.push((asker, client, lookup)),
+            };
         }
         for name in found.iter().filter(|name| name.persistence == Persistence::FirstRead) {
             self.name_read(name.id);
@@ -263,6 +278,15 @@ impl Engine {
         } else if self.directory.names.contains_key(&id) {
             self.retire_own(&[id]);
             self.route(publisher, Errand::NameRead(id));
+        }
+    }
+
+    pub(super) fn close_ports_of(&mut self, card: &StepCard) {
+        if self.routes.head() == self.me {
+            self.directory
+                .closed_ports
+                .extend(open_mpi::job_numbers(&card.namespace).map(|job| (job, card.id)));
+            self.serve_waiting_lookups();
         }
     }
 

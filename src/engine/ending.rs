@@ -3,6 +3,7 @@
 use super::{Delivery, Engine, Output, Timer};
 use crate::step::{Exit, Failure, Loss, Peer, Proc, Rank, text::one_line};
 use crate::wire::{CancelSign, Message, Notice, Report};
+use sha2::{Digest, Sha256};
 use std::{collections::HashSet, time::Duration};
 
 /// `scancel` kills ranks by signal too. If the step is over within this time, nothing was lost.
@@ -45,11 +46,14 @@ enum Stage {
     Aborted,
 }
 
+/// Digests, since a peer's topic may be long.
+type Topics = HashSet<[u8; 32]>;
+
 #[derive(Default)]
 pub(super) struct Ending {
     stage: Stage,
-    said: HashSet<String>,
-    printed: HashSet<String>,
+    said: Topics,
+    printed: Topics,
 }
 
 impl Ending {
@@ -77,8 +81,11 @@ impl Ending {
     }
 }
 
-fn is_new(topics: &mut HashSet<String>, report: &Report) -> bool {
-    report.topic.as_ref().is_none_or(|topic| topics.len() < MOST_TOPICS && topics.insert(topic.clone()))
+fn is_new(topics: &mut Topics, report: &Report) -> bool {
+    report
+        .topic
+        .as_ref()
+        .is_none_or(|topic| topics.len() < MOST_TOPICS && topics.insert(Sha256::digest(topic).into()))
 }
 
 impl Engine {

@@ -1,8 +1,8 @@
 //! Lost ranks and nodes: whether they end the step, and which collectives they fail.
 
-use super::{Engine, Output, RankEvent, Timer};
+use super::{Engine, Output, RankEvent, Timer, key_map::KeyMap};
 use crate::collective::{Phase, Team};
-use crate::step::{Exit, Failure, Key, Loss, Peer, Proc, ProcSet, Rank, RankSet, StepId, limits};
+use crate::step::{Exit, Failure, Key, Loss, Peer, Proc, ProcSet, Rank, RankSet, StepId};
 use crate::wire::{Message, Notice, Report};
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -27,7 +27,7 @@ pub(super) struct Losses {
     /// The step is ending because libpmix dropped a rank from this. The next exit may tell which.
     incomplete: Option<Key>,
     /// Failed rounds, and whether this node has yet to enter and be told.
-    refusals: BTreeMap<Key, Option<Failure>>,
+    refusals: KeyMap<Option<Failure>>,
 }
 
 impl Losses {
@@ -251,13 +251,13 @@ impl Engine {
     }
 
     pub(super) fn hear_refusal(&mut self, key: &Key, failure: &Failure) -> bool {
-        if self.losses.refusals.contains_key(key) || self.losses.refusals.len() >= limits::EARLY_ROUNDS {
+        if self.losses.refusals.contains_key(key) || !self.losses.refusals.has_room_for(key) {
             return false;
         }
         let entered = self.registry.get(key).is_some_and(|round| !round.calls.is_empty());
         let is_origin = *failure == Failure::Incomplete(self.me);
         let yet_to_enter = !entered && !is_origin && !self.world.members_on(self.me, &key.set).is_empty();
-        self.losses.refusals.insert(key.clone(), yet_to_enter.then(|| failure.clone()));
+        self.losses.refusals.get_or_insert_with(key, || yet_to_enter.then(|| failure.clone()));
         let memory = if yet_to_enter { self.settings.timeout } else { super::survey::FIRST_LOOK };
         self.timers.set(Timer::Refusal(key.clone()), self.now + memory);
         self.leave(key, failure);

@@ -14,6 +14,7 @@ mod events;
 mod exchanges;
 mod groups;
 mod io;
+mod key_map;
 mod liveness;
 mod losses;
 mod modex;
@@ -21,6 +22,7 @@ mod names;
 mod ranks;
 mod routes;
 mod spawn;
+mod start_up;
 mod status;
 mod steps;
 mod survey;
@@ -34,7 +36,7 @@ pub use timers::Timers;
 
 use crate::collective::{Members, Registry, Shape, Team};
 use crate::step::{Failure, Key, NodeId, Peer, RoundId, Settings, StepCard, StepId};
-use crate::wire::{Message, Notice};
+use crate::wire::{Message, Notice, Report};
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
@@ -74,6 +76,7 @@ enum Timer {
     Farewell(StepId, bool),
     Snapshots,
     NeverConnected,
+    StartUp,
     Ending,
     Linger,
 }
@@ -90,6 +93,8 @@ pub struct Engine {
     vigils: survey::Vigils,
     liveness: liveness::Liveness,
     ranks: ranks::Ranks,
+    /// Since when some of the ranks have been connected, and others have yet to connect.
+    half_started_at: Option<Instant>,
     losses: losses::Losses,
     modex: modex::Modex,
     groups: groups::Groups,
@@ -127,6 +132,7 @@ impl Engine {
             exchanges: Default::default(),
             vigils: Default::default(),
             liveness: Default::default(),
+            half_started_at: None,
             losses: Default::default(),
             modex: Default::default(),
             groups: Default::default(),
@@ -159,7 +165,10 @@ impl Engine {
             }
             Input::PeerUp(peer) => self.liveness.heard_from(peer),
             Input::PeerGone(peer) => self.peer_gone(peer),
-            Input::Rank(rank, event) => self.rank_changed(rank, event),
+            Input::Rank(rank, event) => {
+                self.rank_changed(rank, event);
+                self.watch_start_up();
+            }
             Input::LocalData { id, data } => self.local_data(id, data),
             Input::Fault(text) => self.fault(text),
             Input::Warning(report) => self.say(report),
@@ -340,6 +349,7 @@ impl Engine {
                 Timer::Search => self.search_timer(),
                 Timer::Farewell(step, clean) => self.farewell_timer(step, clean),
                 Timer::Snapshots => self.modex.forget_snapshots(),
+                Timer::StartUp => self.start_up_timer(),
                 Timer::NeverConnected => self.announce_never_connected(),
             }
         }
@@ -382,6 +392,9 @@ impl Engine {
 
     fn answer(&mut self, ticket: Ticket, result: Result<Reply, Failure>) {
         if self.unanswered.remove(&ticket) {
+            if let Err(failure @ Failure::TooManyRequests(_)) = &result {
+                self.say(Report::once(self.world.cause(failure)));
+            }
             self.outputs.push_back(Output::Answer(ticket, result));
         }
     }

@@ -13,7 +13,6 @@ use std::{
 
 /// Ranks may agree on new data by means that we cannot see, so snapshots are kept only this long.
 const SNAPSHOT_LIFE: Duration = Duration::from_secs(1);
-const SNAPSHOT_BYTES: usize = 64 << 20;
 const LONGEST_PACKED_KEY: usize = 64;
 
 #[derive(Clone, Copy)]
@@ -155,7 +154,7 @@ impl Engine {
     pub(super) fn fetched(&mut self, id: u64, result: Result<Snapshot, Failure>) {
         let Some(Errand { asker, want, followers, .. }) = self.take_errand(id) else { return };
         if let (Ok(snapshot), Asker::Remote(..)) = (&result, asker)
-            && self.modex.snapshot_bytes + snapshot.data.len() <= SNAPSHOT_BYTES
+            && self.modex.snapshot_bytes + snapshot.data.len() <= limits::SNAPSHOT_BYTES
         {
             self.modex.snapshot_bytes += snapshot.data.len();
             self.modex.snapshots.insert(want.proc, snapshot.clone());

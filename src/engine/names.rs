@@ -2,7 +2,7 @@
 //! the directory can be made again if the head dies.
 
 use super::{Engine, Reply, Ticket, Timer};
-use crate::step::{Failure, Proc, Rank, limits, text::one_line};
+use crate::step::{Failure, Proc, Rank, limits};
 use crate::wire::{Client, Errand, Lookup, Name, NameId, NameRequest, Notice, Persistence, Range, Report};
 use bytes::Bytes;
 use std::{
@@ -123,10 +123,28 @@ impl Engine {
         if let (NameRequest::Publish(names), Err(_)) = (&request, &result) {
             names.iter().for_each(|name| self.names.forget(name.id));
         }
+        if let (NameRequest::Lookup(asker, lookup), Err(failure)) = (&request, &result) {
+            self.explain_failed_lookup(asker.proc, lookup, failure);
+        }
         match (ticket, result) {
             (Some(ticket), Err(Failure::TooManyNames)) => self.refuse_names(ticket),
             (Some(ticket), result) => self.answer(ticket, result.map(Reply::Names)),
             (None, _) => {}
+        }
+    }
+
+    /// A caller's own timeout is no news to it.
+    fn explain_failed_lookup(&mut self, proc: Proc, lookup: &Lookup, failure: &Failure) {
+        let timeout = Some(self.settings.timeout).filter(|_| self.settings.timeout_from_job);
+        match (failure, timeout, lookup.keys.first()) {
+            (Failure::StepGone(step), ..) => {
+                let who = self.world.proc(proc);
+                self.say(Report::once(format!("{who} cannot connect to its port: step {step} has ended")));
+            }
+            (Failure::Timeout, Some(timeout), Some(key)) if lookup.timeout == Some(timeout) => {
+                self.say(Report::once(self.world.lookup_waits(proc, key, timeout) + "; the lookup fails"));
+            }
+            _ => {}
         }
     }
 
@@ -193,13 +211,7 @@ impl Engine {
         if waited >= patience && !is_quiet(hop) && !self.settings.timeout_from_job {
             // A server may rightly wait long for a client, so this is said once and ends nothing.
             match awaited {
-                Some((proc, key)) => {
-                    let (who, key) = (self.world.proc(proc), one_line(&String::from_utf8_lossy(&key), 200));
-                    self.say(Report::once(format!(
-                        "{who} has waited {} s for someone to publish \"{key}\"",
-                        timeout.as_secs()
-                    )));
-                }
+                Some((proc, key)) => self.say(Report::once(self.world.lookup_waits(proc, &key, timeout))),
                 None => {
                     self.say(Report::once(format!(
                         "the step's names are kept on {}, which cannot be reached",

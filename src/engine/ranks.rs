@@ -64,6 +64,10 @@ impl Ranks {
         self.states.values().any(|state| *state == State::Connected)
     }
 
+    pub fn any_unconnected(&self) -> bool {
+        self.states.values().any(|state| *state == State::Started)
+    }
+
     pub fn any_running(&self) -> bool {
         self.states.values().any(|state| !matches!(state, State::Gone(_)))
     }

@@ -9,7 +9,7 @@ use crate::collective::{Phase, Team};
 use crate::step::{Failure, Key, Peer, Proc, limits};
 use crate::wire::{Absence, Findings, Message, Notice, Presence, Report, Wait};
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -22,7 +22,7 @@ const LEAST_TIME_BETWEEN_WAVES: Duration = Duration::from_millis(200);
 pub(super) const NOTABLE_SILENCE: Duration = Duration::from_secs(2);
 const MOST_WAITS_OF_A_NODE: usize = 8;
 
-pub(super) type Vigils = BTreeMap<Key, Vigil>;
+pub(super) type Vigils = super::key_map::KeyMap<Vigil>;
 
 struct Wave {
     number: u64,
@@ -49,7 +49,7 @@ pub(super) struct Vigil {
 impl Engine {
     /// `None` if the key is not one that this node can be a member of.
     pub(super) fn vigil(&mut self, key: &Key) -> Option<&mut Vigil> {
-        if !self.vigils.contains_key(key) && self.vigils.len() < limits::EARLY_ROUNDS {
+        if !self.vigils.contains_key(key) && self.vigils.has_room_for(key) {
             let team = self.world.team(&key.set).ok()?;
             self.start_vigil(key, &team);
         }
@@ -57,7 +57,7 @@ impl Engine {
     }
 
     pub(super) fn start_vigil(&mut self, key: &Key, team: &Arc<Team>) {
-        let vigil = self.vigils.entry(key.clone()).or_insert_with(|| Vigil {
+        let vigil = self.vigils.get_or_insert_with(key, || Vigil {
             team: team.clone(),
             wave: None,
             interval: FIRST_LOOK,

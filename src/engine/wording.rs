@@ -1,4 +1,4 @@
-//! The sentences that users read: who, what and where. `docs/troubleshooting.md` explains them.
+//! Names ranks, nodes, collectives and failures in the user's words.
 
 use super::world::World;
 use crate::step::{
@@ -22,7 +22,7 @@ impl World {
         self.host_of(proc).map_or_else(|| rank.clone(), |host| format!("{rank} on {}", self.node(host)))
     }
 
-    fn ranks(&self, step: StepId, ranks: &RankSet) -> String {
+    pub fn ranks(&self, step: StepId, ranks: &RankSet) -> String {
         let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
         let of_step = if step == self.own().id { String::new() } else { format!(" of step {step}") };
         format!("{noun} {}{of_step}", one_line(&ranks.to_string(), LONGEST_LIST))
@@ -143,6 +143,11 @@ impl World {
         let why = silent_hop
             .map_or("which has committed no data".into(), |hop| format!("and {} is silent", self.node(hop)));
         format!("a get has waited {} s for {}, {why}", waited.as_secs(), self.proc(proc))
+    }
+
+    pub fn lookup_waits(&self, proc: Proc, key: &[u8], waited: Duration) -> String {
+        let key = one_line(&String::from_utf8_lossy(key), LONGEST_LIST);
+        format!("{} has waited {} s for someone to publish \"{key}\"", self.proc(proc), waited.as_secs())
     }
 
     fn awaited(&self, findings: &Findings, cycle: Option<&[Wait]>) -> String {

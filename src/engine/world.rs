@@ -1,7 +1,9 @@
 //! The steps that this node knows, and who is where in them.
 
 use crate::collective::{Members, Shape, Team};
-use crate::step::{Failure, Layout, Peer, Proc, ProcList, ProcSet, RankSet, StepCard, StepId, limits};
+use crate::step::{
+    Failure, Layout, Peer, Proc, ProcList, ProcSet, RankSet, StepCard, StepId, limits, open_mpi,
+};
 use std::{collections::BTreeMap, sync::Arc};
 
 pub struct World {
@@ -50,6 +52,10 @@ impl World {
 
     pub fn namespaces(&self) -> Vec<String> {
         [&self.own].into_iter().chain(self.others.values()).map(|card| card.namespace.clone()).collect()
+    }
+
+    pub fn knows_open_mpi_job(&self, job: u32) -> bool {
+        self.namespaces().iter().any(|namespace| open_mpi::job_numbers(namespace).contains(&job))
     }
 
     pub fn layout(&self, step: StepId) -> Option<&Layout> {

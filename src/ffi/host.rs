@@ -132,6 +132,19 @@ impl Slurm for Host {
             .then_some(steps)
     }
 
+    fn allocation(&self, job: u32) -> Option<Vec<(String, u32)>> {
+        unsafe extern "C" fn visit(nodes: *mut c_void, name: *const c_char, cpus: u32) {
+            // SAFETY: the arguments are as the header describes, and the context is the list below.
+            unsafe {
+                (*nodes.cast::<Vec<(String, u32)>>()).extend(convert::text(name).map(|name| (name, cpus)))
+            }
+        }
+        let mut nodes = Vec::new();
+        // SAFETY: the list outlives the call.
+        unsafe { self.0.allocation?(job, Some(visit), std::ptr::from_mut(&mut nodes).cast()) }
+            .then_some(nodes)
+    }
+
     fn step_is_over(&self) -> bool {
         // SAFETY: the function has no conditions.
         self.0.step_is_over.is_some_and(|is_over| unsafe { is_over() })

@@ -127,8 +127,7 @@ fn serve(
         layout = layout.with_apps(plan.apps()).map_err(|error| error.to_string())?;
     }
     let variable = |name| settings::lookup(&step.job_environment, name).unwrap_or_default();
-    let allocation = slots::allocation(variable("SLURM_JOB_NODELIST"), variable("SLURM_JOB_CPUS_PER_NODE"))
-        .unwrap_or_default();
+    let slots = slots::total(variable(slots::VARIABLE)).or(invitation.slots).unwrap_or_default();
     let spawned = plan.clone().map(|plan| (plan, variable("PATH").to_owned()));
     let settings::Resolved { settings, complaints, .. } =
         settings::resolve(&step.mpi_conf, &step.job_environment);
@@ -170,10 +169,7 @@ fn serve(
         job,
         card: card.clone(),
         node,
-        universe: allocation
-            .iter()
-            .fold(0, |sum: u32, node| sum.saturating_add(node.1))
-            .max(card.layout.size()),
+        universe: slots.max(card.layout.size()),
         parent: plan.as_ref().map(|plan| plan.parent.clone()),
         uid: owner.uid,
         gid: owner.gid,
@@ -189,7 +185,6 @@ fn serve(
         spool: spool.clone(),
         ports,
         slurm: Arc::new(host),
-        allocation,
         plan,
     };
     let poll = mio::Poll::new().map_err(|error| error.to_string())?;

@@ -3,10 +3,9 @@
 
 use super::{Herald, Identity, Mailbox, Slurm, lane::Lane, relay};
 use crate::engine::{Delivery, Input, Reply, Ticket};
-use crate::step::{Failure, Rank, StepCard, StepId};
+use crate::step::{Failure, Rank, StepCard, StepId, limits};
 use crate::wire::{
-    self, Allocation, Introduction, LauncherReply, LauncherRequest, NodeStatus, Report, SpawnPlan,
-    StatusRequest,
+    self, Introduction, LauncherReply, LauncherRequest, NodeStatus, Report, SpawnPlan, StatusRequest,
 };
 use std::{
     io::{self, Write},
@@ -17,15 +16,13 @@ use std::{
 };
 
 const STATUS_TIME: Duration = Duration::from_secs(2);
-/// Jobs that wait on one lane; further ones are dropped or refused.
-const MOST_QUEUED: usize = 4096;
+const START_RETRIES: [Duration; 5] = [Duration::from_secs(1); 5];
 /// An introduction goes to a step's first node, or to the next if that is dead.
 const NODES_TRIED: usize = 3;
 
 pub struct Couriers {
     identity: Identity,
     launcher: Option<SocketAddr>,
-    allocation: Allocation,
     slurm: Arc<dyn Slurm>,
     herald: Arc<Mutex<Herald>>,
     reports: Lane,
@@ -38,14 +35,12 @@ impl Couriers {
     pub fn new(
         identity: Identity,
         launcher: Option<SocketAddr>,
-        allocation: Allocation,
         slurm: Arc<dyn Slurm>,
         mailbox: &Mailbox,
     ) -> Self {
         Self {
             identity,
             launcher,
-            allocation,
             slurm,
             herald: Arc::new(Mutex::new(Herald::new(identity, launcher))),
             reports: Lane::new("fenceline-report", 1, mailbox),
@@ -76,14 +71,28 @@ impl Couriers {
     }
 
     pub fn tell(&mut self, request: LauncherRequest) {
-        if self.reports.backlog() < MOST_QUEUED {
+        if self.reports.backlog() < limits::QUEUED_CALLS {
             self.with_herald(move |herald, mailbox| deliver(herald, mailbox, request));
         }
     }
 
+    /// The spawn waits for every node, and many may call at once, so a failed call is made again.
+    pub fn report_start(&mut self, namespace: String, nodes: u32) {
+        let (identity, launcher) = (self.identity, self.launcher);
+        let request = LauncherRequest::Started { namespace, node: identity.me.node, nodes };
+        self.reports.run(move |_| {
+            for pause in START_RETRIES {
+                if Herald::new(identity, launcher).call(&request).is_some() {
+                    return;
+                }
+                thread::sleep(pause);
+            }
+        });
+    }
+
     /// The rank is answered once its text is out, so that an exit cannot overtake it.
     pub fn log(&mut self, ticket: Ticket, reports: Vec<Report>) -> Result<(), Failure> {
-        if self.reports.backlog() >= MOST_QUEUED {
+        if self.reports.backlog() >= limits::QUEUED_CALLS {
             return Err(Failure::TooManyRequests(self.identity.me));
         }
         self.with_herald(move |herald, mailbox| {
@@ -122,7 +131,7 @@ impl Couriers {
     }
 
     pub fn ask_time_left(&mut self, ticket: Ticket) -> Result<(), Failure> {
-        if self.controller.backlog() >= MOST_QUEUED {
+        if self.controller.backlog() >= limits::QUEUED_CALLS {
             return Err(Failure::TooManyRequests(self.identity.me));
         }
         let slurm = self.slurm.clone();
@@ -162,13 +171,10 @@ impl Couriers {
 
     /// On a line of its own, since it takes long and reports must not wait for it.
     pub fn spawn(&mut self, ticket: Ticket, rank: Rank, plan: SpawnPlan) -> Result<(), Failure> {
-        if self.spawns.backlog() >= MOST_QUEUED {
+        if self.spawns.backlog() >= limits::QUEUED_CALLS {
             return Err(Failure::TooManyRequests(self.identity.me));
         }
-        let (mut herald, request) = (
-            Herald::new(self.identity, self.launcher),
-            LauncherRequest::Spawn(plan, self.allocation.clone()),
-        );
+        let (mut herald, request) = (Herald::new(self.identity, self.launcher), LauncherRequest::Spawn(plan));
         self.spawns.run(move |mailbox| {
             let result = match herald.call(&request) {
                 Some(LauncherReply::Spawned(result)) => result,
@@ -180,7 +186,7 @@ impl Couriers {
     }
 
     pub fn answer_status(&mut self, request: StatusRequest, status: impl FnOnce() -> NodeStatus) {
-        if self.status_replies.backlog() < MOST_QUEUED {
+        if self.status_replies.backlog() < limits::QUEUED_CALLS {
             let reply = wire::encode(&(wire::VERSION, status()));
             self.status_replies.run(move |_| drop(send_status(&request, &reply)));
         }

@@ -40,6 +40,8 @@ pub trait Slurm: Send + Sync {
     /// `None` if the controller does not say.
     fn time_left(&self) -> Option<Duration>;
     fn binds_tasks(&self) -> bool;
+    /// The job's nodes, each with its CPUs.
+    fn allocation(&self, job: u32) -> Option<Vec<(String, u32)>>;
     fn running_steps(&self, job: u32, count_tasks: bool) -> Option<Vec<RunningStep>>;
 }
 

@@ -6,15 +6,19 @@ use super::door::{self, Door, PortRange, fresh_token};
 use super::printer::{Printer, diagnose};
 use super::spawner::{ParentLine, Spawner};
 use super::{Slurm, guarded, herald::framed, random, summary::Summary};
-use crate::step::{Peer, Secret, StepId};
+use crate::step::{NodeId, Peer, Secret, StepId, slots};
 use crate::wire::handshake::{Dialect, LAUNCHER};
-use crate::wire::{self, Allocation, Invitation, LauncherReply, LauncherRequest, SpawnPlan, Spawned};
+use crate::wire::{self, Invitation, LauncherReply, LauncherRequest, SpawnPlan, Spawned};
 use mio::{Events, Poll, Token, Waker};
 use std::{
-    collections::HashMap,
-    io,
+    collections::{HashMap, HashSet},
+    env, io,
     ops::RangeInclusive,
-    sync::{Arc, mpsc},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
     thread::{self, JoinHandle},
     time::Instant,
 };
@@ -53,8 +57,14 @@ impl Launcher {
     /// For a step that no srun waits for.
     pub fn detached(ports: &PortRange, switches: Vec<String>) -> io::Result<Self> {
         let node_port = pick_port(ports.clone().unwrap_or(DEFAULT_NODE_PORTS))?;
-        let invitation =
-            Invitation { secret: Secret(random()?), node_port, launcher_port: None, switches, plan: None };
+        let invitation = Invitation {
+            secret: Secret(random()?),
+            node_port,
+            launcher_port: None,
+            switches,
+            slots: None,
+            plan: None,
+        };
         Ok(Self { invitation, desk: None })
     }
 
@@ -71,6 +81,11 @@ impl Launcher {
         let invitation = Invitation {
             launcher_port: Some(door.port()),
             plan,
+            slots: env::var_os(slots::VARIABLE)
+                .is_none()
+                .then(|| slurm.allocation(job))
+                .flatten()
+                .map(|nodes| nodes.iter().map(|node| node.1).sum()),
             ..Self::detached(ports, switches)?.invitation
         };
         let dialect = Dialect { wire: wire::VERSION, pmix_major: 0, shape: 0 };
@@ -93,7 +108,8 @@ impl Launcher {
             slurm,
             spawner: None,
             parent,
-            started_nodes: 0,
+            started_nodes: HashSet::new(),
+            has_ended: Arc::default(),
         };
         let thread = thread::Builder::new().name("fenceline".into()).spawn(move || {
             if let Err(text) = guarded(|| desk.run(poll, &rings).map_err(|error| error.to_string())).flatten()
@@ -113,7 +129,7 @@ impl Launcher {
     }
 }
 
-type Order = (Token, SpawnPlan, Allocation);
+type Order = (Token, SpawnPlan, Instant);
 
 struct Desk {
     identity: Identity,
@@ -127,7 +143,8 @@ struct Desk {
     spawner: Option<(mpsc::Sender<Order>, JoinHandle<Option<u8>>)>,
     /// In a spawned step, until the parent knows whether it has started.
     parent: Option<ParentLine>,
-    started_nodes: u32,
+    started_nodes: HashSet<NodeId>,
+    has_ended: Arc<AtomicBool>,
 }
 
 impl Desk {
@@ -188,15 +205,16 @@ impl Desk {
                 let told_parent = self.parent.take().map(|parent| parent.answer(&Err(report.text.clone())));
                 self.printer.print_end(told_parent.is_none().then_some(&report));
                 self.exit_code.get_or_insert(code);
+                self.has_ended.store(true, Ordering::Relaxed);
             }
-            LauncherRequest::Started { namespace, nodes } => {
-                self.started_nodes += 1;
-                if let Some(parent) = self.parent.take_if(|_| self.started_nodes >= nodes) {
+            LauncherRequest::Started { namespace, node, nodes } => {
+                self.started_nodes.insert(node);
+                if let Some(parent) = self.parent.take_if(|_| self.started_nodes.len() >= nodes as usize) {
                     parent.answer(&Ok(Spawned { step: self.identity.me.step, namespace }));
                 }
             }
-            LauncherRequest::Spawn(plan, allocation) => {
-                let refused = self.order((token, plan, allocation)).err();
+            LauncherRequest::Spawn(plan) => {
+                let refused = self.order((token, plan, Instant::now())).err();
                 return refused.map(|error| LauncherReply::Spawned(Err(error.to_string())));
             }
         }
@@ -207,13 +225,15 @@ impl Desk {
     fn order(&mut self, order: Order) -> io::Result<()> {
         if self.spawner.is_none() {
             let (sender, orders) = mpsc::channel::<Order>();
-            let (mut spawner, bell) =
-                (Spawner::new(self.identity.job, self.slurm.clone()), self.bell.clone());
+            let (mut spawner, bell) = (
+                Spawner::new(self.identity.job, self.slurm.clone(), self.has_ended.clone()),
+                self.bell.clone(),
+            );
             let thread = thread::Builder::new().name("fenceline-spawn".into()).spawn(move || {
-                for (token, plan, allocation) in orders {
+                for (token, plan, asked_at) in orders {
                     bell.ring(Ring::Reply(
                         token,
-                        LauncherReply::Spawned(guarded(|| spawner.spawn(&plan, &allocation)).flatten()),
+                        LauncherReply::Spawned(guarded(|| spawner.spawn(&plan, asked_at)).flatten()),
                     ));
                 }
                 spawner.finish()
@@ -227,6 +247,7 @@ impl Desk {
     }
 
     fn close(self) -> Option<u8> {
+        self.has_ended.store(true, Ordering::Relaxed);
         let Self { door, nodes, summary, spawner, exit_code, .. } = self;
         drop((door, nodes));
         summary.lines().iter().for_each(|line| diagnose(line));

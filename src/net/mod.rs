@@ -1,15 +1,15 @@
-//! Everything that touches the operating system: links, tasks, directories and the event loop.
+//! The event loop, links, tasks, directories, and the part that runs in srun.
 #![forbid(unsafe_code)]
 
 mod connection;
 mod couriers;
 mod directories;
 mod door;
+mod guard;
 mod herald;
 mod host;
 mod lane;
 mod launcher;
-mod link;
 mod links;
 mod mailbox;
 mod node;
@@ -22,9 +22,10 @@ mod summary;
 mod tasks;
 
 pub use directories::{Directories, Owner};
+pub use guard::guarded;
 pub use host::{Bell, ForwardError, Pmix, RunningStep, Slurm, TaskRecord};
 pub use launcher::{DEFAULT_NODE_PORTS, Launcher};
-pub use mailbox::{Event, Mailbox, guarded};
+pub use mailbox::{Event, Mailbox};
 pub use node::{Node, NodeConfig};
 pub use relay::socket_name;
 pub use runner::Running;

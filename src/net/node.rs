@@ -1,14 +1,12 @@
 //! One turn of the event loop: what has happened goes to the engine, and its outputs are carried out.
 
 use super::door::{Door, PortRange, fresh_token};
-use super::links::{Links, News};
+use super::links::{Contact, Links, News};
 use super::relay::{self, Relay};
-use super::{
-    Event, Gate, Identity, Mailbox, Owner, Pmix, Slurm, couriers::Couriers, link::Contact, tasks::Tasks,
-};
+use super::{Event, Gate, Identity, Mailbox, Owner, Pmix, Slurm, couriers::Couriers, tasks::Tasks};
 use crate::engine::{self, Engine, Input, Output};
 use crate::step::{Peer, text::one_line};
-use crate::wire::{Allocation, LauncherRequest, Report, SpawnPlan, handshake::Dialect};
+use crate::wire::{LauncherRequest, Report, SpawnPlan, handshake::Dialect};
 use mio::{Events, Poll, Registry, Token, Waker};
 use std::{
     collections::VecDeque,
@@ -31,7 +29,6 @@ pub struct NodeConfig {
     pub spool: PathBuf,
     pub ports: PortRange,
     pub slurm: Arc<dyn Slurm>,
-    pub allocation: Allocation,
     /// If the step was spawned.
     pub plan: Option<Arc<SpawnPlan>>,
 }
@@ -58,8 +55,7 @@ pub struct Node {
 impl Node {
     /// Makes every file and socket, while slurmstepd still has root's ids.
     pub fn new(config: NodeConfig, registry: &Registry) -> io::Result<(Self, Gate)> {
-        let NodeConfig { engine, mut identity, launcher, owner, spool, ports, slurm, allocation, plan } =
-            config;
+        let NodeConfig { engine, mut identity, launcher, owner, spool, ports, slurm, plan } = config;
         let links_poll = Poll::new()?;
         let (mailbox, events) = Mailbox::new(Waker::new(registry, fresh_token())?);
         let door = engine
@@ -76,7 +72,7 @@ impl Node {
             relay: Relay::open(registry, &socket, &owner).map_err(explain)?,
             links: Links::new(identity, links_poll.registry().try_clone()?, door, slurm.clone(), &mailbox),
             engine: Engine::new(engine, Instant::now()),
-            couriers: Couriers::new(identity, launcher, allocation, slurm, &mailbox),
+            couriers: Couriers::new(identity, launcher, slurm, &mailbox),
             plan,
             held: VecDeque::new(),
             leave_by: None,
@@ -313,7 +309,7 @@ impl Node {
         let Some(card) = self.engine.card(self.identity.me.step) else { return };
         let Err((rank, error)) = start else {
             let (namespace, nodes) = (card.namespace.clone(), card.layout.nodes().len() as u32);
-            return self.couriers.tell(LauncherRequest::Started { namespace, nodes });
+            return self.couriers.report_start(namespace, nodes);
         };
         let program = plan.program_of(rank).cloned().unwrap_or_default();
         let [command, directory] =

@@ -21,8 +21,7 @@ use std::{
 
 const BATCH_BYTES: usize = 4 << 20;
 const LONGEST_DELIVERY: usize = limits::FRAME_BYTES as usize + 2 * BATCH_BYTES;
-/// All unfinished deliveries together.
-const MOST_BUFFERED: usize = 4 * LONGEST_DELIVERY;
+const LONGEST_STATUS_REQUEST: usize = 512;
 const HEADER_BYTES: usize = 8;
 
 /// In the spool directory. It is not stock's name: a status request must not reach a step that stock serves.
@@ -124,8 +123,8 @@ impl Relay {
     }
 
     fn hear(&mut self, token: Token, identity: &Identity, now: Instant) -> Option<Delivery> {
-        let room =
-            MOST_BUFFERED.saturating_sub(self.callers.values().map(|caller| caller.received.len()).sum());
+        let room = limits::FORWARDED_BYTES
+            .saturating_sub(self.callers.values().map(|caller| caller.received.len()).sum());
         let caller = self.callers.get_mut(&token)?;
         caller.deadline = now + HANDSHAKE_TIME;
         let from_slurmstepd = self.trusted_uids[..2].contains(&caller.uid);
@@ -174,9 +173,9 @@ impl Caller {
             match self.stream.read(&mut scratch) {
                 Ok(0) => return Err("it was cut short".into()),
                 Ok(count) => {
-                    room = room
-                        .checked_sub(count)
-                        .ok_or_else(|| format!("deliveries are past the limit of {MOST_BUFFERED} bytes"))?;
+                    room = room.checked_sub(count).ok_or_else(|| {
+                        format!("deliveries are past the limit of {} bytes", limits::FORWARDED_BYTES)
+                    })?;
                     self.received.extend_from_slice(&scratch[..count]);
                 }
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
@@ -196,6 +195,11 @@ fn open(mut data: BytesMut, identity: &Identity, from_slurmstepd: bool) -> Resul
         return of_this_job.map(Delivery::Introduction).ok_or("it is not from a step of this job".into());
     }
     if let Some(request) = data.strip_prefix(StatusRequest::PREFIX) {
+        if request.len() > LONGEST_STATUS_REQUEST {
+            return Err(format!(
+                "a request for the status is past the limit of {LONGEST_STATUS_REQUEST} bytes"
+            ));
+        }
         return wire::decode(request).map(Delivery::Status).map_err(|error| error.to_string());
     }
     if data.len() < HELLO_BYTES + PROOF_BYTES {

@@ -1,14 +1,12 @@
 //! Open MPI leaves its files in `/dev/shm` for the PMIx server to delete. libpmix would do that as root,
 //! for any path that a rank names, so they are found here by their names instead.
 
+use crate::step::open_mpi;
 use std::{fs, path::PathBuf};
 
 /// The step's segments: `sm_segment.HOST.UID.JOB.LOCAL_RANK`, or `vader_segment` in Open MPI 4.
 pub fn left_by(namespace: &str, uid: u32) -> Vec<PathBuf> {
-    let (name, number) = namespace.rsplit_once('@').unwrap_or((namespace, "0"));
-    let hash = one_at_a_time(name);
-    let job_in_5 = (hash ^ hash >> 16) << 16 | u32::from(number.parse::<u16>().unwrap_or_default());
-    let job_in_4 = one_at_a_time(namespace) & !0x8000;
+    let [job_in_4, job_in_5] = open_mpi::job_numbers(namespace);
     let patterns = [("sm_segment.", job_in_5), ("vader_segment.", job_in_4)]
         .map(|(prefix, job)| (prefix, format!(".{uid}.{job:x}")));
     let is_ours = |file: &str| {
@@ -20,15 +18,4 @@ pub fn left_by(namespace: &str, uid: u32) -> Vec<PathBuf> {
         .filter(|entry| entry.file_name().to_str().is_some_and(is_ours))
         .map(|entry| entry.path())
         .collect()
-}
-
-/// Jenkins's hash, from which Open MPI makes its job number.
-fn one_at_a_time(text: &str) -> u32 {
-    let add_shifted = |hash: u32, bits: u32| hash.wrapping_add(hash << bits);
-    let hash = text.bytes().fold(0u32, |hash, byte| {
-        let hash = add_shifted(hash.wrapping_add(byte.into()), 10);
-        hash ^ hash >> 6
-    });
-    let hash = add_shifted(hash, 3);
-    add_shifted(hash ^ hash >> 11, 15)
 }

@@ -3,7 +3,7 @@
 
 use super::Slurm;
 use crate::step::{slots, text::one_line};
-use crate::wire::{self, Allocation, SpawnPlan, Spawned};
+use crate::wire::{self, SpawnPlan, Spawned};
 use rustix::process::{Pid, Signal, kill_process};
 use std::{
     collections::HashMap,
@@ -13,7 +13,10 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     os::unix::net::UnixStream,
     process::{Child, Command},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -67,17 +70,19 @@ pub struct Spawner {
     slurm: Arc<dyn Slurm>,
     children: Vec<Child>,
     has_spawned: bool,
+    /// Set when the parent step ends.
+    orphaned: Arc<AtomicBool>,
     worst_code: Option<u8>,
 }
 
 impl Spawner {
-    pub fn new(job: u32, slurm: Arc<dyn Slurm>) -> Self {
-        Self { job, slurm, children: Vec::new(), has_spawned: false, worst_code: None }
+    pub fn new(job: u32, slurm: Arc<dyn Slurm>, orphaned: Arc<AtomicBool>) -> Self {
+        Self { job, slurm, children: Vec::new(), has_spawned: false, orphaned, worst_code: None }
     }
 
-    pub fn spawn(&mut self, plan: &SpawnPlan, allocation: &Allocation) -> Result<Spawned, String> {
+    pub fn spawn(&mut self, plan: &SpawnPlan, asked_at: Instant) -> Result<Spawned, String> {
         self.reap(false);
-        let nodes = self.place(plan, allocation)?;
+        let nodes = self.place(plan, asked_at + WAIT_FOR_ROOM)?;
         let (mut line, childs_end) = UnixStream::pair().map_err(|error| error.to_string())?;
         let mut child = self
             .srun(plan, &nodes)
@@ -108,9 +113,13 @@ impl Spawner {
         result
     }
 
-    fn place(&self, plan: &SpawnPlan, allocation: &Allocation) -> Result<Vec<String>, String> {
-        let deadline = Instant::now() + WAIT_FOR_ROOM;
+    fn place(&self, plan: &SpawnPlan, deadline: Instant) -> Result<Vec<String>, String> {
+        let allocation =
+            self.slurm.allocation(self.job).ok_or("Slurm's controller did not list the job's nodes")?;
         loop {
+            if self.orphaned.load(Ordering::Relaxed) {
+                return Err("the step is ending".into());
+            }
             let mut busy = HashMap::<String, u32>::new();
             for step in self
                 .slurm
@@ -123,7 +132,7 @@ impl Spawner {
                     .for_each(|(node, tasks)| *busy.entry(node).or_default() += tasks);
             }
             let programs = plan.programs.iter().map(|program| (program.count, program.hosts.as_str()));
-            match slots::place(allocation, busy, programs, plan.oversubscribe) {
+            match slots::place(&allocation, busy, programs, plan.oversubscribe) {
                 Err(slots::Unplaced::NoRoom { .. }) if self.has_spawned && Instant::now() < deadline => {
                     thread::sleep(WAIT_FOR_ROOM / 40)
                 }
@@ -158,6 +167,8 @@ impl Spawner {
                 "--cpus-per-task=1",
                 "--input=none",
                 "--quiet",
+                // Variables may name the file that the parent is writing.
+                "--open-mode=append",
             ])
             // Where nothing binds, srun complains of this option.
             .args(self.slurm.binds_tasks().then_some("--cpu-bind=none"))

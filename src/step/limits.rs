@@ -2,7 +2,7 @@
 
 const MIB: u64 = 1 << 20;
 
-/// One message between nodes, and so one rank's data in a direct modex.
+/// One message between nodes. Less `HEADER_BYTES`, it bounds one rank's data in a direct modex.
 pub const FRAME_BYTES: u64 = 256 * MIB;
 /// The part of a message that is not rank data.
 pub const HEADER_BYTES: u64 = 16 * MIB;
@@ -18,6 +18,8 @@ pub const WAITING_REQUESTS: usize = 1 << 20;
 pub const WAITING_NAME_BYTES: usize = 64 << 20;
 /// What a node keeps of the descriptions of the job's other steps.
 pub const OTHER_STEPS_BYTES: usize = 256 << 20;
+/// Other steps whose end a node remembers.
+pub const ENDED_STEPS: usize = 1 << 20;
 /// Connections that have not yet proved themselves, on each listener.
 pub const STRANGERS: usize = 256;
 /// Proved connections of one slurmstepd. Traffic for further peers goes through Slurm.
@@ -26,8 +28,14 @@ pub const CONNECTIONS: usize = 4096;
 pub const PEERS: usize = 65_536;
 /// What has come of unfinished frames, on all of a slurmstepd's links together.
 pub const UNFINISHED_BYTES: u64 = 2048 * MIB;
+/// Unfinished deliveries from Slurm, which the job's owner can send without the secret.
+pub const FORWARDED_BYTES: usize = 1056 << 20;
 /// Messages that one peer has yet to take or acknowledge.
 pub const QUEUED_MESSAGES: usize = 1 << 21;
+/// Calls of one kind that wait for srun or the controller; further ones are refused, and reports dropped.
+pub const QUEUED_CALLS: usize = 4096;
+/// Answers to gets that a node keeps for others; it keeps no more.
+pub const SNAPSHOT_BYTES: usize = 64 << 20;
 /// Nodes that one report describes; it counts the rest.
 pub const REPORTED_NODES: usize = 64;
 /// Collectives in the longest cycle of waits that is found.

@@ -1,6 +1,7 @@
 //! Plain values that describe a step: who is in it, where, and how it is tuned.
 #![forbid(unsafe_code)]
 
+mod algorithm;
 mod card;
 mod failure;
 pub mod hostlist;
@@ -9,6 +10,7 @@ mod key;
 mod layout;
 pub mod limits;
 pub mod multi_prog;
+pub mod open_mpi;
 mod payload;
 mod proc_set;
 mod rank_set;
@@ -17,6 +19,7 @@ pub mod slots;
 mod tally;
 pub mod text;
 
+pub use algorithm::Algorithm;
 pub use card::{Secret, StepCard};
 pub use failure::{Exit, Failure, Loss};
 pub use ids::{NodeId, Peer, Proc, Rank, RoundId, StepId};
@@ -26,4 +29,4 @@ pub use payload::Payload;
 pub use proc_set::{ProcList, ProcSet};
 pub use rank_set::RankSet;
 pub use settings::Settings;
-pub use tally::{Algorithm, Tally};
+pub use tally::Tally;

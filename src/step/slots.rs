@@ -3,16 +3,14 @@
 use super::{hostlist, text::counted, text::one_line};
 use std::collections::HashMap;
 
-/// The job's nodes with their slots, from `SLURM_JOB_NODELIST` and `SLURM_JOB_CPUS_PER_NODE` (`4(x2),8`).
-pub fn allocation(node_list: &str, cpus_per_node: &str) -> Option<Vec<(String, u32)>> {
-    let names = hostlist::expand(node_list)?;
-    let mut cpus = Vec::new();
-    for run in cpus_per_node.split(',') {
+pub const VARIABLE: &str = "SLURM_JOB_CPUS_PER_NODE";
+
+/// The sum of that variable's value, such as `4(x2),8`.
+pub fn total(cpus_per_node: &str) -> Option<u32> {
+    cpus_per_node.split(',').try_fold(0u32, |sum, run| {
         let (count, times) = run.strip_suffix(')').and_then(|run| run.split_once("(x")).unwrap_or((run, "1"));
-        let times = times.parse().ok().filter(|&times| times <= names.len() - cpus.len())?;
-        cpus.extend(std::iter::repeat_n(count.parse::<u32>().ok()?, times));
-    }
-    (cpus.len() == names.len()).then(|| names.into_iter().zip(cpus).collect())
+        sum.checked_add(count.parse::<u32>().ok()?.checked_mul(times.parse().ok()?)?)
+    })
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -82,7 +80,7 @@ mod tests {
     use super::*;
 
     fn placed(programs: &[(u32, &str)], oversubscribe: bool) -> Result<String, String> {
-        let nodes = allocation("n[0-2]", "2(x2),1").unwrap();
+        let nodes = [("n0".into(), 2), ("n1".into(), 2), ("n2".into(), 1)];
         let placement = place(&nodes, [("n0".into(), 1)].into(), programs.iter().copied(), oversubscribe);
         placement.map(|nodes| nodes.join(" ")).map_err(|error| error.to_string())
     }
@@ -101,6 +99,10 @@ mod tests {
             "it asks for 5 tasks, and 4 of the 5 slots on n[0-2] are free"
         );
         assert_eq!(placed(&[(1, "m")], false).unwrap_err(), "the host \"m\" is not in the job's allocation");
-        assert_eq!(allocation("n[0-2]", "2(x99999999999)"), None);
+    }
+
+    #[test]
+    fn slots_add_up() {
+        assert_eq!(["2(x2),1", "2(x4000000000)", ""].map(total), [Some(5), None, None]);
     }
 }

@@ -12,6 +12,8 @@ pub struct Invitation {
     pub launcher_port: Option<u16>,
     /// Each leaf switch's nodes, as a host list.
     pub switches: Vec<String>,
+    /// The job's CPUs, where no variable gives them, as under `srun --jobid`.
+    pub slots: Option<u32>,
     /// If a rank of another step spawned this one.
     pub plan: Option<super::SpawnPlan>,
 }
@@ -28,7 +30,7 @@ impl Invitation {
     pub fn from_text_of_any_version(text: &str) -> Option<Self> {
         let bytes = hex::decode(text.split_once(':')?.1).ok()?;
         let (secret, node_port, launcher_port) = postcard::from_bytes(&bytes).ok()?;
-        Some(Self { secret, node_port, launcher_port, switches: Vec::new(), plan: None })
+        Some(Self { secret, node_port, launcher_port, switches: Vec::new(), slots: None, plan: None })
     }
 
     pub fn from_text(text: &str) -> Result<Self, WireError> {

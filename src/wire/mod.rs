@@ -6,23 +6,24 @@ mod errand;
 mod frame;
 pub mod handshake;
 mod invitation;
+mod launcher;
 mod message;
 mod names;
 mod report;
 mod spawn;
+mod status;
 mod survey;
 
 pub use channel::{Inbox, Outbox};
 pub use errand::{Dispatch, Errand, Event, EventBody, Introduction, TaskInfo};
 pub use frame::{FRAME_PREFIX, Frame, WireError, decode, encode};
 pub use invitation::Invitation;
+pub use launcher::{LauncherReply, LauncherRequest, RoundRecord};
 pub use message::{CancelSign, Message, Notice, Snapshot, Verdict, Want};
 pub use names::{Client, Lookup, Name, NameId, NameRequest, Persistence, Range};
-pub use report::{
-    Awaited, LauncherReply, LauncherRequest, NodeStatus, Report, RoundRecord, StatusRequest, Stream,
-    WaitStatus,
-};
-pub use spawn::{Allocation, Program, SpawnPlan, Spawned};
+pub use report::{Report, Stream};
+pub use spawn::{Program, SpawnPlan, Spawned};
+pub use status::{Awaited, NodeStatus, StatusRequest, WaitStatus};
 pub use survey::{Absence, Findings, Presence, Wait};
 
 /// Changes whenever any encoding here does. Peers of different versions refuse each other.

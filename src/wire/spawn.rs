@@ -25,9 +25,6 @@ pub struct SpawnPlan {
     pub oversubscribe: bool,
 }
 
-/// The job's nodes and their CPUs.
-pub type Allocation = Vec<(String, u32)>;
-
 /// A step that has started.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Spawned {

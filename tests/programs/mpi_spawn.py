@@ -102,10 +102,25 @@ def stay(side="", mishap=""):
     time.sleep(600)
 
 
+def abort_with_spawns_waiting():
+    """Rank 0's children take all slots. Its abort frees them, while the other ranks wait for room."""
+    if IS_CHILD:
+        say(f"child of step {os.environ['SLURM_STEP_ID']}")
+        PARENT.Barrier()
+        time.sleep(600)
+    if WORLD.rank == 0:
+        MPI.COMM_SELF.Spawn(SELF, sys.argv[1:], 3).Barrier()
+    WORLD.Barrier()
+    if WORLD.rank == 0:
+        time.sleep(1)
+        WORLD.Abort(7)
+    MPI.COMM_SELF.Spawn("echo", ["child of step, too late"], 1)
+
+
 def port(role, way, name):
-    """Two steps meet at a port, which goes by file or by name."""
+    """Two steps meet at a port, which goes by file or by name. The role "open" leaves without accepting."""
     address = None
-    if WORLD.rank == 0 and role == "accept":
+    if WORLD.rank == 0 and role != "connect":
         address = MPI.Open_port()
         if way == "name":
             MPI.Publish_name(name, address)
@@ -116,6 +131,10 @@ def port(role, way, name):
         while not os.path.exists(name):
             time.sleep(0.05)
         address = open(name).read() if way == "file" else MPI.Lookup_name(name)
+    if role == "open":
+        while not os.path.exists("go"):
+            time.sleep(0.05)
+        return
     add_up(WORLD.Accept(address) if role == "accept" else WORLD.Connect(address), role == "connect")
 
 

@@ -1,12 +1,12 @@
-//! What a proved peer can make a node keep is bounded in bytes.
+//! What a peer or a rank asks for past a limit is refused, with a line that names the limit.
 
-use crate::simulator::{Plan, first_engine, peer};
+use crate::simulator::{Plan, first_engine, peer, secs};
 use bytes::Bytes;
-use fenceline::engine::{Engine, Input, Output, Request, Ticket};
+use fenceline::engine::{Collective, Engine, Input, Output, Request, Ticket};
 use fenceline::step::{
-    App, Failure, Key, Kind, Layout, NodeId, ProcSet, Rank, Secret, StepCard, StepId, Tally, limits,
+    App, Failure, Key, Kind, Layout, NodeId, ProcList, ProcSet, Rank, Secret, StepCard, StepId, Tally, limits,
 };
-use fenceline::wire::{Lookup, Message, Range};
+use fenceline::wire::{Lookup, Message, Program, Range};
 use std::{iter, sync::Arc, time::Instant};
 
 /// Gives numbered inputs until the engine ends the step or answers. Returns how many it took, and that output.
@@ -31,19 +31,24 @@ fn assert_ends_at(limit: u64, (taken, output): (usize, Output), each: usize) {
     assert!(names_limit, "{output:?}");
 }
 
+fn tally_of(data: Bytes) -> Tally {
+    let child = peer(NodeId(1));
+    Tally {
+        collecting: Some(child),
+        not_collecting: None,
+        wants_context_id: false,
+        sizes: vec![data.len() as u64],
+        data: data.into(),
+        waited: Default::default(),
+        last_to_arrive: child,
+    }
+}
+
 #[test]
 fn arrivals_for_an_unknown_step() {
     let (data, child) = (Bytes::from(vec![0; 64 << 20]), peer(NodeId(1)));
     let arrival = |serial| {
-        let tally = Tally {
-            collecting: Some(child),
-            not_collecting: None,
-            wants_context_id: false,
-            sizes: vec![data.len() as u64],
-            data: data.clone().into(),
-            waited: Default::default(),
-            last_to_arrive: child,
-        };
+        let tally = tally_of(data.clone());
         let key = Key { kind: Kind::Fence, set: ProcSet::of(StepId(7), (0..1).into()) };
         Input::Message(child, Message::Arrive { key, serial: u64::from(serial), tally })
     };
@@ -71,4 +76,67 @@ fn lookups_that_wait() {
     });
     assert_eq!(taken, limits::WAITING_NAME_BYTES / key.len() - 1);
     assert!(matches!(output, Output::Answer(_, Err(Failure::TooManyRequests(_)))), "{output:?}");
+}
+
+fn first_line(engine: &mut Engine) -> String {
+    let line = iter::from_fn(|| engine.poll_output()).find_map(|output| match output {
+        Output::Say(report) => Some(report.text),
+        _ => None,
+    });
+    line.expect("nothing was said")
+}
+
+fn fence(procs: ProcList) -> Input {
+    let (kind, data) = (Kind::Fence, Bytes::new());
+    let call = Collective {
+        kind,
+        procs,
+        data,
+        collect: true,
+        wants_context_id: false,
+        timeout: None,
+        incomplete: false,
+        refusal: None,
+    };
+    Input::Request(Ticket(0), Request::Collective(call))
+}
+
+#[test]
+fn a_fences_total() {
+    let (mut engine, child) = (first_engine(&Plan::new(2, 1)), peer(NodeId(1)));
+    let key = Key { kind: Kind::Fence, set: ProcSet::of(child.step, (0..2).into()) };
+    let tally = Tally { sizes: vec![limits::COLLECTIVE_BYTES + 1], ..tally_of(Bytes::new()) };
+    engine.handle(Instant::now(), Input::Message(child, Message::Arrive { key, serial: 1, tally }));
+    engine.handle(Instant::now(), fence(ProcList::all(child.step)));
+    assert!(first_line(&mut engine).ends_with(&format!("past the limit of {}", limits::COLLECTIVE_BYTES)));
+}
+
+#[test]
+fn a_rank_past_the_steps_last() {
+    let mut engine = first_engine(&Plan::new(2, 1));
+    engine.handle(Instant::now(), fence(ProcList::listed(StepId(0), [Rank(0), Rank(9)])));
+    assert!(first_line(&mut engine).ends_with("failed: there is no rank 9"));
+}
+
+#[test]
+fn a_spawns_arguments() {
+    let mut engine = first_engine(&Plan::new(1, 1));
+    let programs =
+        vec![Program { argv: vec![vec![b'a'; limits::SPAWN_BYTES]], count: 1, ..Program::default() }];
+    engine.handle(
+        Instant::now(),
+        Input::Request(Ticket(0), Request::Spawn { rank: Rank(0), programs, oversubscribe: false }),
+    );
+    assert!(first_line(&mut engine).ends_with(&format!("past the limit of {} bytes", limits::SPAWN_BYTES)));
+}
+
+#[test]
+fn a_lookup_past_the_jobs_timeout() {
+    let mut plan = Plan::new(1, 1);
+    plan.set_for_job("SLURM_PMIX_TIMEOUT", 5);
+    let (mut engine, start) = (first_engine(&plan), Instant::now());
+    let lookup = Lookup { keys: vec!["port".into()], range: Range::Step, wait_for: 1, timeout: None };
+    engine.handle(start, Input::Request(Ticket(0), Request::Lookup { rank: Rank(0), lookup }));
+    engine.handle(start + secs(5), Input::Tick);
+    assert!(first_line(&mut engine).ends_with("5 s for someone to publish \"port\"; the lookup fails"));
 }

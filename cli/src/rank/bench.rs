@@ -34,6 +34,10 @@ pub fn run(options: &Bench, json: bool) -> Result<Exit> {
     );
     let patience = Duration::from_secs(options.timeout);
     let client = Client::connect(START_TIME.max(patience))?;
+    Ok(measure(&client, options, patience, json).map_or_else(output::fault, |()| Exit::Well))
+}
+
+fn measure(client: &Client, options: &Bench, patience: Duration, json: bool) -> Result<()> {
     client.within(START_TIME.max(patience), barrier)?;
 
     // libpmix resends every key at every fence, so each size carries the smaller ones along.
@@ -52,8 +56,7 @@ pub fn run(options: &Bench, json: bool) -> Result<Exit> {
         output::print(&Report { plugin: plugin(), ranks: client.size, fences }, json)?;
     }
     // A node may stop serving once its ranks are gone.
-    client.within(patience, |client| barrier(client).and_then(|()| client.finalize()))?;
-    Ok(Exit::Well)
+    client.within(patience, |client| barrier(client).and_then(|()| client.finalize()))
 }
 
 fn barrier(client: &Client) -> Result<()> {

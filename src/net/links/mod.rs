@@ -1,10 +1,13 @@
 //! Carries messages to peers: over TCP where it can, and through Slurm where it cannot.
 
+mod link;
 mod outage;
+
+pub use link::Contact;
+use link::Link;
 
 use super::connection::{Breach, Connection, Handshake, Identity};
 use super::door::{BOTH_WAYS, Door};
-use super::link::{Contact, Link};
 use super::{Mailbox, Slurm, lane::Lane};
 use crate::engine::Timers;
 use crate::step::{Peer, limits};

@@ -1,8 +1,8 @@
 //! While a peer has no connection: calls it, and relays through Slurm meanwhile.
 
+use super::link::{Address, Contact};
 use super::{Links, News};
 use crate::net::door::{BOTH_WAYS, HANDSHAKE_TIME, fresh_token};
-use crate::net::link::{Address, Contact};
 use crate::net::{Event, ForwardError, connection::Connection, relay};
 use crate::step::{Peer, limits};
 use mio::Token;

@@ -85,6 +85,11 @@ pub unsafe extern "C" fn log(
         match reports(data, directives) {
             Ok(reports) => host.request(Callback::Op(callback), context, Request::Log(reports)),
             Err(status) => {
+                if status == sys::PMIX_ERR_OUT_OF_RESOURCE {
+                    let text =
+                        format!("a rank's log text is past the limit of {} bytes", limits::EVENT_BYTES);
+                    (host.tell)(Input::Warning(Report::once(text)));
+                }
                 host.answer_op(callback, crate::pmix::tickets::CallbackData(context), status);
                 status
             }

@@ -42,12 +42,15 @@ pub unsafe extern "C" fn spawn(
                     info::c_strs(app.env),
                 )
             };
-            if job.require_more_than(KNOWN) || own.require_more_than(KNOWN) {
-                return sys::PMIX_ERR_NOT_SUPPORTED;
-            }
             let text_of = |key| own.get(key).or(job.get(key)).and_then(|entry| entry.text());
             let policy = text_of(sys::PMIX_MAPBY).unwrap_or_default().to_string_lossy().to_ascii_lowercase();
             oversubscribe |= policy.split(':').any(|word| word == "oversubscribe");
+            let honoured =
+                if policy.trim_start_matches(':') == "oversubscribe" { &[sys::PMIX_MAPBY][..] } else { &[] };
+            let known = [KNOWN, honoured].concat();
+            if job.require_more_than(&known) || own.require_more_than(&known) {
+                return sys::PMIX_ERR_NOT_SUPPORTED;
+            }
             let bytes = |text: &CStr| text.to_bytes().to_vec();
             let assigned = job
                 .iter()

@@ -56,6 +56,17 @@ fn a_heterogeneous_step_in_a_plain_job_has_one_for_each_part() {
 
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
+fn a_heterogeneous_job_spawns_on_the_nodes_of_its_first_part() {
+    let cluster = Cluster::builder(3).cpus(3).start();
+    let program = cluster.program("mpi_spawn.py");
+    let parts = format!("-N2 -n2 -c3 -w n0,n1 {program} generations 3 : -N1 -n1 -w n2");
+    let outcome = crate::spawn::polite(cluster.srun(&parts)).program("mpi_spawn.py", "generations 3").run();
+    outcome.assert_ok(3).assert_line(&["step 1 rank 2 on n1"]);
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
 fn multi_prog_has_one_for_each_line() {
     let cluster = Cluster::start(4);
     let describe = cluster.program("describe");

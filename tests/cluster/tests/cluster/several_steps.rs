@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use fenceline_cluster_tests::{Cluster, Job, Running};
+use fenceline_cluster_tests::{Cluster, Job, Running, wait_for};
 
 use crate::paused_job::{PausedJob, firewall};
 use crate::spawn::polite;
@@ -49,6 +49,27 @@ fn mpi_steps_connect_by_file_and_by_name() {
             server.wait().assert_ok(4);
         }
     }
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_connect_fails_when_the_ports_step_ends() {
+    let cluster = Cluster::start(4);
+    let job = Allocation::new(&cluster);
+    let start =
+        |layout, role| job.step(layout).program("mpi_spawn.py", &format!("port {role} file address")).spawn();
+    let (server, client) = (start("-w n0 -n1", "open"), start("-w n1 -n1", "connect"));
+    // The two steps have met once they have a link.
+    wait_for(|| {
+        let links = cluster
+            .on("n1", "ss -Htn state established dst 10.77.0.2 '( sport >= 61000 or dport >= 61000 )'");
+        (!links.is_empty()).then_some(()).ok_or("no link".into())
+    });
+    cluster.write("go", "");
+    server.wait().assert_ok(1);
+    let outcome = client.wait();
+    assert!(outcome.assert_failed().reports()[0].contains("cannot connect to its port: step"), "{outcome}");
     cluster.assert_clean();
 }
 

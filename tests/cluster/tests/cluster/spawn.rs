@@ -71,6 +71,42 @@ fn a_bare_srun_lends_its_spare_cpus() {
 
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
+fn a_step_on_part_of_the_job_knows_all_its_slots() {
+    let cluster = small_cluster();
+    let outcome = polite(cluster.srun("-N2 -n2 -c3")).program("mpi_spawn.py", "generations 1 3").run();
+    outcome
+        .assert_ok(2)
+        .assert_line(&["step 1 rank 0 on n0", "universe 6"])
+        .assert_line(&["step 2 rank 2 on n1"]);
+
+    let job = cluster.run(&format!("salloc -Q --no-shell {ALL_SLOTS}; squeue -h -t running -o %A"));
+    let step = polite(cluster.srun(&format!("--jobid={} -N1 -n1", job.trim())));
+    let outcome = step.program("mpi_spawn.py", "generations 6").run();
+    outcome.assert_ok(1).assert_line(&["step 1 rank 5 on n2", "universe 9"]);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_child_adds_to_the_output_file_that_a_variable_names() {
+    let cluster = small_cluster();
+    let job = parent(&cluster, "-N1 -n1 --open-mode=append", "generations 1");
+    job.env("SRUN_OUTPUT", "shared").env("SLURM_STDOUTMODE", "shared").run().assert_code(0);
+    let output = cluster.run("cat shared");
+    assert!(output.starts_with("step 0 rank 0") && output.contains("rank 0 ok"), "{output}");
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn spawns_that_wait_for_room_do_not_start_after_an_abort() {
+    let cluster = Cluster::builder(3).cpus(2).start();
+    let outcome = parent(&cluster, "-N3 -n3", "abort_with_spawns_waiting").run();
+    outcome.assert_code(7);
+    assert_eq!(outcome.stdout.matches("child of step").count(), 3, "{outcome}");
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
 fn applications_get_their_exact_arguments_variables_directories_and_hosts() {
     let cluster = small_cluster();
     let outcome = parent(&cluster, "-N1 -n1", "applications").env("INHERITED", "yes").run();
@@ -208,17 +244,25 @@ fn another_user_who_claims_the_jobs_uid_cannot_connect_to_spawn() {
         &format!(r#"ss -Hltnp src 127.0.0.1 | awk '/pid={stepd},/ {{sub(/.*:/, "", $4); print $4}}'"#),
     );
     assert_eq!(ports.lines().count(), 2, "{ports}");
-    let (server, program) = (value("PMIX_SERVER_URI4").rsplit_once(':').unwrap().0, cluster.program("fence"));
-    for port in ports.lines() {
-        let output = cluster.on(
+    let (server, program) =
+        (value("PMIX_SERVER_URI4").rsplit_once(':').unwrap().0, cluster.program("straggler"));
+    let connect = |name: &str, port| {
+        cluster.on(
             "n0",
             &format!(
-                "timeout 30 setpriv --reuid=bob --regid=bob --clear-groups unshare --map-user=nobody --map-group=nogroup \
-                 env PMIX_NAMESPACE={guess} PMIX_RANK=1 PMIX_SECURITY_MODE=native PMIX_GDS_MODULE=hash \
-                 'PMIX_SERVER_URI41={server}:{port}' {program} data 1 2>&1 || true"
+                "timeout 10 setpriv --reuid=bob --regid=bob --clear-groups unshare --map-user=nobody --map-group=nogroup \
+                 env PMIX_NAMESPACE={name} PMIX_RANK=1 PMIX_SECURITY_MODE=native PMIX_GDS_MODULE=hash \
+                 SLURM_PROCID=1 SLURM_NTASKS=2 'PMIX_SERVER_URI41={server}:{port}' {program} connected 2>&1 || true"
             ),
-        );
+        )
+    };
+    for port in ports.lines() {
+        let output = connect(&guess, port);
         assert!(output.contains("PMIx_Init("), "{output}");
     }
-    job.finish().assert_code(0).assert_ranks_ok(0..2);
+    // Only the secret part of the name kept him out.
+    let output = connect(name, ports.lines().next().unwrap());
+    assert!(output.contains("rank 1 waits"), "{output}");
+    cluster.run("scancel 1");
+    job.running.wait().assert_failed();
 }

@@ -90,3 +90,17 @@ fn the_summary_gives_each_collective_and_who_came_last() {
     assert!(second.contains(" bytes, ") && second.ends_with(" ms, last to arrive n2"), "{outcome}");
     assert!(total.contains("summary: 2 collectives"), "{outcome}");
 }
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_rank_that_never_connects_is_named_on_a_step_of_one_node() {
+    let cluster = Cluster::builder(1).mpi_conf("PMIxTimeout=6").mpi_conf("PMIxStallReport=2").start();
+    let outcome = cluster.srun("-N1 -n3").program("straggler", "unconnected").run();
+    let who = "rank 2 on n0 (not yet in PMIx_Init)";
+    let [stall, timeout] = outcome.assert_failed().reports()[..] else {
+        panic!("expected two lines{outcome}")
+    };
+    assert!(stall.contains("the start-up has waited") && stall.ends_with(who), "{outcome}");
+    assert!(timeout.contains("timed out after 6 s") && timeout.ends_with(who), "{outcome}");
+    cluster.assert_clean();
+}

@@ -1,6 +1,6 @@
 //! What is known of the way to one peer, and when to try what next.
 
-use super::ForwardError;
+use crate::net::ForwardError;
 use crate::step::Secret;
 use crate::wire::{Inbox, Outbox};
 use mio::Token;
