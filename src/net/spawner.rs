@@ -170,6 +170,7 @@ impl Spawner {
                 // Variables may name the file that the parent is writing.
                 "--open-mode=append",
             ])
+            .args(env::var_os("SLURM_HET_SIZE").map(|_| "--het-group=0"))
             // Where nothing binds, srun complains of this option.
             .args(self.slurm.binds_tasks().then_some("--cpu-bind=none"))
             // Each task puts its own program in this one's place.

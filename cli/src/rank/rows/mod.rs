@@ -23,7 +23,6 @@ pub struct Row {
 pub enum Needs {
     Ranks(u32),
     TwoNodes,
-    PlainJob,
     /// With the reason.
     Fenceline(&'static str),
     Recovery,
@@ -106,7 +105,7 @@ pub static ROWS: &[Row] = &[
     Row {
         name: "spawn",
         shows: "a rank starts a program in a new step",
-        needs: Needs::PlainJob,
+        needs: Needs::Ranks(1),
         run: spawn::one_task,
     },
     // Last, because it costs a rank.
@@ -124,9 +123,6 @@ impl Needs {
         let is_fenceline = std::env::var_os("FENCELINE_VERSION").is_some();
         Ok(match *self {
             Self::Ranks(least) => (client.size < least).then(|| format!("{least} ranks")),
-            Self::PlainJob => {
-                std::env::var_os("SLURM_HET_SIZE").map(|_| "a job that is not heterogeneous".into())
-            }
             Self::Fenceline(why) => (!is_fenceline).then(|| format!("Fenceline: {why}")),
             Self::Recovery => {
                 let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();

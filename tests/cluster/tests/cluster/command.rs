@@ -43,8 +43,7 @@ fn check_passes_every_row_that_the_step_is_large_enough_for() {
             .assert_line(&["Plugin: Fenceline"])
             .assert_line(&["recovery skipped"]);
         for row in ROWS {
-            let verdict = if *row == "spawn" && layout == heterogeneous { "skipped" } else { "ok" };
-            outcome.assert_line(&[&format!("{row} {verdict}")]);
+            outcome.assert_line(&[&format!("{row} ok")]);
         }
     }
     for (layout, victim) in [("-N3 -n3", "rank 2 on n2"), ("-N2 -n4 --ntasks-per-node=2", "rank 3 on n1")] {
