@@ -3,9 +3,6 @@ use crate::step::{Algorithm, Payload, Peer};
 use bytes::Bytes;
 use std::{collections::BTreeMap, mem, ops::Range};
 
-/// Large data moves in parcels of about this size, so that it pipelines and others can pass.
-const PARCEL_BYTES: usize = 256 << 10;
-
 /// Pieces of a round's result on their way to a member.
 #[derive(Debug, Default)]
 pub struct Parcel {
@@ -40,6 +37,7 @@ enum Assembly {
 #[derive(Debug)]
 pub struct Exchange {
     total: u64,
+    parcel_limit: usize,
     /// Where each run of received bytes starts and ends.
     held: BTreeMap<u64, u64>,
     result: Assembly,
@@ -83,10 +81,18 @@ impl Exchange {
         } else {
             Assembly::InPlace(vec![0; total as usize])
         };
-        let mut exchange =
-            Self { total, result, held: BTreeMap::new(), held_bytes: 0, debts, ready: Vec::new() };
-        for start in (0..own.len()).step_by(PARCEL_BYTES) {
-            exchange.take(offsets[me] + start as u64, own.slice(start..own.len().min(start + PARCEL_BYTES)));
+        let parcel_limit = schedule::parcel_bytes(algorithm, total);
+        let mut exchange = Self {
+            total,
+            parcel_limit,
+            result,
+            held: BTreeMap::new(),
+            held_bytes: 0,
+            debts,
+            ready: Vec::new(),
+        };
+        for start in (0..own.len()).step_by(parcel_limit) {
+            exchange.take(offsets[me] + start as u64, own.slice(start..own.len().min(start + parcel_limit)));
         }
         exchange.flush_eager();
         Some(exchange)
@@ -135,7 +141,7 @@ impl Exchange {
                 debt.parcel_bytes += (until - from) as usize;
                 debt.owed -= until - from;
             }
-            if debt.owed == 0 || debt.parcel_bytes >= PARCEL_BYTES {
+            if debt.owed == 0 || debt.parcel_bytes >= self.parcel_limit {
                 debt.flush(&mut self.ready);
             }
         }

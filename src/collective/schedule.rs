@@ -38,6 +38,16 @@ pub fn choose(settings: &Settings, team: &Team, total: u64) -> Algorithm {
     })
 }
 
+/// Large data moves in parcels of about this size, so that it pipelines and others can pass. A deep tree
+/// delays each parcel at every level, so it needs many.
+pub fn parcel_bytes(algorithm: Algorithm, total: u64) -> usize {
+    const LARGEST: u64 = 256 << 10;
+    match algorithm {
+        Algorithm::SwitchTree => (total / 64).clamp(LARGEST / 8, LARGEST) as usize,
+        _ => LARGEST as usize,
+    }
+}
+
 /// What this member sends. Together the members' transfers bring each block to each other member once.
 pub fn transfers(algorithm: Algorithm, team: &Team) -> Vec<Transfer> {
     let (me, count) = (team.position(), team.members.peers().len());

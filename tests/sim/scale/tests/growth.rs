@@ -47,3 +47,12 @@ fn brucks_parcels_stay_in_one_or_two_runs() {
     let figures = fence(&machine, &Costs::ETHERNET, size);
     assert!(figures.most_spans <= 2, "{figures:?}");
 }
+
+#[test]
+fn the_tree_of_switches_pipelines_its_data() {
+    let (nodes, size, costs) = (1024, 1024, Costs::ETHERNET);
+    let figures = fence(&Machine { switches: 33, ..Machine::new(nodes) }, &costs, size);
+    let one_copy = f64::from(nodes) * size as f64 * costs.wire_byte;
+    // A leader sends four copies. Level by level it would take thirty.
+    assert!(figures.time.as_secs_f64() < 12.0 * one_copy, "{figures:?}");
+}
