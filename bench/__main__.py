@@ -40,7 +40,7 @@ def parse() -> argparse.Namespace:
     if not all(name and equals for name, equals, _ in (word.partition("=") for word in options.env)):
         parser.error("--env takes NAME=VALUE")
     options.nodes = options.nodes or DEFAULT_NODES.get(options.mode, DEFAULT_NODES["compare"])
-    options.repeats = options.repeats or (3 if options.mode == "compare" else 1)
+    options.repeats = options.repeats or (4 if options.mode == "thresholds" else 3)
     options.rows = [row for row in ROWS if not options.rows or {row, row.partition("-")[0]} & {*options.rows}]
     return options
 

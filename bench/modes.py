@@ -69,7 +69,7 @@ def compare(options: Namespace, results: Results, nodes: int) -> None:
             work = partial(rows.fences, plan=plan)
             measure(f"fence-{min(plan)}", work, [ours, *forced, FLOOR, TCP_FLOOR], repeats)
         measure("get", rows.get, [ours, *stock, FLOOR], repeats)
-        measure("mpi", rows.mpi, [ours, *forced, MPIRUN], repeats if nodes <= MOST_MPI_NODES else 0)
+        measure("mpi", rows.mpi, [ours, *stock, *forced, MPIRUN], repeats if nodes <= MOST_MPI_NODES else 0)
         measure("idle", rows.idle, [NONE, ours, *stock], 0 if once else 1)
         measure("describe", rows.large_step, [ours], repeats if nodes == options.nodes[0] else 0)
 
@@ -89,7 +89,9 @@ def hierarchy(options: Namespace, results: Results, nodes: int) -> None:
     switches = max(2, min(options.switches, nodes // 2))
     results.about["Switches"] = f"up to {options.switches}, with interleaved nodes; delayed by {options.delay} ms"
     subjects = [fenceline(options, word, f"SLURM_PMIX_HIERARCHY={word}") for word in ["yes", "no"]]
-    plan = {size: min(n, 8) for size, n in fence_plan(nodes, options.sizes or [0, 1 << 10, 16 << 10]).items()}
+    forced = [fenceline(options, name, f"SLURM_PMIX_FENCE={name}") for name in ["tree", "ring", "bruck"]]
+    sizes = options.sizes or [0, 1 << 10, 16 << 10, 128 << 10]
+    plan = {size: min(rounds, 8) for size, rounds in fence_plan(nodes, sizes).items()}
     with prepared(options, results, nodes, switches) as rows:
         call = partial(rows.cluster.call, "bench/switches")
 
@@ -112,7 +114,7 @@ def hierarchy(options: Namespace, results: Results, nodes: int) -> None:
         for subject in in_turns(subjects, options.repeats):
             rows.fences(subject, plan)
         call("delay", nodes, switches, options.delay)
-        for subject in in_turns(subjects, options.repeats):
+        for subject in in_turns(subjects + forced, options.repeats):
             rows.fences(subject, plan, " delayed")
 
 

@@ -88,7 +88,10 @@ def markdown(results: Results) -> str:
             [("stock", "fenceline"), ("fenceline", "floor"), ("fenceline", "tcp-floor")],
         ),
         "thresholds": (["default", "tree", "ring", "bruck"], [("default", "best")]),
-        "hierarchy": (["yes", "no", "yes delayed", "no delayed"], [("no", "yes"), ("no delayed", "yes delayed")]),
+        "hierarchy": (
+            ["yes", "no", *(f"{name} delayed" for name in ["yes", "no", "tree", "ring", "bruck"])],
+            [("no", "yes"), ("no delayed", "yes delayed")],
+        ),
         "model": (["measured", "simulated"], [("simulated", "measured")]),
     }[results.mode]
     headings = ["Row", "Nodes", *columns, *(f"{above} / {below}" for above, below in ratios)]

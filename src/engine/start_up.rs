@@ -46,7 +46,8 @@ impl Engine {
         }
         let (waited, node) = ((self.now - since).saturating_sub(DEFERENCE), self.world.node(self.me));
         let who = format!("{} on {node} ({presence})", self.world.ranks(self.me.step, late));
-        if waited >= self.settings.timeout && (self.loss_ends_step() || self.settings.timeout_from_job) {
+        // Nobody may be waiting: the late task may be a helper that has no use for PMIx.
+        if waited >= self.settings.timeout && self.settings.timeout_from_job {
             self.fault(format!(
                 "the start-up timed out after {} s, waiting for {who}",
                 self.settings.timeout.as_secs()

@@ -5,7 +5,7 @@ use crate::step::{Payload, Peer, Secret};
 use crate::wire::handshake::{
     self, CHALLENGE_BYTES, Dialect, HELLO_BYTES, Hello, Nonce, PROOF_BYTES, Refusal,
 };
-use crate::wire::{Frame, WireError};
+use crate::wire::{FRAME_PREFIX, Frame, WireError};
 use bytes::{Buf, Bytes, BytesMut};
 use mio::net::TcpStream;
 use rustix::{buffer::spare_capacity, io::Errno};
@@ -185,7 +185,8 @@ impl Connection {
     pub fn next_frame(&mut self) -> Result<Option<Frame>, WireError> {
         let frame = Frame::split_from(&mut self.incoming)?;
         if let (None, Some(length)) = (&frame, Frame::claimed_length(&self.incoming)?) {
-            let mut bytes = Vec::with_capacity(length.min(TRUSTED_LENGTH));
+            // With room to spare, the read that ends the frame also shows that the socket is empty.
+            let mut bytes = Vec::with_capacity(length.min(TRUSTED_LENGTH) + FRAME_PREFIX);
             bytes.extend_from_slice(&self.incoming.split());
             self.partial = Some((bytes, length));
         }

@@ -53,6 +53,13 @@ fn pick_port(range: RangeInclusive<u16>) -> io::Result<u16> {
     (0..16).find_map(|_| pick().ok().filter(|&port| door::listen(port).is_ok())).map_or_else(pick, Ok)
 }
 
+/// Slurm 22.05 sets only the second variable under `srun --jobid`.
+fn count_slots(job: u32, slurm: &dyn Slurm) -> Option<u32> {
+    let names = [slots::VARIABLE.into(), format!("{}_PACK_GROUP_0", slots::VARIABLE)];
+    let stated = names.iter().find_map(|name| slots::total(&env::var(name).ok()?));
+    stated.or_else(|| Some(slurm.allocation(job)?.iter().map(|node| node.1).sum()))
+}
+
 impl Launcher {
     /// For a step that no srun waits for.
     pub fn detached(ports: &PortRange, switches: Vec<String>) -> io::Result<Self> {
@@ -81,11 +88,7 @@ impl Launcher {
         let invitation = Invitation {
             launcher_port: Some(door.port()),
             plan,
-            slots: env::var_os(slots::VARIABLE)
-                .is_none()
-                .then(|| slurm.allocation(job))
-                .flatten()
-                .map(|nodes| nodes.iter().map(|node| node.1).sum()),
+            slots: count_slots(job, &*slurm),
             ..Self::detached(ports, switches)?.invitation
         };
         let dialect = Dialect { wire: wire::VERSION, pmix_major: 0, shape: 0 };

@@ -12,7 +12,7 @@ pub struct Invitation {
     pub launcher_port: Option<u16>,
     /// Each leaf switch's nodes, as a host list.
     pub switches: Vec<String>,
-    /// The job's CPUs, where no variable gives them, as under `srun --jobid`.
+    /// The job's CPUs, for nodes where no variable gives them.
     pub slots: Option<u32>,
     /// If a rank of another step spawned this one.
     pub plan: Option<super::SpawnPlan>,

@@ -94,8 +94,13 @@ fn the_summary_gives_each_collective_and_who_came_last() {
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
 fn a_rank_that_never_connects_is_named_on_a_step_of_one_node() {
-    let cluster = Cluster::builder(1).mpi_conf("PMIxTimeout=6").mpi_conf("PMIxStallReport=2").start();
-    let outcome = cluster.srun("-N1 -n3").program("straggler", "unconnected").run();
+    let cluster = Cluster::builder(1).mpi_conf("PMIxTimeout=3").mpi_conf("PMIxStallReport=2").start();
+    let late = cluster.write("late", "#!/bin/sh\n[ $SLURM_PROCID != 2 ] || sleep 10\nexec \"$@\"\n");
+    let outcome = cluster.srun("-N1 -n3").arg(&late).program("fence", "data 1").run();
+    outcome.assert_code(0).assert_ranks_ok(0..3).assert_report(&["the start-up has waited"]);
+
+    let outcome =
+        cluster.srun("-N1 -n3").env("SLURM_PMIX_TIMEOUT", "6").program("straggler", "unconnected").run();
     let who = "rank 2 on n0 (not yet in PMIx_Init)";
     let [stall, timeout] = outcome.assert_failed().reports()[..] else {
         panic!("expected two lines{outcome}")
