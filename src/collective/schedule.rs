@@ -5,7 +5,7 @@ use crate::step::{Algorithm, Settings};
 use std::ops::Range;
 
 /// Data rides up and down the tree with the arrivals while its total is at most this.
-pub const INLINE_BYTES: u64 = 96 << 10;
+pub const INLINE_BYTES: u64 = 320 << 10;
 /// From this mean block size, the ring's even load outweighs its many steps.
 const RING_BLOCK_BYTES: u64 = 32 << 10;
 

@@ -10,7 +10,7 @@ static HEAP: PeakAlloc = PeakAlloc;
 fn ten_times_the_nodes_cost_each_at_most_ten_times_the_messages_bytes_and_memory() {
     let of_one_node = |nodes: u32| {
         HEAP.reset_peak_usage();
-        let figures = fence(&Machine::new(nodes), &Costs::ETHERNET, 128);
+        let figures = fence(&Machine::new(nodes), &Costs::ETHERNET, 384);
         [figures.messages, figures.bytes, HEAP.peak_usage() as u64].map(|total| total / u64::from(nodes))
     };
     let (few, many) = (of_one_node(1024), of_one_node(10_240));
