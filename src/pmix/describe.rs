@@ -46,15 +46,17 @@ impl Description {
     /// Another step of the job. None of its ranks is this server's, even on this node.
     ///
     /// It has no maps, whose node ids would clash with this step's. Open MPI hangs when ranks disagree
-    /// on who shares their node, so that is told only with `name_neighbours`.
-    pub(super) fn infos_of_other(&self, card: &StepCard, name_neighbours: bool) -> Infos {
+    /// on who shares their node, so that is told only where libpmix tells all ranks.
+    pub(super) fn infos_of_other(&self, card: &StepCard, version: super::Version) -> Infos {
         let mut infos = job_infos(self.job, card, self.universe);
         let here = card.layout.nodes().find(|&node| card.layout.name(node) == Some(self.node_name()));
-        if let Some(here) = here.filter(|_| name_neighbours) {
+        if let Some(here) = here.filter(|_| version.tells_all_of_neighbours()) {
             infos.add(sys::PMIX_NODE_INFO_ARRAY, Value::Infos(self.node_infos(card.layout.ranks_on(here))));
         }
-        for (app, number) in card.layout.apps().iter().zip(0..) {
-            infos.add(sys::PMIX_APP_INFO_ARRAY, Value::Infos(app_infos(app, number)));
+        if card.layout.apps().len() == 1 || version.reads_several_apps_of_others() {
+            for (app, number) in card.layout.apps().iter().zip(0..) {
+                infos.add(sys::PMIX_APP_INFO_ARRAY, Value::Infos(app_infos(app, number)));
+            }
         }
         add_ranks(&mut infos, &card.layout, None, |_, _| {});
         infos

@@ -195,7 +195,7 @@ impl Server {
     }
 
     pub fn describe(&self, card: &StepCard) {
-        let infos = self.host.step.infos_of_other(card, self.host.libpmix.version.tells_all_of_neighbours());
+        let infos = self.host.step.infos_of_other(card, self.host.libpmix.version);
         self.host.register_other(&card.namespace, infos);
     }
 

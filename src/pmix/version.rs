@@ -57,6 +57,11 @@ impl Version {
         self.major >= 6
     }
 
+    /// A client of 7 refuses another step's whole description if it has more than one application.
+    pub(super) fn reads_several_apps_of_others(self) -> bool {
+        self.major <= 6
+    }
+
     /// 4 and 5 hand over a group's data as one packed object; later ones as an entry for each rank.
     pub(super) fn packs_group_data(self) -> bool {
         self.major <= 5
