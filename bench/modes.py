@@ -24,6 +24,10 @@ def fenceline(options: Namespace, name: str = "fenceline", *variables: str) -> S
     return Subject(name, "pmix_rs", (*options.env, *variables))
 
 
+def each_algorithm(options: Namespace) -> list[Subject]:
+    return [fenceline(options, name, f"SLURM_PMIX_FENCE={name}") for name in ["tree", "ring", "bruck"]]
+
+
 @contextmanager
 def prepared(options: Namespace, results: Results, nodes: int, switches: int = 0) -> Iterator[Rows]:
     progress(f"starting {nodes} nodes")
@@ -75,8 +79,7 @@ def compare(options: Namespace, results: Results, nodes: int) -> None:
 
 
 def thresholds(options: Namespace, results: Results, nodes: int) -> None:
-    subjects = [fenceline(options, "default")]
-    subjects += [fenceline(options, name, f"SLURM_PMIX_FENCE={name}") for name in ["tree", "ring", "bruck"]]
+    subjects = [fenceline(options, "default"), *each_algorithm(options)]
     plan = fence_plan(nodes, options.sizes or [256, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20])
     with prepared(options, results, nodes) as rows:
         # A job for each size, so that none meets servers that a smaller size has swollen.
@@ -89,7 +92,6 @@ def hierarchy(options: Namespace, results: Results, nodes: int) -> None:
     switches = max(2, min(options.switches, nodes // 2))
     results.about["Switches"] = f"up to {options.switches}, with interleaved nodes; delayed by {options.delay} ms"
     subjects = [fenceline(options, word, f"SLURM_PMIX_HIERARCHY={word}") for word in ["yes", "no"]]
-    forced = [fenceline(options, name, f"SLURM_PMIX_FENCE={name}") for name in ["tree", "ring", "bruck"]]
     sizes = options.sizes or [0, 1 << 10, 16 << 10, 128 << 10]
     plan = {size: min(rounds, 8) for size, rounds in fence_plan(nodes, sizes).items()}
     with prepared(options, results, nodes, switches) as rows:
@@ -114,7 +116,7 @@ def hierarchy(options: Namespace, results: Results, nodes: int) -> None:
         for subject in in_turns(subjects, options.repeats):
             rows.fences(subject, plan)
         call("delay", nodes, switches, options.delay)
-        for subject in in_turns(subjects + forced, options.repeats):
+        for subject in in_turns(subjects + each_algorithm(options), options.repeats):
             rows.fences(subject, plan, " delayed")
 
 

@@ -143,15 +143,16 @@ impl Engine {
     /// Returns whether the step is new.
     fn meet(&mut self, head: Peer, card: Arc<StepCard>) -> bool {
         let step = card.id;
-        if let Some(&old) = self.steps.heads.get(&step).filter(|&&old| old != head && head.step == step) {
-            self.foreign_peer_gone(old);
+        if step == self.me.step || head.step != step {
             return false;
         }
-        if step == self.me.step
-            || head.step != step
-            || self.steps.heads.contains_key(&step)
-            || !self.cards.revive(step)
-        {
+        if let Some(&known) = self.steps.heads.get(&step) {
+            if known != head {
+                self.foreign_peer_gone(known);
+            }
+            return false;
+        }
+        if !self.cards.revive(step) {
             return false;
         }
         self.timers.cancel(&Timer::Farewell(step, false));
