@@ -224,11 +224,8 @@ fn a_pool_of_workers_spans_the_nodes() {
     cluster.assert_clean();
 }
 
-#[test]
-#[ignore = "needs root and Slurm: run make test"]
-fn another_user_who_claims_the_jobs_uid_cannot_connect_to_spawn() {
-    let cluster = Cluster::start(1);
-    let job = PausedJob::start(&cluster, cluster.srun("-N1 -n2"), 2);
+/// What bob, who claims the job's uid, sees at the node's ports. With the right name, he tries only one.
+fn connect_as_bob(cluster: &Cluster, job: &PausedJob, knows_name: bool) -> Vec<String> {
     let stepd = job.stepd(0);
     let environment = cluster.on(
         "n0",
@@ -237,7 +234,7 @@ fn another_user_who_claims_the_jobs_uid_cannot_connect_to_spawn() {
     let value =
         |name: &str| environment.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('=')).unwrap();
     let (name, secret) = (value("PMIX_NAMESPACE"), value("PMIX_NAMESPACE").split(['.', '@']).nth(4).unwrap());
-    let guess = name.replace(secret, &"0".repeat(secret.len()));
+    let name = if knows_name { name.into() } else { name.replace(secret, &"0".repeat(secret.len())) };
     // The front door, and libpmix's own port.
     let ports = cluster.on(
         "n0",
@@ -246,7 +243,7 @@ fn another_user_who_claims_the_jobs_uid_cannot_connect_to_spawn() {
     assert_eq!(ports.lines().count(), 2, "{ports}");
     let (server, program) =
         (value("PMIX_SERVER_URI4").rsplit_once(':').unwrap().0, cluster.program("straggler"));
-    let connect = |name: &str, port| {
+    let connect = |port| {
         cluster.on(
             "n0",
             &format!(
@@ -256,12 +253,26 @@ fn another_user_who_claims_the_jobs_uid_cannot_connect_to_spawn() {
             ),
         )
     };
-    for port in ports.lines() {
-        let output = connect(&guess, port);
+    ports.lines().take(if knows_name { 1 } else { 2 }).map(connect).collect()
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn another_user_who_claims_the_jobs_uid_cannot_connect_to_spawn() {
+    let cluster = Cluster::start(1);
+    let job = PausedJob::start(&cluster, cluster.srun("-N1 -n2"), 2);
+    for output in connect_as_bob(&cluster, &job, false) {
         assert!(output.contains("PMIx_Init("), "{output}");
     }
-    // Only the secret part of the name kept him out.
-    let output = connect(name, ports.lines().next().unwrap());
+    job.finish().assert_code(0).assert_ranks_ok(0..2);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn only_the_secret_name_keeps_another_user_out() {
+    let cluster = Cluster::start(1);
+    let job = PausedJob::start(&cluster, cluster.srun("-N1 -n2"), 2);
+    let output = connect_as_bob(&cluster, &job, true).remove(0);
     assert!(output.contains("rank 1 waits"), "{output}");
     cluster.run("scancel 1");
     job.running.wait().assert_failed();
