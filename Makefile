@@ -34,7 +34,7 @@ slurm_source = $(if $(SLURM_SOURCE),'$(abspath $(SLURM_SOURCE))',"$$(scripts/slu
 export PMIX_INCLUDE_DIR ?= $(shell pkg-config --variable=includedir pmix 2>/dev/null)
 export PMIX_LIB_DIR ?= $(shell pkg-config --variable=libdir pmix 2>/dev/null)
 
-.PHONY: plugin install deb demo test unit-test cluster-test lint setup setup-build
+.PHONY: plugin install deb demo test unit-test cluster-test lint setup setup-build setup-lint
 .NOTPARALLEL:
 
 plugin: $(if $(SLURM_SOURCE),setup-build,setup)
@@ -95,8 +95,7 @@ bench: setup plugin
 bench-scale: setup-build
 	$(CARGO) run --release -p fenceline-scale -- table $(NODES)
 
-lint:
-	@scripts/setup lint
+lint: setup-lint
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets -- -D warnings
 	shellcheck -x .ci/run bench/switches scripts/* $(addprefix packaging/,deb install rebuild-glue with-deb) tests/programs/*.sh
@@ -108,3 +107,6 @@ setup:
 
 setup-build:
 	@scripts/setup build
+
+setup-lint:
+	@scripts/setup lint
