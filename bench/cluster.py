@@ -72,7 +72,8 @@ class Cluster:
     def program(self, name: str) -> str:
         """Compiles on first use, against the cluster's own libraries."""
         if not (self.work / name).exists():
-            pmix = f"gcc -O2 -D_GNU_SOURCE -I. {name}.c -Wl,--as-needed $(pkg-config --cflags --libs pmix hwloc)"
+            libraries = "-Wl,--as-needed $(pkg-config --cflags --libs pmix hwloc libevent_core)"
+            pmix = f"gcc -O2 -D_GNU_SOURCE -I. {name}.c {libraries}"
             self.shell(f"{'mpicc -O2 hello.c' if name == 'hello' else pmix} -o {name}")
         return f"./{name}"
 

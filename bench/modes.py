@@ -39,11 +39,11 @@ def prepared(options: Namespace, results: Results, nodes: int, switches: int = 0
         yield rows
 
 
-def in_turns(subjects: list[Subject], repeats: int) -> Iterator[Subject]:
+def line_ups(subjects: list[Subject], repeats: int) -> Iterator[list[Subject]]:
     """Each repeat starts with another subject, so that none always follows the same one."""
     for repeat in range(repeats):
         first = repeat % max(1, len(subjects))
-        yield from subjects[first:] + subjects[:first]
+        yield subjects[first:] + subjects[:first]
 
 
 def compare(options: Namespace, results: Results, nodes: int) -> None:
@@ -59,10 +59,13 @@ def compare(options: Namespace, results: Results, nodes: int) -> None:
         ]
         ours = fenceline(options)
 
+        def chosen(subjects: list[Subject]) -> list[Subject]:
+            return [s for s in subjects if not options.subjects or s.name.split()[0] in options.subjects]
+
         def measure(row: str, work: Callable[[Subject], object], subjects: list[Subject], times: int) -> None:
-            chosen = [s for s in subjects if not options.subjects or s.name.split()[0] in options.subjects]
-            for subject in in_turns(chosen, times if row in options.rows else 0):
-                work(subject)
+            for line_up in line_ups(chosen(subjects), times if row in options.rows else 0):
+                for subject in line_up:
+                    work(subject)
 
         # This row is a small difference of two large times, so its quick subjects run more often.
         for _ in range(repeats):
@@ -70,8 +73,8 @@ def compare(options: Namespace, results: Results, nodes: int) -> None:
             measure("true", rows.true, [ours, FLOOR, NONE], 0 if once else 2)
         measure("launch", rows.whole_launch, [ours, *forced, FLOOR], repeats)
         if plan := fence_plan(nodes, [size for size in FENCE_SIZES if f"fence-{size}" in options.rows]):
-            work = partial(rows.fences, plan=plan)
-            measure(f"fence-{min(plan)}", work, [ours, *forced, FLOOR, TCP_FLOOR], repeats)
+            for line_up in line_ups(chosen([ours, *forced, FLOOR, TCP_FLOOR]), repeats):
+                rows.fences(line_up, plan)
         measure("get", rows.get, [ours, *stock, FLOOR], repeats)
         measure("mpi", rows.mpi, [ours, *stock, *forced, MPIRUN], repeats if nodes <= MOST_MPI_NODES else 0)
         measure("idle", rows.idle, [NONE, ours, *stock], 0 if once else 1)
@@ -84,8 +87,8 @@ def thresholds(options: Namespace, results: Results, nodes: int) -> None:
     with prepared(options, results, nodes) as rows:
         # A job for each size, so that none meets servers that a smaller size has swollen.
         for size, rounds in plan.items():
-            for subject in in_turns(subjects, options.repeats):
-                rows.fences(subject, {size: min(rounds, 8)})
+            for line_up in line_ups(subjects, options.repeats):
+                rows.fences(line_up, {size: min(rounds, 10)})
 
 
 def hierarchy(options: Namespace, results: Results, nodes: int) -> None:
@@ -113,11 +116,11 @@ def hierarchy(options: Namespace, results: Results, nodes: int) -> None:
                 jobs = zip(["packets", "bytes"], crossings(subject, size, 1), crossings(subject, size, 1 + rounds))
                 for unit, short, long in jobs:
                     rows.add(f"crossing-{unit}-{size}", subject, [(long - short) / rounds])
-        for subject in in_turns(subjects, options.repeats):
-            rows.fences(subject, plan)
+        for line_up in line_ups(subjects, options.repeats):
+            rows.fences(line_up, plan)
         call("delay", nodes, switches, options.delay)
-        for subject in in_turns(subjects + each_algorithm(options), options.repeats):
-            rows.fences(subject, plan, " delayed")
+        for line_up in line_ups(subjects + each_algorithm(options), options.repeats):
+            rows.fences(line_up, plan, " delayed")
 
 
 def model(options: Namespace, results: Results, nodes: int) -> None:

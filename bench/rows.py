@@ -7,12 +7,15 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from .cluster import Cluster, Outcome
+from . import turns
+from .cluster import Cluster, Failure, Outcome
 from .results import Results
 
 # Every server grows by every reply, and holds a few copies of the current one.
 GROWTH_FOR_A_SIZE = 1 << 30
 LARGEST_ROUND = 5 << 29
+COPIES_OF_A_REPLY = 3
+MEMORY_FOR_TURNS = 10 << 30
 IDLE_SECONDS = 2
 RANKS_ON_AN_MPI_NODE = 4
 
@@ -32,7 +35,7 @@ MPIRUN = Subject("mpirun", "none")
 
 def fence_plan(nodes: int, sizes: list[int]) -> dict[int, int]:
     """The rounds for each size that fits in memory."""
-    most = 5 if nodes > 64 else 20
+    most = 5 if nodes > 64 else 40
     fitting = [size for size in sizes if nodes * nodes * size <= LARGEST_ROUND]
     return {size: max(1, min(most, GROWTH_FOR_A_SIZE // (nodes * nodes * size or 1))) for size in fitting}
 
@@ -59,29 +62,30 @@ class Rows:
             self.add(row, subject, samples)
 
     def command(self, subject: Subject, program: list[str]) -> list[str]:
-        return ["env", *subject.variables, *self.cluster.srun(subject.mpi), *program]
-
-    def launch(self, subject: Subject, program: list[str]) -> Outcome:
         """The word GATE in `program` stands for a new file."""
+        words = [str(self.cluster.fresh_path("gate")) if word == "GATE" else word for word in program]
+        return ["env", *subject.variables, *self.cluster.srun(subject.mpi), *words]
 
-        def run(host: list[str]) -> Outcome:
-            words = [str(self.cluster.fresh_path("gate")) if word == "GATE" else word for word in program]
-            return self.cluster.run(self.command(subject, host + words), self.limit)
-
+    def hosted(self, subject: Subject, program: list[str]) -> list[str]:
+        """The command, under a floor's own host if the subject is one. It may run a job to record replies."""
         if subject not in (FLOOR, TCP_FLOOR):
-            return run([])
+            return self.command(subject, program)
         floor, key = self.cluster.program("floor"), " ".join(program)
         if not (self.cluster.work / "topology.xml").exists():
             self.cluster.shell(f"{floor} topology topology.xml")
         if subject == TCP_FLOOR:
-            return run([floor, "link", "topology.xml", "."])
+            return self.command(subject, [floor, "link", "topology.xml", ".", *program])
         if key not in self.recordings:
             directory = self.cluster.fresh_path("replies").name
             self.cluster.shell(f"mkdir {directory}")
-            if program != ["true"] and (outcome := run([floor, "record", "topology.xml", directory])).failure:
-                return Outcome([], outcome.failure)
+            recorder = self.command(subject, [floor, "record", "topology.xml", directory, *program])
+            if program != ["true"] and (failure := self.cluster.run(recorder, 2 * self.limit).failure):
+                raise Failure(f"recording the floor's replies: {failure}")
             self.recordings[key] = directory
-        return run([floor, "replay", "topology.xml", self.recordings[key]])
+        return self.command(subject, [floor, "replay", "topology.xml", self.recordings[key], *program])
+
+    def launch(self, subject: Subject, program: list[str]) -> Outcome:
+        return self.cluster.run(self.hosted(subject, program), self.limit)
 
     def true(self, subject: Subject) -> None:
         before = self.cluster.reaped_cpu()
@@ -93,12 +97,17 @@ class Rows:
     def whole_launch(self, subject: Subject) -> None:
         self.add_wall_time("launch", subject, self.launch(subject, [self.cluster.program("client"), "launch"]))
 
-    def fences(self, subject: Subject, plan: dict[int, int], suffix: str = "") -> Outcome:
-        words = [f"{size}:{rounds}" for size, rounds in plan.items()]
-        outcome = self.launch(subject, [self.cluster.program("client"), "fence", "GATE", *words])
-        for size, rounds in plan.items():
-            self.add_samples(f"fence-{size}", rounds, Subject(subject.name + suffix, subject.mpi), outcome)
-        return outcome
+    def fences(self, subjects: list[Subject], plan: dict[int, int], suffix: str = "") -> None:
+        """The subjects take turns within their jobs, if memory holds them all."""
+        program = [self.cluster.program("client"), "fence", "GATE", *(f"{size}:{plan[size]}" for size in plan)]
+        memory = self.cluster.nodes**2 * sum(size * (rounds + COPIES_OF_A_REPLY) for size, rounds in plan.items())
+        if memory * len(subjects) <= MEMORY_FOR_TURNS:
+            outcomes = turns.run(self.cluster, [self.hosted(subject, program) for subject in subjects], self.limit)
+        else:
+            outcomes = [self.launch(subject, program) for subject in subjects]
+        for subject, outcome in zip(subjects, outcomes):
+            for size, rounds in plan.items():
+                self.add_samples(f"fence-{size}", rounds, Subject(subject.name + suffix, subject.mpi), outcome)
 
     def get(self, subject: Subject) -> None:
         self.add_samples("get", 1, subject, self.launch(subject, [self.cluster.program("client"), "get", "GATE"]))

@@ -6,6 +6,9 @@
  * client fence GATE SIZE:ROUNDS...  time fences with that many bytes a rank
  * client get GATE                   time every rank getting from every rank, with no collection
  *
+ * If TURNS names a Unix socket, the job takes turns with others: rank 0 sends a byte there, and waits
+ * for one, before every few rounds and before it ends.
+ *
  * The nodes share a kernel, so ranks start each round together at a gate in a mapped file, which
  * owes nothing to the plugin. Rank 0 prints the time from the first rank's start to the last one's end.
  */
@@ -15,12 +18,15 @@
 #include <stdatomic.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/un.h>
 #include <time.h>
 
 #include "rank.h"
 
-enum { KIB = 1024, COPIES_OF_A_REPLY = 3 };
+enum { KIB = 1024, PAGE = 4 * KIB, HUGE_PAGE = 2 * KIB * KIB };
+enum { COPIES_OF_A_REPLY = 3, ROUNDS_IN_A_TURN = 5, REPLY_THAT_FILLS_A_TURN = KIB * KIB };
 
 static struct {
 	atomic_uint waiting, opened;
@@ -52,6 +58,25 @@ static void pass_gate(void)
 		syscall(SYS_futex, &gate->opened, FUTEX_WAIT, opened, NULL, NULL, 0);
 }
 
+static void await_turn(void)
+{
+	static int umpire;
+	struct sockaddr_un address = {.sun_family = AF_UNIX};
+	char word = 0;
+
+	if (!getenv("TURNS"))
+		return;
+	pass_gate();
+	if (me.rank == 0) {
+		snprintf(address.sun_path, sizeof address.sun_path, "%s", getenv("TURNS"));
+		if (!umpire && connect(umpire = socket(AF_UNIX, SOCK_STREAM, 0), (void *)&address, sizeof address))
+			FAIL("cannot reach %s: %m", address.sun_path);
+		if (write(umpire, &word, 1) != 1 || read(umpire, &word, 1) != 1)
+			FAIL("no turn came");
+	}
+	pass_gate();
+}
+
 static double milliseconds(void)
 {
 	struct timespec now;
@@ -60,13 +85,19 @@ static double milliseconds(void)
 	return now.tv_sec * 1e3 + now.tv_nsec / 1e6;
 }
 
-/* A virtual machine's host takes free pages back, and whoever touches them next pays many times over. */
-static void warm_memory(size_t size)
+/*
+ * A virtual machine's host takes free pages back, and whoever touches them next pays many times over.
+ * Small and huge pages come from different lists, so the advice says which to warm.
+ */
+static void warm_memory(size_t size, int advice)
 {
-	void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+	char *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
 	if (pages == MAP_FAILED)
 		FAIL("cannot map %zu bytes: %m", size);
+	madvise(pages, size, advice);
+	for (size_t at = 0; at < size; at += PAGE)
+		pages[at] = 1;
 	pass_gate();
 	munmap(pages, size);
 }
@@ -119,11 +150,17 @@ static void fences(const char *plan)
 
 	if (sscanf(plan, "%zu:%u", &size, &rounds) != 2 || !rounds)
 		FAIL("%s is not SIZE:ROUNDS", plan);
+	size_t needed = COPIES_OF_A_REPLY * size * job_size;
 	snprintf(key, sizeof key, "fence-%zu", size);
 	for (unsigned round = 0; round < rounds; round++) {
+		if (round % ROUNDS_IN_A_TURN == 0 || size * job_size >= REPLY_THAT_FILLS_A_TURN) {
+			await_turn();
+			if (size)
+				warm_memory(needed + 2 * HUGE_PAGE, MADV_HUGEPAGE);
+		}
 		if (size) {
 			put_pattern(key, round, size);
-			warm_memory(COPIES_OF_A_REPLY * size * job_size);
+			warm_memory(needed, MADV_NOHUGEPAGE);
 		}
 		begin_round();
 		if (size)
@@ -166,6 +203,7 @@ int main(int argc, char **argv)
 		barrier();
 		for (int i = 3; i < argc; i++)
 			fences(argv[i]);
+		await_turn();
 	} else if (!strcmp(mode, "get") && argc == 3) {
 		map_gate(argv[2]);
 		get_all();

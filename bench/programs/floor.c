@@ -9,6 +9,7 @@
  */
 #include <fcntl.h>
 #include <hwloc.h>
+#include <malloc.h>
 #include <pmix_server.h>
 #include <stdarg.h>
 #include <sys/mman.h>
@@ -85,15 +86,35 @@ static pmix_byte_object_t record_fence(unsigned number, pmix_byte_object_t own)
 	return await(joined);
 }
 
+/* Fenceline has libpmix's heap grow in huge pages, so a floor must too. */
+static void use_huge_pages(void)
+{
+	const size_t huge_page = 2 << 20, stretch = 15 * huge_page;
+	static char *spacer;
+
+	if (spacer)
+		return;
+	mallopt(M_MMAP_THRESHOLD, 32 << 20);
+	mallopt(M_TRIM_THRESHOLD, 64 << 20);
+	char *block = malloc(stretch);
+	size_t lead = huge_page - (uintptr_t)block % huge_page;
+	madvise(block + lead, stretch - huge_page, MADV_HUGEPAGE);
+	spacer = realloc(block, lead);
+}
+
 static pmix_status_t fence(const pmix_proc_t procs[], size_t proc_count, const pmix_info_t infos[],
 			   size_t info_count, char *data, size_t size, pmix_modex_cbfunc_t answer, void *context)
 {
 	static unsigned number;
 	pmix_byte_object_t reply = {0};
 
+	if (size)
+		use_huge_pages();
 	if (linked) {
-		reply = star_exchange((pmix_byte_object_t){data, size});
-	} else if (size) {
+		star_enter((pmix_byte_object_t){data, size}, answer, context);
+		return PMIX_SUCCESS;
+	}
+	if (size) {
 		if (number == MOST_FENCES)
 			FAIL("more than %d fences", MOST_FENCES);
 		reply = recording ? record_fence(number, (pmix_byte_object_t){data, size}) : fence_replies[number];
@@ -233,6 +254,8 @@ int main(int argc, char **argv)
 	else if (!recording)
 		load_replies();
 	serve(xml);
+	if (linked)
+		star_watch();
 	/* A plugin does not change these for the job. */
 	unsetenv("HWLOC_PLUGINS_PATH");
 	unsetenv("PMIX_MCA_pcompress_base_limit");

@@ -1,7 +1,11 @@
 /*
  * A fence over TCP with the least total work: each node sends once and receives once, on libpmix's own
- * thread, with blocking calls and one buffer. It has no timeout and no check, and node 0 does not scale.
+ * thread, with one buffer. It has no timeout and no check, and node 0 does not scale.
+ *
+ * Node 0 blocks until all have come. The others wait in libpmix's loop, as any host must: a rank may
+ * need an answer from its server before another can enter the fence.
  */
+#include <event2/event.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
@@ -10,6 +14,11 @@
 
 /* Node 0 has one for each other node, and those have one. */
 static int *star_links;
+static pmix_modex_cbfunc_t star_answer;
+static void *star_context;
+
+/* Without a name, it gives the server's own loop. libpmix exports it, but in no public header. */
+struct event_base *pmix_progress_thread_init(const char *name);
 
 static int star_tuned(int link)
 {
@@ -68,15 +77,36 @@ static void star_receive(int link, pmix_byte_object_t *all)
 		FAIL("cannot receive: %m");
 }
 
-/* The result is valid until the next call. */
-static pmix_byte_object_t star_exchange(pmix_byte_object_t own)
+static void star_result_came(int link, short reasons, void *event)
+{
+	pmix_byte_object_t all = {0};
+
+	if (!star_answer) {
+		/* Node 0 has finished. */
+		event_del(event);
+		return;
+	}
+	star_receive(link, &all);
+	star_answer(PMIX_SUCCESS, all.bytes, all.size, star_context, NULL, NULL);
+	star_answer = NULL;
+}
+
+static void star_watch(void)
+{
+	if (me.rank && event_add(event_new(pmix_progress_thread_init(NULL), star_links[0], EV_READ | EV_PERSIST,
+					   star_result_came, event_self_cbarg()), NULL))
+		FAIL("cannot watch the link");
+}
+
+static void star_enter(pmix_byte_object_t own, pmix_modex_cbfunc_t answer, void *context)
 {
 	pmix_byte_object_t all = {0};
 
 	if (me.rank) {
+		star_answer = answer;
+		star_context = context;
 		star_send(star_links[0], own.bytes, own.size);
-		star_receive(star_links[0], &all);
-		return all;
+		return;
 	}
 	if (own.size)
 		memcpy(star_room(&all, own.size), own.bytes, own.size);
@@ -84,5 +114,5 @@ static pmix_byte_object_t star_exchange(pmix_byte_object_t own)
 		star_receive(star_links[node], &all);
 	for (unsigned node = 1; node < job_size; node++)
 		star_send(star_links[node], all.bytes, all.size);
-	return all;
+	answer(PMIX_SUCCESS, all.bytes, all.size, context, NULL, NULL);
 }
