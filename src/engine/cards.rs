@@ -45,6 +45,10 @@ impl Cards {
         self.parked.keys().copied()
     }
 
+    fn has_too_many_gone(&self) -> bool {
+        self.gone.len() > limits::ENDED_STEPS
+    }
+
     pub fn has_parted(&self, step: StepId) -> bool {
         self.parted.contains(&step)
     }
@@ -123,7 +127,7 @@ impl Engine {
     }
 
     pub(super) fn step_is(&mut self, step: StepId, card: Option<Arc<StepCard>>) {
-        if self.first_unknown([step]).is_some() && self.cards.gone.len() <= limits::ENDED_STEPS {
+        if self.first_unknown([step]).is_some() && !self.cards.has_too_many_gone() {
             match card.filter(|card| card.id == step) {
                 Some(card) if !self.world.has_room_for(&card) => {
                     let (node, limit) = (self.world.node(self.me), limits::OTHER_STEPS_BYTES);
@@ -142,7 +146,7 @@ impl Engine {
     }
 
     fn unpark(&mut self, step: StepId) {
-        if self.cards.gone.len() > limits::ENDED_STEPS {
+        if self.cards.has_too_many_gone() {
             let (node, limit) = (self.world.node(self.me), limits::ENDED_STEPS);
             return self.fault(format!("{node} is past its limit of {limit} other steps that have ended"));
         }
@@ -167,7 +171,7 @@ impl Engine {
     /// Returns whether nodes below may know the step.
     pub(super) fn hear_step_ended(&mut self, step: StepId, clean: bool) -> bool {
         if step == self.me.step
-            || self.cards.gone.len() > limits::ENDED_STEPS
+            || self.cards.has_too_many_gone()
             || self.cards.gone.insert(step, clean).is_some()
         {
             return false;

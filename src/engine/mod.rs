@@ -392,7 +392,7 @@ impl Engine {
 
     fn answer(&mut self, ticket: Ticket, result: Result<Reply, Failure>) {
         if self.unanswered.remove(&ticket) {
-            if let Err(failure @ Failure::TooManyRequests(_)) = &result {
+            if let Err(failure @ (Failure::TooManyRequests(_) | Failure::TooManyCalls(_))) = &result {
                 self.say(Report::once(self.world.cause(failure)));
             }
             self.outputs.push_back(Output::Answer(ticket, result));

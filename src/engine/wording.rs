@@ -109,6 +109,11 @@ impl World {
                     limits::WAITING_NAME_BYTES
                 )
             }
+            Failure::TooManyCalls(peer) => format!(
+                "{} is past its limit of {} calls that wait for srun or Slurm's controller",
+                self.node(*peer),
+                limits::QUEUED_CALLS
+            ),
             Failure::Ending => "the step is ending".into(),
         }
     }

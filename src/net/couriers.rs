@@ -16,7 +16,7 @@ use std::{
 };
 
 const STATUS_TIME: Duration = Duration::from_secs(2);
-const START_RETRIES: [Duration; 5] = [Duration::from_secs(1); 5];
+const START_RETRIES: [Duration; 4] = [Duration::from_secs(1); 4];
 /// An introduction goes to a step's first node, or to the next if that is dead.
 const NODES_TRIED: usize = 3;
 
@@ -78,22 +78,15 @@ impl Couriers {
 
     /// The spawn waits for every node, and many may call at once, so a failed call is made again.
     pub fn report_start(&mut self, namespace: String, nodes: u32) {
-        let (identity, launcher) = (self.identity, self.launcher);
-        let request = LauncherRequest::Started { namespace, node: identity.me.node, nodes };
-        self.reports.run(move |_| {
-            for pause in START_RETRIES {
-                if Herald::new(identity, launcher).call(&request).is_some() {
-                    return;
-                }
-                thread::sleep(pause);
-            }
-        });
+        let herald = Herald::new(self.identity, self.launcher);
+        let request = LauncherRequest::Started { namespace, node: self.identity.me.node, nodes };
+        self.reports.run(move |_| _ = herald.insist(&request, START_RETRIES));
     }
 
     /// The rank is answered once its text is out, so that an exit cannot overtake it.
     pub fn log(&mut self, ticket: Ticket, reports: Vec<Report>) -> Result<(), Failure> {
         if self.reports.backlog() >= limits::QUEUED_CALLS {
-            return Err(Failure::TooManyRequests(self.identity.me));
+            return Err(Failure::TooManyCalls(self.identity.me));
         }
         self.with_herald(move |herald, mailbox| {
             reports.into_iter().for_each(|report| deliver(herald, mailbox, LauncherRequest::Say(report)));
@@ -132,7 +125,7 @@ impl Couriers {
 
     pub fn ask_time_left(&mut self, ticket: Ticket) -> Result<(), Failure> {
         if self.controller.backlog() >= limits::QUEUED_CALLS {
-            return Err(Failure::TooManyRequests(self.identity.me));
+            return Err(Failure::TooManyCalls(self.identity.me));
         }
         let slurm = self.slurm.clone();
         self.controller.run(move |mailbox| {
@@ -172,7 +165,7 @@ impl Couriers {
     /// On a line of its own, since it takes long and reports must not wait for it.
     pub fn spawn(&mut self, ticket: Ticket, rank: Rank, plan: SpawnPlan) -> Result<(), Failure> {
         if self.spawns.backlog() >= limits::QUEUED_CALLS {
-            return Err(Failure::TooManyRequests(self.identity.me));
+            return Err(Failure::TooManyCalls(self.identity.me));
         }
         let (mut herald, request) = (Herald::new(self.identity, self.launcher), LauncherRequest::Spawn(plan));
         self.spawns.run(move |mailbox| {

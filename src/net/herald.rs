@@ -8,6 +8,7 @@ use bytes::{Bytes, BytesMut};
 use std::{
     io::{self, Read, Write},
     net::{SocketAddr, TcpStream},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -44,6 +45,21 @@ impl Herald {
                 None
             }
         }
+    }
+
+    /// Calls again after each pause, until the launcher answers.
+    pub fn insist(
+        mut self,
+        request: &LauncherRequest,
+        pauses: impl IntoIterator<Item = Duration>,
+    ) -> Option<LauncherReply> {
+        self.call(request).or_else(|| {
+            pauses.into_iter().find_map(|pause| {
+                thread::sleep(pause);
+                self.failed_at = None;
+                self.call(request)
+            })
+        })
     }
 
     fn connect(&self, launcher: SocketAddr) -> io::Result<TcpStream> {
@@ -85,5 +101,31 @@ fn exchange(mut stream: TcpStream, request: &LauncherRequest) -> io::Result<(Tcp
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) => return Err(error),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::step::{NodeId, Secret, StepId};
+    use crate::wire::{Report, handshake::Dialect};
+    use std::{net::TcpListener, sync::mpsc};
+
+    #[test]
+    fn a_launcher_that_hangs_up_is_called_again_after_each_pause() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let (sender, calls) = mpsc::channel();
+        thread::spawn(move || listener.incoming().take(3).try_for_each(|_call| sender.send(())));
+        let identity = Identity {
+            job: 1,
+            me: Peer { step: StepId(0), node: NodeId(0) },
+            secret: Secret([0; 32]),
+            dialect: Dialect { wire: wire::VERSION, pmix_major: 0, shape: 0 },
+            port: 0,
+        };
+        let request = LauncherRequest::Say(Report::once("text"));
+        assert!(Herald::new(identity, Some(address)).insist(&request, [Duration::ZERO; 2]).is_none());
+        assert_eq!(calls.try_iter().count(), 3);
     }
 }

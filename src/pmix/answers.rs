@@ -28,7 +28,8 @@ pub fn status_of(failure: &Failure) -> sys::pmix_status_t {
         | Failure::TooLarge { .. }
         | Failure::RankDataTooLarge(_)
         | Failure::TooManyEarlyRounds(_)
-        | Failure::TooManyRequests(_) => sys::PMIX_ERR_OUT_OF_RESOURCE,
+        | Failure::TooManyRequests(_)
+        | Failure::TooManyCalls(_) => sys::PMIX_ERR_OUT_OF_RESOURCE,
         Failure::Ending => sys::PMIX_ERR_LOST_CONNECTION,
     }
 }

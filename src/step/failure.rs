@@ -77,6 +77,8 @@ pub enum Failure {
     RankDataTooLarge(Proc),
     TooManyEarlyRounds(Peer),
     TooManyRequests(Peer),
+    /// Of those that wait for srun or the controller.
+    TooManyCalls(Peer),
     /// The step is shutting down.
     Ending,
 }

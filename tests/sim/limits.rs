@@ -131,6 +131,16 @@ fn a_spawns_arguments() {
 }
 
 #[test]
+fn calls_that_wait_for_srun() {
+    let mut engine = first_engine(&Plan::new(1, 1));
+    let programs = vec![Program { count: 1, ..Program::default() }];
+    let spawn = Request::Spawn { rank: Rank(0), programs, oversubscribe: false };
+    engine.handle(Instant::now(), Input::Request(Ticket(0), spawn));
+    engine.handle(Instant::now(), Input::Served(Ticket(0), Err(Failure::TooManyCalls(peer(NodeId(0))))));
+    assert!(first_line(&mut engine).contains(&format!("limit of {} calls", limits::QUEUED_CALLS)));
+}
+
+#[test]
 fn a_lookup_past_the_jobs_timeout() {
     let mut plan = Plan::new(1, 1);
     plan.set_for_job("SLURM_PMIX_TIMEOUT", 5);
