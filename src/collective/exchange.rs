@@ -1,4 +1,4 @@
-use super::{Team, schedule};
+use super::{Team, assembly::Assembly, schedule};
 use crate::step::{Algorithm, Payload, Peer};
 use bytes::Bytes;
 use std::{collections::BTreeMap, mem, ops::Range};
@@ -20,16 +20,6 @@ struct Debt {
     /// For the next parcel, each with its offset.
     pieces: Vec<(u64, Bytes)>,
     parcel_bytes: usize,
-}
-
-/// How the result is put together.
-#[derive(Debug)]
-enum Assembly {
-    /// Each piece is copied to its place as it comes, while it is still in the CPU's cache, and its
-    /// memory is used again for the next. Pages are not touched until their bytes have come.
-    InPlace(Vec<u8>),
-    /// The pieces are kept, so that thousands of simulated nodes can share them.
-    Shared(BTreeMap<u64, Bytes>),
 }
 
 /// One member's part in moving a committed round's data. The result is every member's block in tree
@@ -76,16 +66,11 @@ impl Exchange {
         };
         let debts = schedule::transfers(algorithm, team).into_iter().map(debt).collect();
         let total = offsets[peers.len()];
-        let result = if share_pieces {
-            Assembly::Shared(BTreeMap::new())
-        } else {
-            Assembly::InPlace(vec![0; total as usize])
-        };
         let parcel_limit = schedule::parcel_bytes(algorithm, total);
         let mut exchange = Self {
             total,
             parcel_limit,
-            result,
+            result: Assembly::new(total, share_pieces),
             held: BTreeMap::new(),
             held_bytes: 0,
             debts,
@@ -119,10 +104,7 @@ impl Exchange {
     }
 
     pub fn into_result(self) -> Payload {
-        match self.result {
-            Assembly::InPlace(bytes) => Bytes::from(bytes).into(),
-            Assembly::Shared(pieces) => pieces.into_values().collect(),
-        }
+        self.result.finish()
     }
 
     fn take(&mut self, offset: u64, piece: Bytes) {
@@ -147,10 +129,7 @@ impl Exchange {
         }
         self.held_bytes += piece.len() as u64;
         self.held.insert(offset, end);
-        match &mut self.result {
-            Assembly::InPlace(bytes) => bytes[offset as usize..end as usize].copy_from_slice(&piece),
-            Assembly::Shared(pieces) => _ = pieces.insert(offset, piece),
-        }
+        self.result.place(offset, piece);
     }
 
     fn flush_eager(&mut self) {

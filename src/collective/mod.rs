@@ -1,6 +1,7 @@
 //! Collectives: the registry, a round, and the schedules that move its data.
 #![forbid(unsafe_code)]
 
+mod assembly;
 mod exchange;
 mod members;
 mod registry;

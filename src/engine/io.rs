@@ -5,6 +5,7 @@ use crate::wire::{
     SpawnPlan, Spawned, TaskInfo,
 };
 use bytes::Bytes;
+use smallvec::{SmallVec, smallvec};
 use std::{sync::Arc, time::Duration};
 
 #[derive(Debug)]
@@ -115,11 +116,13 @@ pub enum Request {
 
 impl Request {
     /// The steps that must be known to serve this.
-    pub(super) fn steps(&self) -> Vec<StepId> {
+    pub(super) fn steps(&self) -> SmallVec<[StepId; 2]> {
         match self {
             Self::Collective(collective) => collective.procs.steps().collect(),
-            Self::Fetch { proc: Proc { step, .. }, .. } | Self::Adopt(Spawned { step, .. }) => vec![*step],
-            _ => Vec::new(),
+            Self::Fetch { proc: Proc { step, .. }, .. } | Self::Adopt(Spawned { step, .. }) => {
+                smallvec![*step]
+            }
+            _ => SmallVec::new(),
         }
     }
 }

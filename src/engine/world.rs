@@ -82,6 +82,9 @@ impl World {
     }
 
     pub fn resolve(&self, procs: &ProcList) -> Result<ProcSet, Failure> {
+        if procs.is_all(self.own.id) {
+            return Ok(self.everyone.clone());
+        }
         procs.resolve(|step| self.layout(step).map(Layout::size))
     }
 

@@ -9,6 +9,7 @@ use crate::wire::{FRAME_PREFIX, Frame, WireError};
 use bytes::{Buf, Bytes, BytesMut};
 use mio::net::TcpStream;
 use rustix::{buffer::spare_capacity, io::Errno};
+use smallvec::SmallVec;
 use std::{
     collections::VecDeque,
     io::{self, ErrorKind, IoSlice},
@@ -204,11 +205,7 @@ impl Connection {
     /// Writes until all is out or the socket is full.
     pub fn flush(&mut self) -> io::Result<()> {
         while !self.outgoing.is_empty() {
-            let slices: Vec<_> =
-                self.outgoing.iter().take(PIECES_AT_ONCE).map(|piece| IoSlice::new(piece)).collect();
-            let mut written = match socket2::SockRef::from(&self.stream)
-                .send_vectored_with_flags(&slices, libc::MSG_NOSIGNAL)
-            {
+            let mut written = match self.write_once() {
                 Ok(written) => written,
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
@@ -222,5 +219,11 @@ impl Connection {
             }
         }
         Ok(())
+    }
+
+    fn write_once(&self) -> io::Result<usize> {
+        let slices: SmallVec<[_; 8]> =
+            self.outgoing.iter().take(PIECES_AT_ONCE).map(|piece| IoSlice::new(piece)).collect();
+        socket2::SockRef::from(&self.stream).send_vectored_with_flags(&slices, libc::MSG_NOSIGNAL)
     }
 }

@@ -2,8 +2,9 @@ use super::{Bell, ForwardError};
 use crate::engine::Input;
 use crate::step::Peer;
 use std::{
+    collections::VecDeque,
     net::IpAddr,
-    sync::{Arc, OnceLock, mpsc},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak},
 };
 
 /// What other threads tell the loop.
@@ -16,17 +17,31 @@ pub enum Event {
     Panicked(String),
 }
 
+/// The loop's end of its mailbox. Unlike a channel, it uses the same memory over and over.
+#[derive(Default)]
+pub(super) struct Tray(Mutex<VecDeque<Event>>);
+
+impl Tray {
+    fn events(&self) -> MutexGuard<'_, VecDeque<Event>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn take(&self) -> Option<Event> {
+        self.events().pop_front()
+    }
+}
+
 #[derive(Clone)]
 pub struct Mailbox {
-    sender: mpsc::Sender<Event>,
+    tray: Weak<Tray>,
     waker: Arc<mio::Waker>,
     bell: Arc<OnceLock<Bell>>,
 }
 
 impl Mailbox {
-    pub(super) fn new(waker: mio::Waker) -> (Self, mpsc::Receiver<Event>) {
-        let (sender, receiver) = mpsc::channel();
-        (Self { sender, waker: Arc::new(waker), bell: Arc::default() }, receiver)
+    pub(super) fn new(waker: mio::Waker) -> (Self, Arc<Tray>) {
+        let tray = Arc::default();
+        (Self { tray: Arc::downgrade(&tray), waker: Arc::new(waker), bell: Arc::default() }, tray)
     }
 
     pub fn input(&self, input: Input) {
@@ -36,7 +51,7 @@ impl Mailbox {
     /// For libpmix's thread, which takes the next turn itself where it can.
     pub fn upcall(&self, input: Input) {
         match self.bell.get() {
-            Some(ring) => _ = self.sender.send(Event::Input(input)).map(|()| ring()),
+            Some(ring) => _ = self.put(Event::Input(input)).then(ring),
             None => self.input(input),
         }
     }
@@ -50,9 +65,13 @@ impl Mailbox {
     }
 
     pub(super) fn post(&self, event: Event) {
-        // Once the loop has ended there is nobody to tell.
-        if self.sender.send(event).is_ok() {
+        if self.put(event) {
             self.wake();
         }
+    }
+
+    /// Once the loop has ended there is nobody to tell.
+    fn put(&self, event: Event) -> bool {
+        self.tray.upgrade().map(|tray| tray.events().push_back(event)).is_some()
     }
 }

@@ -2,6 +2,7 @@
 
 use super::door::{Door, PortRange, fresh_token};
 use super::links::{Contact, Links, News};
+use super::mailbox::Tray;
 use super::relay::{self, Relay};
 use super::{Event, Gate, Identity, Mailbox, Owner, Pmix, Slurm, couriers::Couriers, tasks::Tasks};
 use crate::engine::{self, Engine, Input, Output};
@@ -14,7 +15,7 @@ use std::{
     net::SocketAddr,
     os::fd::{AsFd, BorrowedFd},
     path::{Path, PathBuf},
-    sync::{Arc, mpsc},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -41,7 +42,7 @@ pub struct Node {
     links_poll: Poll,
     links_ready: Events,
     mailbox: Mailbox,
-    events: mpsc::Receiver<Event>,
+    events: Arc<Tray>,
     links: Links,
     relay: Relay,
     tasks: Tasks,
@@ -151,7 +152,7 @@ impl Node {
         now: Instant,
         pmix: &mut impl Pmix,
     ) -> io::Result<()> {
-        while let Ok(event) = self.events.try_recv() {
+        while let Some(event) = self.events.take() {
             match event {
                 Event::Input(Input::Rank(rank, event)) => self.tasks.note(rank, event, now),
                 Event::Input(input @ (Input::Request(..) | Input::TasksEnded)) => {
@@ -201,7 +202,7 @@ impl Node {
         }
         self.relay.sweep(now);
         loop {
-            for news in std::mem::take(&mut self.links.news) {
+            while let Some(news) = self.links.news.pop_front() {
                 let input = self.interpret(news);
                 self.engine.handle(now, input);
             }

@@ -1,8 +1,9 @@
 use bytes::Bytes;
+use smallvec::SmallVec;
 
 /// Opaque rank data, in shared pieces that are passed on without copying.
 #[derive(Clone, Debug, Default)]
-pub struct Payload(Vec<Bytes>);
+pub struct Payload(SmallVec<[Bytes; 1]>);
 
 impl Payload {
     pub fn len(&self) -> usize {
@@ -24,12 +25,13 @@ impl Payload {
     }
 
     pub fn append(&mut self, other: &Self) {
-        self.0.extend_from_slice(&other.0);
+        self.0.extend(other.0.iter().cloned());
     }
 
     /// The data in one piece. It is copied only if it is in several.
     pub fn joined(&self) -> Bytes {
         match &self.0[..] {
+            [] => Bytes::new(),
             [only] => only.clone(),
             pieces => pieces.concat().into(),
         }
@@ -44,7 +46,9 @@ impl PartialEq for Payload {
 
 impl From<Bytes> for Payload {
     fn from(piece: Bytes) -> Self {
-        [piece].into_iter().collect()
+        let mut payload = Self::default();
+        payload.push(piece);
+        payload
     }
 }
 

@@ -9,6 +9,9 @@ pub struct ProcSet(Arc<[(StepId, RankSet)]>);
 
 impl From<Vec<(StepId, RankSet)>> for ProcSet {
     fn from(parts: Vec<(StepId, RankSet)>) -> Self {
+        if matches!(&parts[..], [(_, ranks)] if !ranks.is_empty()) {
+            return Self(parts.into());
+        }
         let mut by_step = BTreeMap::<StepId, Vec<RankSet>>::new();
         for (step, ranks) in parts.into_iter().filter(|part| !part.1.is_empty()) {
             by_step.entry(step).or_default().push(ranks);
@@ -54,6 +57,10 @@ pub struct ProcList(pub Vec<(StepId, Option<Rank>)>);
 impl ProcList {
     pub fn all(step: StepId) -> Self {
         Self(vec![(step, None)])
+    }
+
+    pub fn is_all(&self, step: StepId) -> bool {
+        self.0 == [(step, None)]
     }
 
     pub fn listed(step: StepId, ranks: impl IntoIterator<Item = Rank>) -> Self {

@@ -84,12 +84,16 @@ pub struct Frame {
 }
 
 impl Frame {
-    pub fn into_pieces(self) -> Payload {
+    pub fn prefix(&self) -> Bytes {
         let mut prefix = BytesMut::with_capacity(FRAME_PREFIX);
         prefix.put_u32(self.body.len() as u32);
         prefix.put_u64(self.number);
         prefix.put_u64(self.acknowledged);
-        let mut pieces = Payload::from(prefix.freeze());
+        prefix.freeze()
+    }
+
+    pub fn into_pieces(self) -> Payload {
+        let mut pieces = Payload::from(self.prefix());
         pieces.append(&self.body);
         pieces
     }

@@ -4,6 +4,7 @@ use crate::step::{
 };
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use smallvec::{SmallVec, smallvec};
 use std::{sync::Arc, time::Duration};
 
 /// A message from one node's engine to another's. Each comes once, in any order.
@@ -190,13 +191,13 @@ impl Message {
     }
 
     /// The steps that the receiver must know to act on this.
-    pub fn steps(&self) -> Vec<StepId> {
+    pub fn steps(&self) -> SmallVec<[StepId; 2]> {
         match self {
             Self::Arrive { key, .. } | Self::Nudge { key, .. } | Self::Ask { key, .. } => {
                 key.set.steps().collect()
             }
-            Self::WhoIs(step) => vec![*step],
-            _ => Vec::new(),
+            Self::WhoIs(step) => smallvec![*step],
+            _ => SmallVec::new(),
         }
     }
 

@@ -14,7 +14,8 @@ use crate::step::{Peer, limits};
 use crate::wire::{Frame, Message, WireError, handshake::Dialect, handshake::Hello};
 use mio::{Registry, Token};
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::{io, sync::Arc, time::Instant};
+use smallvec::SmallVec;
+use std::{collections::VecDeque, io, sync::Arc, time::Instant};
 
 /// Small frames, and the start of a large one, are read through this much.
 const SCRATCH_BYTES: usize = 4 << 10;
@@ -41,15 +42,15 @@ pub struct Links {
     door: Option<Door>,
     links: FxHashMap<Peer, Link>,
     connections: FxHashMap<Token, (Peer, Connection)>,
-    /// Peers to be seen to before the loop sleeps.
-    pending: FxHashSet<Peer>,
+    /// Peers to be seen to before the loop sleeps. A repeat does no harm.
+    pending: VecDeque<Peer>,
     congested: FxHashSet<Token>,
     timers: Timers<Peer>,
     firewall_seen: bool,
     resolver: Lane,
     relays: Lane,
     scratch: Vec<u8>,
-    pub news: Vec<News>,
+    pub news: VecDeque<News>,
 }
 
 impl Links {
@@ -67,19 +68,25 @@ impl Links {
             door,
             links: FxHashMap::default(),
             connections: FxHashMap::default(),
-            pending: FxHashSet::default(),
+            pending: VecDeque::new(),
             congested: FxHashSet::default(),
             timers: Timers::default(),
             firewall_seen: false,
             resolver: Lane::new("fenceline-names", 1, mailbox),
             relays: Lane::new("fenceline-relay", RELAY_THREADS, mailbox),
             scratch: vec![0; SCRATCH_BYTES],
-            news: Vec::new(),
+            news: VecDeque::new(),
+        }
+    }
+
+    fn see_to(&mut self, peer: Peer) {
+        if self.pending.back() != Some(&peer) {
+            self.pending.push_back(peer);
         }
     }
 
     fn link(&mut self, peer: Peer) -> &mut Link {
-        self.pending.insert(peer);
+        self.see_to(peer);
         self.links.entry(peer).or_insert_with(Link::new)
     }
 
@@ -130,17 +137,15 @@ impl Links {
             door.sweep(now);
         }
         while let Some(peer) = self.timers.pop_due(now) {
-            self.pending.insert(peer);
+            self.see_to(peer);
         }
-        while !self.pending.is_empty() {
-            for peer in self.pending.drain().collect::<Vec<_>>() {
-                let Some(link) = self.links.get_mut(&peer) else { continue };
-                match link.connections.last() {
-                    Some(&token) => self.write(token, now),
-                    None => {
-                        link.contact = link.contact.take().or_else(|| contact(peer));
-                        self.work_around_outage(peer, now);
-                    }
+        while let Some(peer) = self.pending.pop_front() {
+            let Some(link) = self.links.get_mut(&peer) else { continue };
+            match link.connections.last() {
+                Some(&token) => self.write(token, now),
+                None => {
+                    link.contact = link.contact.take().or_else(|| contact(peer));
+                    self.work_around_outage(peer, now);
                 }
             }
         }
@@ -157,7 +162,8 @@ impl Links {
                 (queued < BATCH_BYTES).then(|| link.outbox.next_frame(&mut link.inbox)).flatten()
             {
                 queued += frame.body.len() + 1;
-                connection.queue(&frame.into_pieces());
+                connection.queue(&frame.prefix().into());
+                connection.queue(&frame.body);
             }
             if queued == 0 {
                 self.congested.remove(&token);
@@ -191,11 +197,11 @@ impl Links {
         let (ours, theirs) = (self.identity.dialect, hello.dialect);
         let same_shape = ours.shape == theirs.shape || hello.from.step != self.identity.me.step;
         if (ours.wire, ours.pmix_major) != (theirs.wire, theirs.pmix_major) || !same_shape {
-            self.news.push(News::Incompatible(hello.from, theirs));
+            self.news.push_back(News::Incompatible(hello.from, theirs));
             return false;
         }
         if self.links.len() >= limits::PEERS && !self.links.contains_key(&hello.from) {
-            self.news.push(News::Broken(hello.from, WireError::TooManyPeers));
+            self.news.push_back(News::Broken(hello.from, WireError::TooManyPeers));
             return false;
         }
         let link = self.link(hello.from);
@@ -213,7 +219,6 @@ impl Links {
         }
         let Some((peer, connection)) = self.connections.get_mut(&token) else { return };
         let peer = *peer;
-        self.pending.insert(peer);
         let outcome = match connection.is_open() {
             true if event.is_readable() || event.is_error() => self.read(token, event.is_read_closed()),
             true => Ok(()),
@@ -224,6 +229,7 @@ impl Links {
                 }
             }),
         };
+        self.see_to(peer);
         if let Err(breach) = outcome {
             self.fail(peer, token, breach, now);
         }
@@ -253,7 +259,7 @@ impl Links {
             self.close(oldest, now, false);
         }
         self.timers.cancel(&peer);
-        self.news.push(News::Up(peer));
+        self.news.push_back(News::Up(peer));
         if let Err(breach) = self.read(token, true) {
             self.fail(peer, token, breach, now);
         }
@@ -264,8 +270,8 @@ impl Links {
         for _ in 0..READS_AT_ONCE {
             let Some((peer, connection)) = self.connections.get_mut(&token) else { return Ok(()) };
             let (peer, more) = (*peer, connection.read_into(&mut self.scratch)?);
-            let frames =
-                std::iter::from_fn(|| connection.next_frame().transpose()).collect::<Result<Vec<_>, _>>()?;
+            let frames: SmallVec<[Frame; 1]> =
+                std::iter::from_fn(|| connection.next_frame().transpose()).collect::<Result<_, _>>()?;
             // Small frames are bounded by the number of connections, and need no sum.
             if connection.unfinished_bytes() > BATCH_BYTES
                 && self.unfinished_bytes() > limits::UNFINISHED_BYTES
@@ -292,7 +298,7 @@ impl Links {
         let link = self.link(peer);
         link.outbox.acknowledge(frame.acknowledged);
         if link.inbox.admit(&frame) {
-            self.news.push(match Message::from_body(frame.body.joined()) {
+            self.news.push_back(match Message::from_body(frame.body.joined()) {
                 Ok(message) => News::Message(peer, message),
                 Err(error) => News::Broken(peer, error),
             });
@@ -303,7 +309,7 @@ impl Links {
         let was_call =
             self.links.get(&peer).is_some_and(|link| link.dial.is_some_and(|dial| dial.0 == token));
         match &breach {
-            Breach::Wire(error) => self.news.push(News::Broken(peer, error.clone())),
+            Breach::Wire(error) => self.news.push_back(News::Broken(peer, error.clone())),
             _ if was_call => self.blame_firewall(peer, &breach.to_string()),
             _ => {}
         }

@@ -27,7 +27,7 @@ impl Links {
             link.begin_outage(now, direct, self.firewall_seen);
             if link.gone_at().is_some_and(|at| at <= now) {
                 self.forget(peer);
-                return self.news.push(News::Gone(peer));
+                return self.news.push_back(News::Gone(peer));
             }
         }
         let (dial, outage) =
@@ -114,7 +114,7 @@ impl Links {
             (Address::Known(ip), Some(port)) => format!(" at {}", SocketAddr::new(ip, port)),
             _ => String::new(),
         };
-        self.news.push(News::Blocked(peer, format!("{place} ({why})")));
+        self.news.push_back(News::Blocked(peer, format!("{place} ({why})")));
     }
 
     pub fn resolved(&mut self, peer: Peer, ip: Option<IpAddr>, now: Instant) {
