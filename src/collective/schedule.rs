@@ -6,8 +6,11 @@ use std::ops::Range;
 
 /// Data rides up and down the tree with the arrivals while its total is at most this.
 pub const INLINE_BYTES: u64 = 320 << 10;
-/// From this mean block size, the ring's even load outweighs its many steps.
-const RING_BLOCK_BYTES: u64 = 32 << 10;
+const LARGEST_PARCEL: u64 = 256 << 10;
+/// The ring takes a message for each block. From this mean size, Bruck's exchange needs as many.
+const RING_BLOCK_BYTES: u64 = LARGEST_PARCEL;
+/// From this mean size, the ring's even load outweighs the few steps of a tree over the switches.
+const RING_BLOCK_BYTES_WITH_SWITCHES: u64 = 32 << 10;
 
 /// Blocks that one member owes another.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,22 +32,20 @@ pub fn inline_limit(settings: &Settings) -> u64 {
 /// The root's choice for data that did not ride with the arrivals.
 pub fn choose(settings: &Settings, team: &Team, total: u64) -> Algorithm {
     let mean_block = total / team.members.peers().len() as u64;
-    settings.algorithm.unwrap_or(if mean_block >= RING_BLOCK_BYTES {
-        Algorithm::Ring
-    } else if team.members.has_hierarchy() {
-        Algorithm::SwitchTree
+    let (few_steps, ring_from) = if team.members.has_hierarchy() {
+        (Algorithm::SwitchTree, RING_BLOCK_BYTES_WITH_SWITCHES)
     } else {
-        Algorithm::Bruck
-    })
+        (Algorithm::Bruck, RING_BLOCK_BYTES)
+    };
+    settings.algorithm.unwrap_or(if mean_block >= ring_from { Algorithm::Ring } else { few_steps })
 }
 
 /// Large data moves in parcels of about this size, so that it pipelines and others can pass. A deep tree
 /// delays each parcel at every level, so it needs many.
 pub fn parcel_bytes(algorithm: Algorithm, total: u64) -> usize {
-    const LARGEST: u64 = 256 << 10;
     match algorithm {
-        Algorithm::SwitchTree => (total / 64).clamp(LARGEST / 8, LARGEST) as usize,
-        _ => LARGEST as usize,
+        Algorithm::SwitchTree => (total / 64).clamp(LARGEST_PARCEL / 8, LARGEST_PARCEL) as usize,
+        _ => LARGEST_PARCEL as usize,
     }
 }
 

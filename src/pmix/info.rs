@@ -326,9 +326,9 @@ impl<'a> Directives<'a> {
     }
 
     /// Whether the caller requires something that is not among `known`.
-    pub fn require_more_than(self, known: &[&CStr]) -> bool {
-        self.iter()
-            .filter(|entry| entry.is_required())
-            .any(|entry| entry.key() != sys::PMIX_TIMEOUT && !known.contains(&entry.key()))
+    pub fn require_more_than<'k>(self, known: impl IntoIterator<Item = &'k &'k CStr> + Clone) -> bool {
+        self.iter().filter(|entry| entry.is_required()).any(|entry| {
+            entry.key() != sys::PMIX_TIMEOUT && known.clone().into_iter().all(|&key| key != entry.key())
+        })
     }
 }

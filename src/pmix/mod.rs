@@ -5,6 +5,7 @@ mod buffer;
 mod describe;
 mod environment;
 mod front_door;
+mod heap;
 mod info;
 mod libevent;
 mod library;

@@ -45,6 +45,7 @@ impl Server {
             departed: Default::default(),
             front_door: Default::default(),
             repeats: Default::default(),
+            heap: Default::default(),
             sockets: Default::default(),
             tell,
         });

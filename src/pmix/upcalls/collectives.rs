@@ -7,6 +7,7 @@ use crate::step::{Failure, Kind, Proc, ProcList};
 use bytes::Bytes;
 use std::{
     ffi::{CStr, c_char, c_void},
+    sync::PoisonError,
     time::{Duration, Instant},
 };
 
@@ -55,7 +56,7 @@ impl Host {
     ) -> Collective {
         let procs = self.proc_list(procs);
         let unsupported =
-            directives.require_more_than(&[KNOWN, known].concat()).then_some(Failure::Unsupported);
+            directives.require_more_than(KNOWN.iter().chain(known)).then_some(Failure::Unsupported);
         let refusal = unsupported.or(procs.is_none().then_some(Failure::ForeignNamespace));
         let head_start =
             if self.libpmix.version.times_out_by_itself(&kind) { HEAD_START } else { Duration::ZERO };
@@ -98,8 +99,11 @@ pub unsafe extern "C" fn fence(
         let mut callback_with_data = Callback::Modex(callback);
         // Version 6 sends a flag even when it does not collect; nobody needs it.
         if collect && host.can_share_data(&fence.procs) {
-            let subset = Some(&fence.procs).filter(|&procs| *procs != ProcList::all(host.step.card.id));
+            let subset = Some(&fence.procs).filter(|procs| !procs.is_all(host.step.card.id));
             let (news, receipt) = host.repeats().trim(host.libpmix, Bytes::from_owner(blob), subset);
+            let nodes =
+                subset.map_or(usize::MAX, |procs| procs.0.len()).min(host.step.card.layout.nodes().len());
+            host.heap.lock().unwrap_or_else(PoisonError::into_inner).expect(news.len() * nodes);
             (fence.data, callback_with_data) = (news, Callback::Collecting(callback, receipt));
         }
         host.request(callback_with_data, context, Request::Collective(fence))

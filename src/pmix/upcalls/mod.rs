@@ -12,8 +12,8 @@ mod spawn;
 
 use super::tickets::{Callback, Tickets};
 use super::{
-    Description, Libpmix, front_door::FrontDoor, namespace, repeats::Repeats, single_file::SingleFile,
-    sockets::Sockets, sys,
+    Description, Libpmix, front_door::FrontDoor, heap::Heap, namespace, repeats::Repeats,
+    single_file::SingleFile, sockets::Sockets, sys,
 };
 use crate::engine::{Input, Request};
 use crate::step::{Proc, ProcList, Rank, StepId};
@@ -33,6 +33,7 @@ pub struct Host {
     pub step: Description,
     pub tickets: Tickets,
     pub repeats: Mutex<Repeats>,
+    pub heap: Mutex<Heap>,
     /// Steps that libpmix has been told to forget.
     pub departed: DashSet<StepId, FxBuildHasher>,
     pub front_door: OnceLock<Arc<FrontDoor>>,
