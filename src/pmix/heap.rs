@@ -3,7 +3,7 @@
 //! libpmix copies a reply several times, and 4 and 5 never free one of the copies. In small pages, the
 //! faults take a third of a large fence's time.
 
-use std::ffi::c_void;
+use std::{ffi::c_void, fs};
 
 const HUGE_PAGE: usize = 2 << 20;
 /// A step that collects less than this in all is spared the memory of a huge page.
@@ -31,6 +31,7 @@ impl Drop for Block {
 #[derive(Default)]
 pub struct Heap {
     expected: usize,
+    is_suitable: Option<bool>,
     /// What is left of the stretch that was last prepared.
     room: usize,
     /// Takes up the heap as far as that stretch's first huge page.
@@ -41,12 +42,26 @@ impl Heap {
     /// Call on libpmix's thread, which has a heap of its own, when a reply of about this size is due.
     pub fn expect(&mut self, reply: usize) {
         self.expected = self.expected.saturating_add(reply);
-        if self.expected >= WORTHWHILE_BYTES && self.room < reply.saturating_mul(COPIES_OF_A_REPLY) {
+        if self.expected >= WORTHWHILE_BYTES
+            && self.room < reply.saturating_mul(COPIES_OF_A_REPLY)
+            && *self.is_suitable.get_or_insert_with(this_process_suits)
+        {
             self.spacer = None;
             (self.spacer, self.room) = (prepare_stretch(), STRETCH - 2 * HUGE_PAGE);
         }
         self.room = self.room.saturating_sub(reply);
     }
+}
+
+fn this_process_suits() -> bool {
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    suits(&read("/sys/kernel/mm/transparent_hugepage/enabled"), &read("/proc/self/status"))
+}
+
+/// Under Slurm's `slurmstepd_memlock_all`, a whole stretch would be made and locked at once.
+fn suits(huge_page_modes: &str, status: &str) -> bool {
+    let locked = status.lines().find_map(|line| line.strip_prefix("VmLck:")?.split_whitespace().next());
+    ["[always]", "[madvise]"].iter().any(|mode| huge_page_modes.contains(mode)) && locked == Some("0")
 }
 
 /// Borrows the heap's next stretch, marks it and gives it back. All of this only tunes, and may fail.
@@ -69,7 +84,7 @@ mod tests {
 
     /// Whether the kernel has been asked for huge pages at that address.
     fn is_advised(address: usize) -> bool {
-        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let maps = fs::read_to_string("/proc/self/smaps").unwrap();
         let holds_address = |line: &str| {
             let (start, end) = line.split(' ').next()?.split_once('-')?;
             let [start, end] = [start, end].map(|bound| usize::from_str_radix(bound, 16).ok());
@@ -85,8 +100,17 @@ mod tests {
         heap.expect(WORTHWHILE_BYTES - 1);
         assert!(heap.spacer.is_none());
         heap.expect(1);
-        let spacer = heap.spacer.as_ref().unwrap().0.addr();
-        assert!(is_advised(spacer + HUGE_PAGE), "has this kernel no transparent huge pages?");
+        let spacer = heap.spacer.as_ref().expect("this test needs transparent huge pages").0.addr();
+        assert!(is_advised(spacer + HUGE_PAGE));
+    }
+
+    #[test]
+    fn the_heap_is_left_alone_where_memory_is_locked_or_huge_pages_are_off() {
+        let (on, unlocked) = ("always [madvise] never", "VmSize:\t 9000 kB\nVmLck:\t    0 kB\n");
+        assert!(suits(on, unlocked));
+        assert!(!suits(on, "VmLck:\t 9000 kB\n"));
+        assert!(!suits("always madvise [never]", unlocked));
+        assert!(!suits("", unlocked));
     }
 
     #[test]
