@@ -206,3 +206,61 @@ fn send_status(request: &StatusRequest, reply: &[u8]) -> io::Result<()> {
     stream.set_write_timeout(Some(STATUS_TIME))?;
     stream.write_all(&[&request.token[..], reply].concat())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::net::{ForwardError, RunningStep, TaskRecord};
+    use crate::step::{NodeId, Peer, Secret};
+    use crate::wire::handshake::Dialect;
+    use std::net::IpAddr;
+
+    /// Its controller answers when the lock is free.
+    #[derive(Default)]
+    struct SlowSlurm(Mutex<()>);
+
+    impl Slurm for SlowSlurm {
+        fn time_left(&self) -> Option<Duration> {
+            self.0.lock().ok().and(None)
+        }
+        fn address(&self, _: &str) -> Option<IpAddr> {
+            unreachable!()
+        }
+        fn forward(&self, _: &str, _: &str, _: &[u8]) -> Result<(), ForwardError> {
+            unreachable!()
+        }
+        fn task(&self, _: Rank) -> TaskRecord {
+            unreachable!()
+        }
+        fn kill_step(&self) {
+            unreachable!()
+        }
+        fn step_is_over(&self) -> bool {
+            unreachable!()
+        }
+        fn binds_tasks(&self) -> bool {
+            unreachable!()
+        }
+        fn allocation(&self, _: u32) -> Option<Vec<(String, u32)>> {
+            unreachable!()
+        }
+        fn running_steps(&self, _: u32, _: bool) -> Option<Vec<RunningStep>> {
+            unreachable!()
+        }
+    }
+
+    #[test]
+    fn calls_past_the_limit_are_refused_while_the_controller_is_slow() {
+        let (poll, slurm) = (mio::Poll::new().unwrap(), Arc::new(SlowSlurm::default()));
+        let (mailbox, _tray) = Mailbox::new(mio::Waker::new(poll.registry(), mio::Token(0)).unwrap());
+        let me = Peer { step: StepId(0), node: NodeId(0) };
+        let dialect = Dialect { wire: wire::VERSION, pmix_major: 0, shape: 0 };
+        let identity = Identity { job: 1, me, secret: Secret([0; 32]), dialect, port: 0 };
+        let mut couriers = Couriers::new(identity, None, slurm.clone(), &mailbox);
+        let _busy = slurm.0.lock().unwrap();
+        for number in 0..limits::QUEUED_CALLS {
+            couriers.ask_time_left(Ticket(number as u64)).unwrap();
+        }
+        assert_eq!(couriers.ask_time_left(Ticket(u64::MAX)), Err(Failure::TooManyCalls(me)));
+    }
+}

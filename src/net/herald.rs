@@ -116,7 +116,7 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
         let (sender, calls) = mpsc::channel();
-        thread::spawn(move || listener.incoming().take(3).try_for_each(|_call| sender.send(())));
+        thread::spawn(move || listener.incoming().try_for_each(|_call| sender.send(())));
         let identity = Identity {
             job: 1,
             me: Peer { step: StepId(0), node: NodeId(0) },

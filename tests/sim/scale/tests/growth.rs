@@ -56,3 +56,17 @@ fn the_tree_of_switches_pipelines_its_data() {
     // A leader sends four copies. Level by level it would take thirty.
     assert!(figures.time.as_secs_f64() < 12.0 * one_copy, "{figures:?}");
 }
+
+#[test]
+fn the_ring_is_chosen_from_a_parcel_a_node() {
+    let shape = |size, algorithm| {
+        let mut machine = Machine::new(64);
+        machine.settings.algorithm = algorithm;
+        let figures = fence(&machine, &Costs::ETHERNET, size);
+        (figures.steps, figures.most_links)
+    };
+    for (size, expected) in [(255 << 10, Algorithm::Bruck), (256 << 10, Algorithm::Ring)] {
+        assert_eq!(shape(size, None), shape(size, Some(expected)), "{size} bytes");
+        assert_ne!(shape(size, Some(Algorithm::Bruck)), shape(size, Some(Algorithm::Ring)));
+    }
+}
