@@ -28,6 +28,9 @@ class Series:
     def median(self) -> float:
         return statistics.median(self.samples)
 
+    def mean(self) -> float:
+        return statistics.fmean(self.samples)
+
     def quartiles(self) -> tuple[float, float]:
         if len(self.samples) < 2:
             return self.median(), self.median()

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
 from .results import Results, Series
@@ -74,9 +75,9 @@ def cell(series: Series | None) -> str:
     return text + (f", {algorithm}" if algorithm and series.samples else "")
 
 
-def ratio(above: Series | None, below: Series | None) -> str:
-    if above and below and above.samples and below.samples and min(above.median(), below.median()) > 0:
-        return f"{above.median() / below.median():.2f}×"
+def ratio(above: Series | None, below: Series | None, average: Callable[[Series], float] = Series.median) -> str:
+    if above and below and above.samples and below.samples and min(average(above), average(below)) > 0:
+        return f"{average(above) / average(below):.2f}×"
     return ""
 
 
@@ -95,6 +96,8 @@ def markdown(results: Results) -> str:
         "model": (["measured", "simulated"], [("simulated", "measured")]),
     }[results.mode]
     headings = ["Row", "Nodes", *columns, *(f"{above} / {below}" for above, below in ratios)]
+    # A median leaves out a cost that comes once in many rounds, such as a huge page.
+    headings.append(f"{' / '.join(ratios[0])}, by means")
     table = [headings, ["---"] * len(headings)]
     for row in dict.fromkeys(series.row for series in results.series):
         for nodes in sorted({series.nodes for series in results.series if series.row == row}):
@@ -102,7 +105,9 @@ def markdown(results: Results) -> str:
             timed = [series for name in columns[1:] if (series := found[name]) and series.samples]
             found["best"] = fastest(timed)
             cells = [cell(found[name]) for name in columns]
-            table.append([title(row), str(nodes), *cells, *(ratio(found[a], found[b]) for a, b in ratios)])
+            cells += [ratio(found[above], found[below]) for above, below in ratios]
+            cells.append(ratio(found[ratios[0][0]], found[ratios[0][1]], Series.mean))
+            table.append([title(row), str(nodes), *cells])
     lines = [f"Medians, with quartiles in brackets, on {results.suite}.", ""]
     lines += [f"| {' | '.join(cells)} |" for cells in table] + [""]
     lines += [f"- {name}: {value}" for name, value in results.about.items()]

@@ -18,16 +18,16 @@ from .cluster import Cluster, Outcome
 class Job:
     process: subprocess.Popen[bytes]
     output: Path
-    # To rank 0, which waits for its turn. None once the job has ended or hung.
+    # To rank 0, which waits for its turn.
     line: socket.socket | None = None
+    in_play: bool = True
 
     def await_request(self) -> None:
         with contextlib.suppress(ConnectionError, TimeoutError):
             if self.line and self.line.recv(1):
                 return
-        if self.line:
-            self.line.close()
-        self.line = None
+        # The line stays open, so a job that is late waits for its time limit, not among the others' turns.
+        self.in_play = False
 
     def take_turn(self) -> None:
         with contextlib.suppress(ConnectionError):
@@ -56,10 +56,12 @@ def run(cluster: Cluster, commands: list[list[str]], limit: float) -> list[Outco
     """`limit` is what one job would be given alone."""
     lifetime = limit * len(commands)
     jobs = [start(cluster, command, limit, lifetime) for command in commands]
-    while waiting := [job for job in jobs if job.line]:
+    while waiting := [job for job in jobs if job.in_play]:
         for job in random.sample(waiting, len(waiting)):
             job.take_turn()
     # Finishing a failed job clears the cluster, so all must have ended first.
     for job in jobs:
         job.process.wait()
+        if job.line:
+            job.line.close()
     return [cluster.finish(job.process, lifetime, job.output) for job in jobs]

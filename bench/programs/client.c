@@ -122,16 +122,17 @@ static void end_round(const char *name)
 	printf("sample %s %f\n", name, ended - began);
 }
 
-static void exchange(void)
+static void exchange(size_t size)
 {
-	put_pattern("launch", 0, KIB);
+	put_pattern("launch", 0, size);
 	collect(NULL, 0);
-	expect_collected((me.rank + 1) % job_size, "launch", KIB);
+	expect_collected((me.rank + 1) % job_size, "launch", size);
 }
 
 static void idle(const char *lock)
 {
-	exchange();
+	/* At 64 nodes, just enough for Fenceline to take a huge page. */
+	exchange(4 * KIB);
 	puts("idle");
 	if (flock(open(lock, O_RDONLY), LOCK_SH))
 		FAIL("cannot lock %s: %m", lock);
@@ -194,7 +195,7 @@ int main(int argc, char **argv)
 
 	start();
 	if (!strcmp(mode, "launch")) {
-		exchange();
+		exchange(KIB);
 	} else if (!strcmp(mode, "idle") && argc == 3) {
 		idle(argv[2]);
 	} else if (!strcmp(mode, "fence") && argc > 3) {

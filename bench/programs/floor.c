@@ -87,19 +87,23 @@ static pmix_byte_object_t record_fence(unsigned number, pmix_byte_object_t own)
 }
 
 /* Fenceline has libpmix's heap grow in huge pages, so a floor must too. */
-static void use_huge_pages(void)
+static void expect_reply(size_t reply)
 {
 	const size_t huge_page = 2 << 20, stretch = 15 * huge_page;
+	static size_t room;
 	static char *spacer;
 
-	if (spacer)
-		return;
-	mallopt(M_MMAP_THRESHOLD, 32 << 20);
-	mallopt(M_TRIM_THRESHOLD, 64 << 20);
-	char *block = malloc(stretch);
-	size_t lead = huge_page - (uintptr_t)block % huge_page;
-	madvise(block + lead, stretch - huge_page, MADV_HUGEPAGE);
-	spacer = realloc(block, lead);
+	if (room < 3 * reply) {
+		free(spacer);
+		mallopt(M_MMAP_THRESHOLD, 32 << 20);
+		mallopt(M_TRIM_THRESHOLD, 64 << 20);
+		char *block = malloc(stretch);
+		size_t lead = huge_page - (uintptr_t)block % huge_page;
+		madvise(block + lead, stretch - huge_page, MADV_HUGEPAGE);
+		spacer = realloc(block, lead);
+		room = stretch - 2 * huge_page;
+	}
+	room -= reply < room ? reply : room;
 }
 
 static pmix_status_t fence(const pmix_proc_t procs[], size_t proc_count, const pmix_info_t infos[],
@@ -108,10 +112,10 @@ static pmix_status_t fence(const pmix_proc_t procs[], size_t proc_count, const p
 	static unsigned number;
 	pmix_byte_object_t reply = {0};
 
-	if (size)
-		use_huge_pages();
+	expect_reply(size * job_size);
 	if (linked) {
 		star_enter((pmix_byte_object_t){data, size}, answer, context);
+		free(data);
 		return PMIX_SUCCESS;
 	}
 	if (size) {
@@ -120,6 +124,7 @@ static pmix_status_t fence(const pmix_proc_t procs[], size_t proc_count, const p
 		reply = recording ? record_fence(number, (pmix_byte_object_t){data, size}) : fence_replies[number];
 		number++;
 	}
+	free(data);
 	answer(PMIX_SUCCESS, reply.bytes, reply.size, context, NULL, NULL);
 	return PMIX_SUCCESS;
 }

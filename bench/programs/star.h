@@ -9,6 +9,7 @@
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
+#include <sys/uio.h>
 
 #define STAR_PORT "7077"
 
@@ -16,6 +17,8 @@
 static int *star_links;
 static pmix_modex_cbfunc_t star_answer;
 static void *star_context;
+static char *star_buffer;
+static size_t star_capacity;
 
 /* Without a name, it gives the server's own loop. libpmix exports it, but in no public header. */
 struct event_base *pmix_progress_thread_init(const char *name);
@@ -58,22 +61,24 @@ static void star_send(int link, char *bytes, size_t size)
 
 static char *star_room(pmix_byte_object_t *all, size_t size)
 {
-	static char *buffer;
-	static size_t capacity;
-
 	all->size += size;
-	if (all->size > capacity && !(buffer = realloc(buffer, capacity = 2 * all->size)))
+	if (all->size > star_capacity && !(star_buffer = realloc(star_buffer, star_capacity = 2 * all->size)))
 		FAIL("out of memory");
-	all->bytes = all->size ? buffer : NULL;
-	return buffer + all->size - size;
+	all->bytes = all->size ? star_buffer : NULL;
+	return star_buffer + all->size - size;
 }
 
+/* The two ends send in turns, so a read cannot reach into the next message. */
 static void star_receive(int link, pmix_byte_object_t *all)
 {
 	size_t size;
+	struct iovec pieces[] = {{&size, sizeof size}, {star_buffer + all->size, star_capacity - all->size}};
+	ssize_t got = readv(link, pieces, 2) - (ssize_t)sizeof size;
 
-	if (recv(link, &size, sizeof size, MSG_WAITALL) != sizeof size ||
-	    (size && recv(link, star_room(all, size), size, MSG_WAITALL) != (ssize_t)size))
+	if (got < 0)
+		FAIL("cannot receive: %m");
+	char *rest = star_room(all, size) + got;
+	if ((size -= got) && recv(link, rest, size, MSG_WAITALL) != (ssize_t)size)
 		FAIL("cannot receive: %m");
 }
 
