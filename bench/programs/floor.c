@@ -7,6 +7,7 @@
  * floor replay FILE DIR PROGRAM...  answer from DIR; the program must put the same data as before
  * floor link FILE DIR PROGRAM...    really carry the fences, with the least work that TCP allows
  */
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <hwloc.h>
 #include <malloc.h>
@@ -85,6 +86,29 @@ static pmix_byte_object_t record_fence(unsigned number, pmix_byte_object_t own)
 	}
 	return await(joined);
 }
+
+#if PMIX_VERSION_MAJOR == 5
+/* Fenceline spares libpmix 5 the search of its keys, so a floor must too. A fence here has one or two. */
+void *pmix_hash_lookup_key(uint32_t number, const char *key, void *dictionary)
+{
+	static void *(*search)(uint32_t, const char *, void *);
+	static __thread struct {
+		pmix_key_t key;
+		void *entry;
+	} recent[2];
+
+	if (!search)
+		search = dlsym(RTLD_NEXT, __func__);
+	if (number != UINT32_MAX || !key)
+		return search(number, key, dictionary);
+	for (int i = 0; i < 2; i++)
+		if (recent[i].entry && !strcmp(key, recent[i].key))
+			return recent[i].entry;
+	recent[1] = recent[0];
+	PMIX_LOAD_KEY(recent[0].key, key);
+	return recent[0].entry = search(number, key, dictionary);
+}
+#endif
 
 /* Fenceline has libpmix's heap grow in huge pages, so a floor must too. */
 static void expect_reply(size_t reply)

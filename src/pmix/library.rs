@@ -1,5 +1,5 @@
-use super::{Version, sys};
-use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
+use super::{Version, dictionary, sys};
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY, RTLD_LOCAL};
 use std::{ffi::CStr, ops::Deref, sync::OnceLock};
 
 pub(super) const SONAME: &str = "libpmix.so.2";
@@ -18,20 +18,23 @@ impl Libpmix {
     }
 
     fn load() -> Result<Self, String> {
-        // SAFETY: libpmix's initialisers have no conditions, and the bindings come from its header.
-        // Its own components look for its symbols in the global scope.
-        let functions = unsafe {
-            Library::open(Some(SONAME), RTLD_LAZY | RTLD_GLOBAL)
-                .and_then(|library| sys::Library::from_library(library))
-        };
-        let functions = functions
-            .map_err(|error| format!("cannot load {SONAME} {} or later: {error}", Version::OLDEST))?;
+        let cannot_load = |error| format!("cannot load {SONAME} {} or later: {error}", Version::OLDEST);
+        // SAFETY: libpmix's initialisers have no conditions.
+        let open = |scope| unsafe { Library::open(Some(SONAME), RTLD_LAZY | scope) }.map_err(cannot_load);
+        // SAFETY: the bindings come from libpmix's header.
+        let functions = unsafe { sys::Library::from_library(open(RTLD_LOCAL)?) }.map_err(cannot_load)?;
         // SAFETY: it returns a static string.
         let banner = unsafe { CStr::from_ptr(functions.PMIx_Get_version()) }.to_string_lossy();
-        match Version::parse(&banner) {
-            Some(version) if version >= Version::OLDEST => Ok(Self { functions, version }),
-            _ => Err(format!("{SONAME} is \"{banner}\"; Fenceline needs {} or later", Version::OLDEST)),
+        let version =
+            Version::parse(&banner).filter(|&version| version >= Version::OLDEST).ok_or_else(|| {
+                format!("{SONAME} is \"{banner}\"; Fenceline needs {} or later", Version::OLDEST)
+            })?;
+        if version.dictionary_is_known() {
+            dictionary::stand_in_front();
         }
+        // Its own components look for its symbols in the global scope.
+        open(RTLD_GLOBAL)?;
+        Ok(Self { functions, version })
     }
 
     pub(super) fn check(&self, what: &str, status: sys::pmix_status_t) -> Result<(), String> {

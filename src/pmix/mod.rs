@@ -3,6 +3,7 @@
 mod answers;
 mod buffer;
 mod describe;
+mod dictionary;
 mod environment;
 mod front_door;
 mod heap;

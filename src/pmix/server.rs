@@ -33,6 +33,9 @@ impl Server {
     pub fn start(libpmix: &'static Libpmix, config: ServerConfig<'_>) -> Result<Self, String> {
         let ServerConfig { step, settings, directory, spool, tell } = config;
         let libevent = Libevent::open(libpmix);
+        if libpmix.version.dictionary_is_known() {
+            super::dictionary::start_remembering();
+        }
         let is_at_risk = step.local_ranks().len() > 1 && libpmix.version.needs_single_file();
         // SAFETY: the server has not started.
         let single_file =

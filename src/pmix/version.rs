@@ -29,6 +29,11 @@ impl Version {
         self.major <= 7
     }
 
+    /// Whether it searches its keys one by one, in a way that has been checked against the source.
+    pub(super) fn dictionary_is_known(self) -> bool {
+        self == Self { major: 5, minor: 0 }
+    }
+
     /// 4 and 5 answer a greeting before they tell their host of the client; later ones after.
     pub(super) fn answers_before_connected(self) -> bool {
         self.major <= 5
