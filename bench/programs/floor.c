@@ -12,6 +12,7 @@
 #include <hwloc.h>
 #include <malloc.h>
 #include <pmix_server.h>
+#include <search.h>
 #include <stdarg.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -20,7 +21,7 @@
 #include "rank.h"
 #include "star.h"
 
-enum { MOST_FENCES = 1024, MOST_NODES = 4096 };
+enum { MOST_FENCES = 1024, MOST_KEYS = 256, MOST_NODES = 4096 };
 
 static const char *directory;
 static bool recording, linked;
@@ -88,25 +89,21 @@ static pmix_byte_object_t record_fence(unsigned number, pmix_byte_object_t own)
 }
 
 #if PMIX_VERSION_MAJOR == 5
-/* Fenceline spares libpmix 5 the search of its keys, so a floor must too. A fence here has one or two. */
+/* Fenceline spares libpmix 5 the search of its keys, so a floor must too. */
 void *pmix_hash_lookup_key(uint32_t number, const char *key, void *dictionary)
 {
-	static void *(*search)(uint32_t, const char *, void *);
-	static __thread struct {
-		pmix_key_t key;
-		void *entry;
-	} recent[2];
+	static __thread void *(*search)(uint32_t, const char *, void *);
+	static __thread struct hsearch_data table;
+	ENTRY *found;
 
-	if (!search)
-		search = dlsym(RTLD_NEXT, __func__);
+	if (!search && !((search = dlsym(RTLD_NEXT, __func__)) && hcreate_r(MOST_KEYS, &table)))
+		FAIL("cannot remember libpmix's keys");
 	if (number != UINT32_MAX || !key)
 		return search(number, key, dictionary);
-	for (int i = 0; i < 2; i++)
-		if (recent[i].entry && !strcmp(key, recent[i].key))
-			return recent[i].entry;
-	recent[1] = recent[0];
-	PMIX_LOAD_KEY(recent[0].key, key);
-	return recent[0].entry = search(number, key, dictionary);
+	if (!hsearch_r((ENTRY){(char *)key}, FIND, &found, &table) &&
+	    !hsearch_r((ENTRY){strdup(key), search(number, key, dictionary)}, ENTER, &found, &table))
+		FAIL("more than %d keys", MOST_KEYS);
+	return found->data;
 }
 #endif
 

@@ -23,7 +23,7 @@ impl Host {
         // SAFETY: by the caller's promise.
         let host = Self(unsafe { convert::sized(host) });
         if log::set_boxed_logger(Box::new(host)).is_ok() {
-            log::set_max_level(log::LevelFilter::Info);
+            log::set_max_level(log::LevelFilter::Debug);
             std::panic::set_hook(Box::new(|panic| log::info!("{panic}")));
         }
         host

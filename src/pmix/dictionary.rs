@@ -1,6 +1,6 @@
 //! Remembers what libpmix finds in its dictionary of keys.
 //!
-//! For every value that it stores or fetches, libpmix 5 compares the key with some 600 others, one by one.
+//! For every value that it stores or fetches, libpmix 5 compares the key with up to 600 others, one by one.
 //! That is a third of a small fence's time. It calls its own search through the dynamic linker, so a
 //! function of the same name can stand in front. A libpmix that binds its symbols early never calls it.
 
@@ -54,10 +54,19 @@ pub fn stand_in_front() {
     }
 }
 
-/// A server has one dictionary, whose entries stay until it finalizes, and ours never does. A client
+/// A started server has one dictionary, whose entries stay until it finalizes, and ours never does. A client
 /// replaces its dictionary, so it must not call this.
 pub fn start_remembering() {
     FOUND.get_or_init(Mutex::default);
+}
+
+/// Call once the step is registered, which stores many keys.
+pub fn log_effect() {
+    match FOUND.get().and_then(|found| found.lock().ok()).map(|found| found.0.is_empty()) {
+        Some(true) => log::debug!("this libpmix binds its symbols early, so its keys are not remembered"),
+        Some(false) => log::debug!("libpmix's keys are remembered"),
+        None => {}
+    }
 }
 
 fn libpmixs_search() -> Option<Search> {

@@ -1,6 +1,7 @@
 //! Starts libpmix's server, and speaks to it from the loop. Once tasks run, the loop may be on libpmix's
 //! own thread, so no call may block.
 
+use super::dictionary;
 use super::info::{self, Infos, MallocText, Value, c_string};
 use super::libevent::Libevent;
 use super::single_file::SingleFile;
@@ -33,9 +34,6 @@ impl Server {
     pub fn start(libpmix: &'static Libpmix, config: ServerConfig<'_>) -> Result<Self, String> {
         let ServerConfig { step, settings, directory, spool, tell } = config;
         let libevent = Libevent::open(libpmix);
-        if libpmix.version.dictionary_is_known() {
-            super::dictionary::start_remembering();
-        }
         let is_at_risk = step.local_ranks().len() > 1 && libpmix.version.needs_single_file();
         // SAFETY: the server has not started.
         let single_file =
@@ -69,6 +67,9 @@ impl Server {
             libpmix.PMIx_server_init(ptr::from_mut(&mut table).cast(), info, count)
         })?;
 
+        if libpmix.version.dictionary_is_known() {
+            dictionary::start_remembering();
+        }
         let server = Self { host, libevent };
         server.watch_connections()?;
         let mut description = host.step.infos(store_makes_files);
@@ -82,6 +83,7 @@ impl Server {
         } else {
             server.register(description)?;
         }
+        dictionary::log_effect();
         Ok(server)
     }
 

@@ -8,6 +8,7 @@ mod cleanup;
 mod command;
 mod containers;
 mod description;
+mod dictionary;
 mod events;
 mod faulty_build;
 mod fence;
