@@ -16,6 +16,8 @@ GROWTH_FOR_A_SIZE = 1 << 30
 LARGEST_ROUND = 5 << 29
 COPIES_OF_A_REPLY = 3
 MEMORY_FOR_TURNS = 10 << 30
+# A virtual machine's host may be this slow to supply pages that a job touches first.
+FRESH_BYTES_A_SECOND = 100 << 20
 IDLE_SECONDS = 2
 RANKS_ON_AN_MPI_NODE = 4
 
@@ -66,7 +68,7 @@ class Rows:
         words = [str(self.cluster.fresh_path("gate")) if word == "GATE" else word for word in program]
         return ["env", *subject.variables, *self.cluster.srun(subject.mpi), *words]
 
-    def hosted(self, subject: Subject, program: list[str]) -> list[str]:
+    def hosted(self, subject: Subject, program: list[str], extra_seconds: float = 0) -> list[str]:
         """The command, under a floor's own host if the subject is one. It may run a job to record replies."""
         if subject not in (FLOOR, TCP_FLOOR):
             return self.command(subject, program)
@@ -79,13 +81,14 @@ class Rows:
             directory = self.cluster.fresh_path("replies").name
             self.cluster.shell(f"mkdir {directory}")
             recorder = self.command(subject, [floor, "record", "topology.xml", directory, *program])
-            if program != ["true"] and (failure := self.cluster.run(recorder, 2 * self.limit).failure):
+            limit = 2 * self.limit + extra_seconds
+            if program != ["true"] and (failure := self.cluster.run(recorder, limit).failure):
                 raise Failure(f"recording the floor's replies: {failure}")
             self.recordings[key] = directory
         return self.command(subject, [floor, "replay", "topology.xml", self.recordings[key], *program])
 
-    def launch(self, subject: Subject, program: list[str]) -> Outcome:
-        return self.cluster.run(self.hosted(subject, program), self.limit)
+    def launch(self, subject: Subject, program: list[str], extra_seconds: float = 0) -> Outcome:
+        return self.cluster.run(self.hosted(subject, program, extra_seconds), self.limit + extra_seconds)
 
     def true(self, subject: Subject) -> None:
         before = self.cluster.reaped_cpu()
@@ -103,8 +106,12 @@ class Rows:
         memory = self.cluster.nodes**2 * sum(size * (rounds + COPIES_OF_A_REPLY) for size, rounds in plan.items())
         if memory * len(subjects) <= MEMORY_FOR_TURNS:
             outcomes = turns.run(self.cluster, [self.hosted(subject, program) for subject in subjects], self.limit)
+        elif len(plan) > 1:
+            largest = max(plan)
+            self.fences(subjects, {size: plan[size] for size in plan if size != largest}, suffix)
+            return self.fences(subjects, {largest: plan[largest]}, suffix)
         else:
-            outcomes = [self.launch(subject, program) for subject in subjects]
+            outcomes = [self.launch(subject, program, memory / FRESH_BYTES_A_SECOND) for subject in subjects]
         for subject, outcome in zip(subjects, outcomes):
             for size, rounds in plan.items():
                 self.add_samples(f"fence-{size}", rounds, Subject(subject.name + suffix, subject.mpi), outcome)
