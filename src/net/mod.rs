@@ -13,6 +13,7 @@ mod launcher;
 mod links;
 mod mailbox;
 mod node;
+mod patient_slurm;
 mod printer;
 mod relay;
 mod runner;

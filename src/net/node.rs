@@ -3,6 +3,7 @@
 use super::door::{Door, PortRange, fresh_token};
 use super::links::{Contact, Links, News};
 use super::mailbox::Tray;
+use super::patient_slurm::PatientSlurm;
 use super::relay::{self, Relay};
 use super::{Event, Gate, Identity, Mailbox, Owner, Pmix, Slurm, couriers::Couriers, tasks::Tasks};
 use crate::engine::{self, Engine, Input, Output};
@@ -47,6 +48,7 @@ pub struct Node {
     relay: Relay,
     tasks: Tasks,
     couriers: Couriers,
+    slurm: Arc<PatientSlurm>,
     plan: Option<Arc<SpawnPlan>>,
     /// Inputs that wait until it is clear which ranks are still there.
     held: VecDeque<Input>,
@@ -57,7 +59,7 @@ impl Node {
     /// Makes every file and socket, while slurmstepd still has root's ids.
     pub fn new(config: NodeConfig, registry: &Registry) -> io::Result<(Self, Gate)> {
         let NodeConfig { engine, mut identity, launcher, owner, spool, ports, slurm, plan } = config;
-        let links_poll = Poll::new()?;
+        let (links_poll, slurm) = (Poll::new()?, PatientSlurm::new(slurm));
         let (mailbox, events) = Mailbox::new(Waker::new(registry, fresh_token())?);
         let door = engine
             .settings
@@ -73,7 +75,8 @@ impl Node {
             relay: Relay::open(registry, &socket, &owner).map_err(explain)?,
             links: Links::new(identity, links_poll.registry().try_clone()?, door, slurm.clone(), &mailbox),
             engine: Engine::new(engine, Instant::now()),
-            couriers: Couriers::new(identity, launcher, slurm, &mailbox),
+            couriers: Couriers::new(identity, launcher, slurm.clone(), &mailbox),
+            slurm,
             plan,
             held: VecDeque::new(),
             leave_by: None,
@@ -157,6 +160,7 @@ impl Node {
                 Event::Input(Input::Rank(rank, event)) => self.tasks.note(rank, event, now),
                 Event::Input(input @ (Input::Request(..) | Input::TasksEnded)) => {
                     if matches!(input, Input::TasksEnded) {
+                        self.slurm.release();
                         self.tasks.all_ended(now);
                     }
                     if matches!(&input, Input::Request(_, engine::Request::Collective(call)) if call.incomplete)
@@ -173,6 +177,7 @@ impl Node {
         }
         for token in ready {
             if self.tasks.is_gate(token) {
+                self.slurm.release();
                 self.tasks.knocked(&self.registry, now, |cpus| {
                     pmix.set_bindings(cpus);
                     // Not before: while Slurm forks, this process has the user's ids, and could not introduce itself.

@@ -169,3 +169,25 @@ fn the_first_get_from_another_step_may_name_a_rank_that_it_lacks() {
     a.wait().assert_ok(2);
     b.wait().assert_ok(2);
 }
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_head_calls_slurm_only_once_its_ids_have_stopped_changing() {
+    let cluster = Cluster::start(4);
+    let (source, dir) = (cluster.program("changing_ids.c"), cluster.dir().display());
+    cluster.on(
+        "head",
+        &format!(
+            "umask 022; release=$(srun --version | awk -F '[ .]' '{{ print $2 * 65536 + $3 * 256 + $4 }}')
+             gcc -shared -fPIC -DRELEASE=$release -o {source}.so {source}
+             echo required {source}.so >{dir}/plugstack.conf"
+        ),
+    );
+    let job = Allocation::new(&cluster);
+    for _ in 0..5 {
+        let [a, b] = job.pair(DISJOINT, ["get fence"; 2]).map(|step| step.wait());
+        a.assert_ok(4);
+        b.assert_ok(3);
+    }
+    cluster.assert_clean();
+}
