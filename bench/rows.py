@@ -104,14 +104,16 @@ class Rows:
         """The subjects take turns within their jobs, if memory holds them all."""
         program = [self.cluster.program("client"), "fence", "GATE", *(f"{size}:{plan[size]}" for size in plan)]
         memory = self.cluster.nodes**2 * sum(size * (rounds + COPIES_OF_A_REPLY) for size, rounds in plan.items())
+        extra_seconds = memory / FRESH_BYTES_A_SECOND
         if memory * len(subjects) <= MEMORY_FOR_TURNS:
-            outcomes = turns.run(self.cluster, [self.hosted(subject, program) for subject in subjects], self.limit)
+            commands = [self.hosted(subject, program, extra_seconds) for subject in subjects]
+            outcomes = turns.run(self.cluster, commands, self.limit + extra_seconds)
         elif len(plan) > 1:
             largest = max(plan)
             self.fences(subjects, {size: plan[size] for size in plan if size != largest}, suffix)
             return self.fences(subjects, {largest: plan[largest]}, suffix)
         else:
-            outcomes = [self.launch(subject, program, memory / FRESH_BYTES_A_SECOND) for subject in subjects]
+            outcomes = [self.launch(subject, program, extra_seconds) for subject in subjects]
         for subject, outcome in zip(subjects, outcomes):
             for size, rounds in plan.items():
                 self.add_samples(f"fence-{size}", rounds, Subject(subject.name + suffix, subject.mpi), outcome)

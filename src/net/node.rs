@@ -128,6 +128,7 @@ impl Node {
 
     /// Ends the step if the loop has failed, and waits for the last messages. It blocks.
     pub(super) fn close(self, failure: Option<String>) {
+        self.slurm.release();
         if let Some(text) = failure {
             self.couriers
                 .end_step_now(&format!("{} cannot go on: {text}", self.engine.node_name(self.identity.me)));

@@ -7,34 +7,35 @@ use super::{ForwardError, RunningStep, Slurm, TaskRecord};
 use crate::step::Rank;
 use std::{
     net::IpAddr,
-    sync::{Arc, Condvar, Mutex, PoisonError},
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
-/// A node that is stuck while it forks must still be able to end the step.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// A node that is stuck while it forks must still reach its peers and end the step, within the loop's own timeouts.
+const PATIENCE: Duration = Duration::from_millis(250);
 
 pub struct PatientSlurm {
     slurm: Arc<dyn Slurm>,
-    is_holding: Mutex<bool>,
+    is_forking: Mutex<bool>,
     released: Condvar,
 }
 
 impl PatientSlurm {
     pub fn new(slurm: Arc<dyn Slurm>) -> Arc<Self> {
-        Arc::new(Self { slurm, is_holding: Mutex::new(true), released: Condvar::new() })
+        Arc::new(Self { slurm, is_forking: Mutex::new(true), released: Condvar::new() })
     }
 
     pub fn release(&self) {
-        *self.is_holding.lock().unwrap_or_else(PoisonError::into_inner) = false;
+        *self.lock() = false;
         self.released.notify_all();
     }
 
-    fn once_released(&self) -> &dyn Slurm {
-        let is_holding = self.is_holding.lock().unwrap_or_else(PoisonError::into_inner);
-        drop(self.released.wait_timeout_while(is_holding, PATIENCE, |is_holding| *is_holding));
-        // Later calls do not wait again.
-        self.release();
+    fn lock(&self) -> MutexGuard<'_, bool> {
+        self.is_forking.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn after_short_wait(&self) -> &dyn Slurm {
+        drop(self.released.wait_timeout_while(self.lock(), PATIENCE, |is_forking| *is_forking));
         &*self.slurm
     }
 }
@@ -53,26 +54,28 @@ impl Slurm for PatientSlurm {
     }
 
     fn forward(&self, node: &str, socket: &str, data: &[u8]) -> Result<(), ForwardError> {
-        self.once_released().forward(node, socket, data)
+        self.after_short_wait().forward(node, socket, data)
     }
 
     fn kill_step(&self) {
-        self.once_released().kill_step()
+        self.after_short_wait().kill_step()
     }
 
     fn step_is_over(&self) -> bool {
-        self.once_released().step_is_over()
+        self.after_short_wait().step_is_over()
     }
 
     fn time_left(&self) -> Option<Duration> {
-        self.once_released().time_left()
+        self.after_short_wait().time_left()
     }
 
     fn allocation(&self, job: u32) -> Option<Vec<(String, u32)>> {
-        self.once_released().allocation(job)
+        self.after_short_wait().allocation(job)
     }
 
+    /// It waits however long it takes: introductions follow it, and other steps accept only root's.
     fn running_steps(&self, job: u32, count_tasks: bool) -> Option<Vec<RunningStep>> {
-        self.once_released().running_steps(job, count_tasks)
+        drop(self.released.wait_while(self.lock(), |is_forking| *is_forking));
+        self.slurm.running_steps(job, count_tasks)
     }
 }
