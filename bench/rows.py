@@ -11,7 +11,7 @@ from . import turns
 from .cluster import Cluster, Failure, Outcome
 from .results import Results
 
-# Every server grows by every reply, and holds a few copies of the current one.
+# A server that leaves the storing to libpmix grows by every reply. Each holds a few copies of the current one.
 GROWTH_FOR_A_SIZE = 1 << 30
 LARGEST_ROUND = 5 << 29
 COPIES_OF_A_REPLY = 3

@@ -25,6 +25,7 @@ static s_p_options_t options[] = {
 	KEY("PMIxHierarchy"),
 	KEY("PMIxRingOrder"),
 	KEY("PMIxShareThread"),
+	KEY("PMIxDirectStore"),
 	KEY("PMIxDirectConnEarly"),
 	KEY("PMIxDirectConnUCX"),
 	KEY("PMIxDirectSameArch"),

@@ -62,7 +62,15 @@ impl Host {
                 if result.is_ok() {
                     self.repeats().confirm(receipt);
                 }
-                answer_modex(callback, context, status, data_of(result));
+                let data = data_of(result);
+                let Some(store) = self.store.get().filter(|_| !data.is_empty()) else {
+                    return answer_modex(callback, context, status, data);
+                };
+                self.on_progress_thread(move || {
+                    // SAFETY: this is libpmix's thread.
+                    let stored = unsafe { store.put_reply(&self.step.card.namespace, &data) };
+                    answer_modex(callback, context, status, stored.map_or(data, |()| Bytes::new()));
+                });
             }
             Callback::Modex(callback) => answer_modex(callback, context, status, data_of(result)),
             Callback::OtherStep(callback, namespace) => {

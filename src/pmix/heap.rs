@@ -1,7 +1,6 @@
 //! Has libpmix's heap grow in huge pages.
 //!
-//! libpmix copies a reply several times, and 4 and 5 never free one of the copies. In small pages, the
-//! faults take a third of a large fence's time.
+//! A reply and its stored values fill fresh memory. In small pages, the faults take a third of a large fence's time.
 
 use std::{ffi::c_void, fs};
 
@@ -12,7 +11,7 @@ const WORTHWHILE_BYTES: usize = 256 << 10;
 const LARGEST_BLOCK: usize = 32 << 20;
 /// Address space only: pages are made when they are first used.
 const STRETCH: usize = LARGEST_BLOCK - HUGE_PAGE;
-/// Ours, the store's, and the one that is lost.
+/// Ours, the store's, and one that libpmix loses if it does the storing.
 const COPIES_OF_A_REPLY: usize = 3;
 
 /// Memory from `malloc` that is never used.

@@ -5,6 +5,7 @@ use super::dictionary;
 use super::info::{self, Infos, MallocText, Value, c_string};
 use super::libevent::Libevent;
 use super::single_file::SingleFile;
+use super::store::Store;
 use super::upcalls::{self, HOST, Host};
 use super::{
     Description, Libpmix, Loan, environment, front_door::FrontDoor, loan, namespace, sys, tickets::Tickets,
@@ -46,6 +47,7 @@ impl Server {
             departed: Default::default(),
             front_door: Default::default(),
             repeats: Default::default(),
+            store: Default::default(),
             heap: Default::default(),
             sockets: Default::default(),
             tell,
@@ -69,6 +71,10 @@ impl Server {
 
         if libpmix.version.dictionary_is_known() {
             dictionary::start_remembering();
+        }
+        if settings.direct_store && !store_makes_files {
+            // SAFETY: the server has started, and any other store makes files.
+            unsafe { Store::open(libpmix) }.map(|store| host.store.set(store));
         }
         let server = Self { host, libevent };
         server.watch_connections()?;

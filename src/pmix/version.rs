@@ -34,6 +34,11 @@ impl Version {
         self == Self { major: 5, minor: 0 }
     }
 
+    /// Whether the private way into the `hash` store has been checked against the source.
+    pub(super) fn store_is_known(self) -> bool {
+        matches!((self.major, self.minor), (4, 2) | (5, 0))
+    }
+
     /// 4 and 5 answer a greeting before they tell their host of the client; later ones after.
     pub(super) fn answers_before_connected(self) -> bool {
         self.major <= 5

@@ -100,7 +100,7 @@ pub unsafe extern "C" fn fence(
         // Version 6 sends a flag even when it does not collect; nobody needs it.
         if collect && host.can_share_data(&fence.procs) {
             let subset = Some(&fence.procs).filter(|procs| !procs.is_all(host.step.card.id));
-            let (news, receipt) = host.repeats().trim(host.libpmix, Bytes::from_owner(blob), subset);
+            let (news, receipt) = host.repeats().trim(host.libpmix, &Bytes::from_owner(blob), subset);
             let nodes =
                 subset.map_or(usize::MAX, |procs| procs.0.len()).min(host.step.card.layout.nodes().len());
             host.heap.lock().unwrap_or_else(PoisonError::into_inner).expect(news.len() * nodes);

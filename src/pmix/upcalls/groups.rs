@@ -70,7 +70,7 @@ impl Host {
             let data = if self.can_share_data(&call.procs) {
                 Some(data)
             } else {
-                crate::pmix::repeats::without_first_section(self.libpmix, data)
+                crate::pmix::fence_data::without_first_section(data)
             };
             return Bytes::copy_from_slice(data.unwrap_or_default());
         }

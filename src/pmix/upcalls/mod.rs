@@ -13,7 +13,7 @@ mod spawn;
 use super::tickets::{Callback, Tickets};
 use super::{
     Description, Libpmix, front_door::FrontDoor, heap::Heap, namespace, repeats::Repeats,
-    single_file::SingleFile, sockets::Sockets, sys,
+    single_file::SingleFile, sockets::Sockets, store::Store, sys,
 };
 use crate::engine::{Input, Request};
 use crate::step::{Proc, ProcList, Rank, StepId};
@@ -33,6 +33,7 @@ pub struct Host {
     pub step: Description,
     pub tickets: Tickets,
     pub repeats: Mutex<Repeats>,
+    pub store: OnceLock<Store>,
     pub heap: Mutex<Heap>,
     /// Steps that libpmix has been told to forget.
     pub departed: DashSet<StepId, FxBuildHasher>,

@@ -54,6 +54,7 @@ pub struct Settings {
     pub hierarchy: bool,
     pub ring_order: Vec<String>,
     pub share_thread: bool,
+    pub direct_store: bool,
 }
 
 /// One setting's value, and where it came from.

@@ -77,6 +77,8 @@ pub static TABLE: &[Setting] = &[
         |s, value, _| hostlist::expand(value).map(|names| s.ring_order = names)),
     row("PMIxShareThread", "SLURM_PMIX_SHARE_THREAD", YES_OR_NO, "yes",
         |s, value, _| switch(value).map(|on| s.share_thread = on)),
+    row("PMIxDirectStore", "", YES_OR_NO, "yes",
+        |s, value, _| switch(value).map(|on| s.direct_store = on)),
     idle_switch("PMIxDirectConnEarly", "SLURM_PMIX_DIRECT_CONN_EARLY"),
     idle_switch("PMIxDirectConnUCX", "SLURM_PMIX_DIRECT_CONN_UCX"),
     idle_switch("PMIxDirectSameArch", "SLURM_PMIX_SAMEARCH"),
@@ -106,6 +108,7 @@ pub(super) fn blank() -> Settings {
         hierarchy: false,
         ring_order: Vec::new(),
         share_thread: false,
+        direct_store: false,
     }
 }
 

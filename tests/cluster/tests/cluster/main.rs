@@ -34,6 +34,7 @@ mod sockets;
 mod spawn;
 mod stall;
 mod status;
+mod store;
 mod threads;
 mod timeout;
 
