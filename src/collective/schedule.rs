@@ -6,6 +6,9 @@ use std::ops::Range;
 
 /// Data rides up and down the tree with the arrivals while its total is at most this.
 pub const INLINE_BYTES: u64 = 320 << 10;
+/// Up to this total and this many nodes, the tree's few messages over open links outweigh its uneven load.
+const TREE_BYTES: u64 = 1280 << 10;
+const TREE_NODES: u64 = 256;
 const LARGEST_PARCEL: u64 = 256 << 10;
 /// The ring takes a message for each block. From this mean size, Bruck's exchange needs as many.
 const RING_BLOCK_BYTES: u64 = LARGEST_PARCEL;
@@ -31,13 +34,15 @@ pub fn inline_limit(settings: &Settings) -> u64 {
 
 /// The root's choice for data that did not ride with the arrivals.
 pub fn choose(settings: &Settings, team: &Team, total: u64) -> Algorithm {
-    let mean_block = total / team.members.peers().len() as u64;
+    let nodes = team.members.peers().len() as u64;
     let (few_steps, ring_from) = if team.members.has_hierarchy() {
         (Algorithm::SwitchTree, RING_BLOCK_BYTES_WITH_SWITCHES)
+    } else if total <= TREE_BYTES && nodes <= TREE_NODES {
+        (Algorithm::Tree, RING_BLOCK_BYTES)
     } else {
         (Algorithm::Bruck, RING_BLOCK_BYTES)
     };
-    settings.algorithm.unwrap_or(if mean_block >= ring_from { Algorithm::Ring } else { few_steps })
+    settings.algorithm.unwrap_or(if total / nodes >= ring_from { Algorithm::Ring } else { few_steps })
 }
 
 /// Large data moves in parcels of about this size, so that it pipelines and others can pass. A deep tree

@@ -1,5 +1,6 @@
 //! Prints simulated figures.
 
+use fenceline::step::Algorithm;
 use fenceline_scale::{Costs, Machine, fence};
 use peak_alloc::PeakAlloc;
 use std::{env, error::Error, process::ExitCode, str::FromStr};
@@ -61,18 +62,20 @@ fn table(node_counts: &[u32]) {
          | Memory a node, KiB: description + engine | Between switches: messages / MiB |\n|{}",
         "---|".repeat(11)
     );
-    for size in [0, 64, 1024] {
-        for hierarchy in [false, true] {
-            for &nodes in node_counts {
-                let mut machine =
-                    Machine { switches: nodes.div_ceil(NODES_ON_A_SWITCH) | 1, ..Machine::new(nodes) };
-                machine.settings.hierarchy = hierarchy;
-                println!(
-                    "| {size} | {} | {nodes} | {} |",
-                    if hierarchy { "yes" } else { "no" },
-                    row(&machine, size)
-                );
-            }
+    let automatic = [0, 64, 1024].into_iter().flat_map(|size| [(size, false, None), (size, true, None)]);
+    // At this size the automatic choice changes with the number of nodes.
+    let forced = [Algorithm::Tree, Algorithm::Bruck].map(|algorithm| (64, false, Some(algorithm)));
+    for (size, hierarchy, algorithm) in automatic.chain(forced) {
+        for &nodes in node_counts {
+            let mut machine =
+                Machine { switches: nodes.div_ceil(NODES_ON_A_SWITCH) | 1, ..Machine::new(nodes) };
+            (machine.settings.hierarchy, machine.settings.algorithm) = (hierarchy, algorithm);
+            println!(
+                "| {size}{} | {} | {nodes} | {} |",
+                algorithm.map(|algorithm| format!(", forced {algorithm}")).unwrap_or_default(),
+                if hierarchy { "yes" } else { "no" },
+                row(&machine, size)
+            );
         }
     }
 }

@@ -58,15 +58,19 @@ fn the_tree_of_switches_pipelines_its_data() {
 }
 
 #[test]
-fn the_ring_is_chosen_from_a_parcel_a_node() {
-    let shape = |size, algorithm| {
-        let mut machine = Machine::new(64);
+fn the_choice_changes_at_its_thresholds() {
+    use Algorithm::{Bruck, Ring, Tree};
+    let shape = |nodes, size, algorithm| {
+        let mut machine = Machine::new(nodes);
         machine.settings.algorithm = algorithm;
         let figures = fence(&machine, &Costs::ETHERNET, size);
         (figures.steps, figures.most_links)
     };
-    for (size, expected) in [(255 << 10, Algorithm::Bruck), (256 << 10, Algorithm::Ring)] {
-        assert_eq!(shape(size, None), shape(size, Some(expected)), "{size} bytes");
-        assert_ne!(shape(size, Some(Algorithm::Bruck)), shape(size, Some(Algorithm::Ring)));
+    let cases =
+        [(64, 20, Tree), (64, 21, Bruck), (256, 2, Tree), (257, 2, Bruck), (64, 255, Bruck), (64, 256, Ring)];
+    for (nodes, kib, expected) in cases {
+        let is_chosen = |&forced: &_| shape(nodes, kib << 10, Some(forced)) == shape(nodes, kib << 10, None);
+        let chosen: Vec<_> = [Tree, Bruck, Ring].into_iter().filter(is_chosen).collect();
+        assert_eq!(chosen, [expected], "{nodes} nodes with {kib} KiB");
     }
 }
