@@ -69,6 +69,9 @@ impl Host {
                 self.on_progress_thread(move || {
                     // SAFETY: this is libpmix's thread.
                     let stored = unsafe { store.put_reply(&self.step.card.namespace, &data) };
+                    if stored.is_none() {
+                        log::debug!("a fence's data was not understood, so libpmix stores it");
+                    }
                     answer_modex(callback, context, status, stored.map_or(data, |()| Bytes::new()));
                 });
             }

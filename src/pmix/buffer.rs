@@ -1,6 +1,6 @@
 //! libpmix's own packing, for data that only libpmix need understand.
 
-use super::{Libpmix, info, info::Directives, sys};
+use super::{Libpmix, info, info::Directives, packed, sys};
 use bytes::Bytes;
 use std::{ffi::c_void, mem::MaybeUninit, ptr};
 
@@ -89,6 +89,11 @@ pub unsafe fn unpack<T>(libpmix: &Libpmix, bytes: &mut &[u8], kind: i32) -> Opti
     (status == sys::PMIX_SUCCESS).then(|| unsafe { value.assume_init() })
 }
 
+fn packs_as_usual(libpmix: &Libpmix) -> bool {
+    let mut packer = Packer::new(libpmix);
+    packer.byte_object(b"x").is_some() && packed::byte_object(&mut packer.bytes()) == Some(b"x")
+}
+
 /// Entries that were packed one by one, perhaps on several nodes.
 pub struct Unpacked {
     libpmix: &'static Libpmix,
@@ -101,9 +106,15 @@ unsafe impl Send for Unpacked {}
 impl Unpacked {
     /// Stops at the first entry that cannot be read.
     pub fn new(libpmix: &'static Libpmix, mut bytes: &[u8]) -> Self {
-        // SAFETY: the type matches, and is plain C data.
-        let entries = std::iter::from_fn(|| unsafe { unpack(libpmix, &mut bytes, sys::PMIX_INFO) }).collect();
-        Self { libpmix, entries }
+        let can_check = packs_as_usual(libpmix);
+        let entries = std::iter::from_fn(|| {
+            if can_check {
+                packed::entry_type(bytes)?;
+            }
+            // SAFETY: the type matches, and is plain C data.
+            unsafe { unpack(libpmix, &mut bytes, sys::PMIX_INFO) }
+        });
+        Self { libpmix, entries: entries.collect() }
     }
 
     pub fn directives(&self) -> Directives<'_> {

@@ -4,12 +4,12 @@
 //! rank: its number, then its keys (or their places in the table) and values. A reply is several nodes' data.
 //! Each iterator yields `None` for what it does not understand, and then ends.
 
+use super::packed::{COUNT_OF_ONE, byte_object, count_of, one_number, sized, text, value_type};
 use super::{Libpmix, buffer::unpack, sys};
 use crate::step::Rank;
 use std::{ffi::CStr, iter, ptr};
 
 const HAS_KEY_TABLE: u8 = 2;
-const COUNT_OF_ONE: u8 = 2;
 
 pub struct NodeData<'a> {
     /// What comes before the ranks.
@@ -34,7 +34,7 @@ pub struct Item<'a> {
 }
 
 pub enum Value<'a> {
-    /// Most of the data is in byte objects, so they are not copied.
+    /// Most of the data is in byte objects, so libpmix is not asked to unpack them.
     Bytes(&'a [u8]),
     /// The second is room for a libpmix whose values are larger.
     Unpacked(&'a Libpmix, [sys::pmix_value_t; 2]),
@@ -101,7 +101,7 @@ impl<'a> RankData<'a> {
                 keys.get(one_number(rest)?).filter(|_| count_of(1, rest).is_some())?
             };
             let from_value = *rest;
-            let value = if number(rest)? == sys::PMIX_BYTE_OBJECT as usize {
+            let value = if value_type(rest)? == sys::PMIX_BYTE_OBJECT {
                 Value::Bytes(sized(rest)?)
             } else {
                 *rest = from_value;
@@ -113,7 +113,7 @@ impl<'a> RankData<'a> {
 }
 
 /// libpmix unpacks only what follows a count, and a value after a spelled key has none. So it reads from a
-/// copy of the rank's remaining bytes, which is made once.
+/// copy of the rank's remaining bytes, which is made once. `value_type` has accepted the value.
 fn other_value<'a>(libpmix: &'a Libpmix, rest: &mut &[u8], copy: &mut Vec<u8>) -> Option<Value<'a>> {
     if copy.is_empty() {
         *copy = [&[COUNT_OF_ONE], *rest].concat();
@@ -121,7 +121,7 @@ fn other_value<'a>(libpmix: &'a Libpmix, rest: &mut &[u8], copy: &mut Vec<u8>) -
     let count_at = copy.len() - rest.len() - 1;
     copy[count_at] = COUNT_OF_ONE;
     let mut unread = &copy[count_at..];
-    // SAFETY: the type matches, and is plain C data.
+    // SAFETY: what the value holds fits it, and it is plain C data.
     let value = Value::Unpacked(libpmix, unsafe { unpack(libpmix, &mut unread, sys::PMIX_VALUE) }?);
     *rest = rest.get(rest.len().checked_sub(unread.len())?..)?;
     Some(value)
@@ -150,37 +150,6 @@ fn parts<'a, T>(
 /// The part of `whole` that has been read when `rest` is left.
 fn before<'a>(rest: &[u8], whole: &'a [u8]) -> &'a [u8] {
     &whole[..whole.len() - rest.len()]
-}
-
-/// libpmix's packed integers: seven bits a byte, low ones first; signed ones are doubled.
-fn number(bytes: &mut &[u8]) -> Option<usize> {
-    let digits = bytes.split_off(..bytes.iter().take(5).position(|byte| byte & 0x80 == 0)? + 1)?;
-    Some(digits.iter().rev().fold(0, |number, byte| number << 7 | usize::from(byte & 0x7f)))
-}
-
-/// Each packed run starts with its count.
-fn count_of(expected: usize, bytes: &mut &[u8]) -> Option<()> {
-    (number(bytes)? == expected.checked_mul(2)?).then_some(())
-}
-
-fn one_number(bytes: &mut &[u8]) -> Option<usize> {
-    count_of(1, bytes)?;
-    number(bytes)
-}
-
-fn sized<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let length = number(bytes)?;
-    bytes.split_off(..length)
-}
-
-fn byte_object<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
-    count_of(1, bytes)?;
-    sized(bytes)
-}
-
-fn text<'a>(bytes: &mut &'a [u8]) -> Option<&'a CStr> {
-    let length = number(bytes)? / 2;
-    CStr::from_bytes_with_nul(bytes.split_off(..length)?).ok()
 }
 
 #[cfg(test)]
@@ -220,18 +189,30 @@ mod tests {
     }
 
     #[test]
-    fn data_that_is_cut_short_is_not_understood() {
-        for node in two_nodes() {
-            (1..node.len()).for_each(|length| assert_eq!(read(&node[..length]), None, "{length}"));
-        }
+    fn data_that_is_cut_short_at_any_depth_is_not_understood() {
+        let (table, rank) = (b"\x02\x03\x02\x01\x02\x04a\0", b"\x02\x05\x02\0\x02\x1b\x02hi");
+        let node = [table, &object(rank)[..]].concat();
+        // A node may have no rank, and a rank no value.
+        let cuts = |whole: &[u8], empty| -> Vec<_> {
+            (1..whole.len())
+                .filter(|&length| length != empty)
+                .map(|length| whole[..length].to_vec())
+                .collect()
+        };
+        let in_reply = cuts(&object(&node), 0).into_iter();
+        let in_node = cuts(&node, table.len()).into_iter().map(|node| object(&node));
+        let in_rank = cuts(rank, 2).into_iter().map(|rank| object(&[table, &object(&rank)[..]].concat()));
+        in_reply.chain(in_node).chain(in_rank).for_each(|reply| assert_eq!(read(&reply), None, "{reply:?}"));
+        assert_eq!(read(&object(&node)).unwrap(), [r#"5 "a"=hi"#]);
     }
 
     #[test]
-    fn lengths_and_keys_that_lead_outside_are_not_understood() {
+    fn lengths_types_and_keys_that_lead_outside_are_not_understood() {
         let node = |head: &[u8], rank: &[u8]| object(&[head, &object(rank)].concat());
         let (plain, table) = (b"\x02\x01", b"\x02\x03\x02\x01\x02\x04a\0");
         assert_eq!(read(&node(plain, b"\x02\x05\x02\x04k\0\x1b\x03hi")), None);
         assert_eq!(read(&node(plain, b"\x02\x05\x02\x04kk\x1b\x02hi")), None);
+        assert_eq!(read(&node(plain, b"\x02\x05\x02\x04k\0\x18\x04k\0\0\x01\x01")), None);
         assert_eq!(read(&node(table, b"\x02\x05\x02\x01\x02\x1b\0")), None);
     }
 }

@@ -13,6 +13,7 @@ mod libevent;
 mod library;
 mod loan;
 mod namespace;
+mod packed;
 mod repeats;
 mod server;
 mod single_file;

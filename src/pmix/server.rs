@@ -72,9 +72,11 @@ impl Server {
         if libpmix.version.dictionary_is_known() {
             dictionary::start_remembering();
         }
-        if settings.direct_store && !store_makes_files {
-            // SAFETY: the server has started, and any other store makes files.
-            unsafe { Store::open(libpmix) }.map(|store| host.store.set(store));
+        // SAFETY: the server has started, and any other store makes files.
+        match (settings.direct_store && !store_makes_files).then(|| unsafe { Store::open(libpmix) }).flatten()
+        {
+            Some(store) => _ = host.store.set(store),
+            None => log::debug!("libpmix stores the fences' data"),
         }
         let server = Self { host, libevent };
         server.watch_connections()?;

@@ -30,6 +30,38 @@ static void make_values(pmix_info_t values[VALUES], pmix_rank_t rank, unsigned r
 	values[8] = info("array", &(pmix_data_array_t){PMIX_INFO, 2, inner}, PMIX_DATA_ARRAY);
 }
 
+/* Such a value takes a way of its own through the store. Clients of libpmix 4 cannot get one. */
+#if PMIX_VERSION_MAJOR >= 5
+static pmix_info_t qualifier(void)
+{
+	pmix_info_t made = info("which", "this", PMIX_STRING);
+
+	PMIX_INFO_SET_QUALIFIER(&made);
+	return made;
+}
+
+static void put_qualified(void)
+{
+	pmix_info_t parts[] = {info("qualified", &me.rank, PMIX_UINT32), qualifier()};
+	pmix_info_t whole = info(PMIX_QUALIFIED_VALUE, &(pmix_data_array_t){PMIX_INFO, 2, parts}, PMIX_DATA_ARRAY);
+
+	CHECK(PMIx_Put(PMIX_GLOBAL, whole.key, &whole.value));
+}
+
+static void expect_qualified(pmix_proc_t owner)
+{
+	pmix_info_t directives[] = {qualifier(), flag(PMIX_IMMEDIATE)};
+	pmix_value_t *value;
+
+	CHECK(PMIx_Get(&owner, "qualified", directives, 2, &value));
+	if (value->data.uint32 != owner.rank)
+		FAIL("rank %u's qualified value is %s", owner.rank, PMIx_Value_string(value));
+}
+#else
+#define put_qualified()
+#define expect_qualified(owner)
+#endif
+
 static void expect_values(pmix_rank_t rank, unsigned round)
 {
 	pmix_info_t expected[VALUES], immediate = flag(PMIX_IMMEDIATE);
@@ -42,6 +74,7 @@ static void expect_values(pmix_rank_t rank, unsigned round)
 		if (PMIx_Value_compare(value, &expected[i].value) != PMIX_EQUAL)
 			FAIL("rank %u's %s is %s", rank, expected[i].key, PMIx_Value_string(value));
 	}
+	expect_qualified(owner);
 	if (rank >= job_size / 2 && !has_pattern(rank, "large", round, MIB, immediate))
 		FAIL("rank %u's large value is not its last", rank);
 }
@@ -68,6 +101,7 @@ int main(int argc, char **argv)
 	start();
 	if (!rounds)
 		FAIL("bad arguments");
+	put_qualified();
 	for (unsigned round = 0; round < rounds; round++) {
 		if (round == rounds / 2)
 			halfway = stepd_mib();

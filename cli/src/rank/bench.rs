@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
 use std::{collections::BTreeSet, env, fmt};
 
-/// Under Slurm's own plugin, slurmstepd grows by every reply.
+/// Where libpmix stores the data, as under Slurm's own plugin, slurmstepd grows by every reply.
 const MOST_GROWTH: u64 = 256 << 20;
 
 #[derive(Serialize, Deserialize)]

@@ -17,7 +17,7 @@ fn replies_lost(cluster: &Cluster, ranks_on_a_node: usize) -> f64 {
 
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
-fn values_of_every_type_are_overwritten_and_slurmstepd_keeps_no_old_reply() {
+fn values_of_many_types_are_overwritten_and_slurmstepd_keeps_no_old_reply() {
     let cluster = Cluster::start(2);
     // With several ranks on a node, libpmix 4 and 5 put the keys in a table.
     for ranks in [1, 3] {
@@ -33,4 +33,14 @@ fn a_site_can_leave_the_storing_to_libpmix() {
     let lost = replies_lost(&cluster, 1);
     // Its leak shows that libpmix did the work.
     assert_eq!(lost > MOST_LOST, Suite::current() != Suite::Forky, "{lost}");
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn data_that_is_packed_as_in_a_debug_build_is_left_to_libpmix() {
+    let builder = Cluster::builder(2).slurm_conf("SlurmdDebug=debug");
+    let cluster = builder.mpi_conf("PMIxEnv=PMIX_MCA_bfrops_base_default_type=2").start();
+    cluster.srun("-N2 --ntasks-per-node=2").program("values", "2").run().assert_code(0).assert_ranks_ok(0..4);
+    let log = cluster.log("n0");
+    assert_eq!(log.contains("a fence's data was not understood"), Suite::current() != Suite::Forky, "{log}");
 }

@@ -4,10 +4,11 @@ use fenceline_cluster_tests::{Cluster, Job};
 
 pub const NODES: usize = 4;
 
-const ROUTES: [Option<(&str, &str)>; 4] = [
+const ROUTES: [Option<(&str, &str)>; 5] = [
     None,
     Some(("SLURM_PMIX_FENCE", "tree")),
     Some(("SLURM_PMIX_FENCE", "ring")),
+    Some(("SLURM_PMIX_FENCE", "bruck")),
     Some(("SLURM_PMIX_DIRECT_CONN", "no")),
 ];
 
