@@ -83,7 +83,8 @@ def compare(options: Namespace, results: Results, nodes: int) -> None:
 
 def thresholds(options: Namespace, results: Results, nodes: int) -> None:
     subjects = [fenceline(options, "default"), *each_algorithm(options)]
-    plan = fence_plan(nodes, options.sizes or [256, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20])
+    sizes = options.sizes or [256, *(kib << 10 for kib in [1, 4, 16, 32, 64, 256, 1024])]
+    plan = fence_plan(nodes, sizes)
     with prepared(options, results, nodes) as rows:
         # A job for each size, so that none meets servers that a smaller size has swollen.
         for size, rounds in plan.items():
