@@ -6,7 +6,7 @@
 # make cluster-test   run the tests on real clusters alone
 # make simulate       run a million simulated steps, or those of SEEDS=FROM..TO, and a million groups
 # make planted-bugs   show that the simulator catches known bugs
-# make fuzz           fuzz the decoder and the handshake for ten minutes
+# make fuzz           fuzz what root reads from other nodes and from the PMIx server, for ten minutes
 # make soak           launch, cancel and fence for a long time; LAUNCHES, FENCES and SETS are its counts
 # make bench          time Fenceline against Slurm's own plugin, into target/bench/
 # make bench-scale    simulate fences on up to 16,384 nodes
@@ -40,8 +40,8 @@ export PMIX_LIB_DIR ?= $(shell pkg-config --variable=libdir pmix 2>/dev/null)
 plugin: $(if $(SLURM_SOURCE),setup-build,setup)
 	@source=$(slurm_source) && \
 		$(MAKE) --no-print-directory -C slurm-glue SLURM_SOURCE="$$source" OUT='$(plugin)'
-	$(CARGO) build --release -p fenceline -p fenceline-cli
-	@for file in libfenceline.so fenceline fenceline-rank; do \
+	$(CARGO) build --release -p fenceline -p fenceline-server -p fenceline-cli
+	@for file in libfenceline.so fenceline-server fenceline-topology fenceline fenceline-rank; do \
 		new=$$(mktemp '$(plugin)/.new.XXXXXX') && \
 		install '$(target)/release/'$$file "$$new" && mv "$$new" '$(plugin)/'$$file || exit; \
 	done
@@ -75,7 +75,9 @@ planted-bugs: setup-build
 	scripts/planted-bugs
 
 fuzz: setup-build
-	$(CARGO) +nightly fuzz run --sanitizer none wire -- -max_total_time=600 -malloc_limit_mb=64
+	for target in wire server; do \
+		$(CARGO) +nightly fuzz run --sanitizer none $$target -- -max_total_time=300 -malloc_limit_mb=64 || exit; \
+	done
 
 .PHONY: features
 features: setup plugin

@@ -10,6 +10,7 @@
  * functions in fenceline_host are used later, until the matching finish call returns.
  *
  * The library starts threads, so it must never be unloaded. A process serves one step.
+ * It runs fenceline-server and fenceline-topology, which must lie beside it.
  */
 #ifndef FENCELINE_H
 #define FENCELINE_H
@@ -64,6 +65,8 @@ typedef struct {
 	bool (*binds_tasks)(void);
 	/* Calls visit for each node of the job. Returns false if the controller does not say. */
 	bool (*allocation)(uint32_t job_id, fenceline_node_visitor *visit, void *context);
+	/* Opens the job's mount namespace, for the caller to close. Returns -1 if its tasks stay in slurmstepd's. */
+	int (*open_job_mounts)(void);
 } fenceline_host;
 
 /* An environment that the library may change. A NULL value removes the variable. */
@@ -81,6 +84,9 @@ typedef struct {
 	bool detached; /* no srun waits for the step, and no finish call will come */
 	const char *const *switches; /* each leaf switch's host list; ends with NULL; may be NULL */
 } fenceline_launch;
+
+/* srun --wait-for-children: a task has ended only when its descendants have. */
+#define FENCELINE_STEP_WAITS_FOR_CHILDREN 1
 
 /* A step, as one of its nodes sees it. */
 typedef struct {
@@ -108,6 +114,8 @@ typedef struct {
 	const char *spool_directory;
 	const char *tmp_fs;
 	uint16_t first_port, last_port; /* SrunPortRange, or 0 */
+	/* A whole word, so that it does not lie in the padding of an earlier, shorter struct. */
+	uint64_t flags; /* FENCELINE_STEP_... */
 } fenceline_step;
 
 uint32_t fenceline_abi(void);

@@ -69,6 +69,30 @@ extern int slurm_error(const char *format, ...) __attribute__((format(printf, 1,
 #endif
 #endif
 
+#if SLURM_SINCE(25, 5)
+#define waits_for_children(step) ((step)->flags & LAUNCH_WAIT_FOR_CHILDREN)
+#else
+#define waits_for_children(step) false
+#endif
+
+#if SLURM_SINCE(25, 11)
+#include "src/interfaces/namespace.h"
+#define job_mounts_plugin slurm_conf.namespace_plugin
+#define join_job_mounts(id, uid) namespace_g_join(&(id), uid, false)
+#else
+#if SLURM_SINCE(23, 2)
+#include "src/interfaces/job_container.h"
+#else
+#include "src/slurmd/common/job_container_plugin.h"
+#endif
+#define job_mounts_plugin slurm_conf.job_container_plugin
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(24, 11, 1)
+#define join_job_mounts(id, uid) container_g_join(&(id), uid, false)
+#else
+#define join_job_mounts(id, uid) container_g_join((id).job_id, uid)
+#endif
+#endif
+
 #if SLURM_SINCE(23, 2)
 #define expand_slurmd_path(path, node) slurm_conf_expand_slurmd_path(path, node, NULL)
 #else

@@ -24,6 +24,8 @@ static s_p_options_t options[] = {
 	KEY("PMIxTreeWidth"),
 	KEY("PMIxHierarchy"),
 	KEY("PMIxRingOrder"),
+	KEY("PMIxLibrary"),
+	KEY("PMIxSpawn"),
 	KEY("PMIxShareThread"),
 	KEY("PMIxDirectStore"),
 	KEY("PMIxDirectConnEarly"),

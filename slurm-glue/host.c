@@ -2,7 +2,10 @@
 #include "glue.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <netdb.h>
+#include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/wait.h>
@@ -196,6 +199,28 @@ static bool binds_tasks(void)
 	return slurm_conf.task_plugin && xstrcmp(slurm_conf.task_plugin, "task/none");
 }
 
+/* A thread can change its mount namespace once it has a working directory of its own. */
+static void *visit_job_mounts(void *descriptor)
+{
+	slurm_step_id_t step = served->step_id;
+
+	if (!unshare(CLONE_FS) && join_job_mounts(step, served->uid) == SLURM_SUCCESS)
+		*(int *) descriptor = open("/proc/thread-self/ns/mnt", O_RDONLY | O_CLOEXEC);
+	return NULL;
+}
+
+static int open_job_mounts(void)
+{
+	pthread_t thread;
+	int descriptor = -1;
+
+	if (!xstrstr(job_mounts_plugin, "tmpfs") || (served->flags & LAUNCH_NO_ALLOC))
+		return -1;
+	if (!pthread_create(&thread, NULL, visit_job_mounts, &descriptor))
+		pthread_join(thread, NULL);
+	return descriptor;
+}
+
 const fenceline_host slurm_host = {
 	.size = sizeof(slurm_host),
 	.log = log_line,
@@ -209,4 +234,5 @@ const fenceline_host slurm_host = {
 	.set_command = set_command,
 	.binds_tasks = binds_tasks,
 	.allocation = allocation,
+	.open_job_mounts = open_job_mounts,
 };

@@ -1,13 +1,14 @@
-//! Fenceline hosts the PMIx server in slurmstepd and carries its collectives between nodes.
+//! Fenceline gives a step's ranks a PMIx server, and carries its collectives between nodes.
 //!
-//! Imports point one way: `step` ← `wire`, `collective` ← `engine` ← `net`, `pmix` ← `ffi`.
+//! Imports point one way: `step` ← `wire`, `collective` ← `engine` ← `net` ← `stepd` ← `ffi`.
 //! `docs/architecture.md` is the tour.
 
 pub mod collective;
 pub mod engine;
-mod fault;
 pub mod ffi;
 pub mod net;
-pub mod pmix;
-pub mod step;
+pub mod stepd;
 pub mod wire;
+
+use fenceline_common::fault;
+pub use fenceline_common::step;

@@ -21,7 +21,8 @@ fn the_security_page_lists_every_limit() {
         let (name, rest) = line.strip_prefix("| `")?.split_once("` | ")?;
         Some((name, number(rest.split_once(" |")?.0)))
     };
-    let source: BTreeMap<_, _> = include_str!("../src/step/limits.rs").lines().filter_map(constant).collect();
+    let source: BTreeMap<_, _> =
+        include_str!("../common/src/step/limits.rs").lines().filter_map(constant).collect();
     let section = include_str!("../docs/security.md").split("\n## ").find(|text| text.starts_with("Limits"));
     let page: BTreeMap<_, _> = section.unwrap().lines().filter_map(row).collect();
     assert_eq!(source["FRAME_BYTES"], fenceline::step::limits::FRAME_BYTES);

@@ -11,4 +11,6 @@ pub mod schedule;
 pub use exchange::{Exchange, Parcel};
 pub use members::{Members, Place, Shape, Team};
 pub use registry::Registry;
-pub use round::{Arrival, Call, Phase, Round, Ticket};
+pub use round::{Arrival, Call, Phase, Round};
+
+pub use fenceline_common::Ticket;

@@ -1,4 +1,4 @@
-use super::Team;
+use super::{Team, Ticket};
 use crate::step::{Failure, Payload, Peer, Tally};
 use bytes::Bytes;
 use std::{
@@ -6,10 +6,6 @@ use std::{
     sync::Arc,
     time::{Duration, Instant},
 };
-
-/// Stands for an upcall that waits for its one answer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Ticket(pub u64);
 
 /// This node's ranks have all entered a collective.
 #[derive(Debug)]

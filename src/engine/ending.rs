@@ -109,6 +109,18 @@ impl Engine {
         self.end(Report::once(text), 1);
     }
 
+    pub(super) fn server_failed(&mut self, line: String, maybe_cancelled: bool) {
+        match self.ending.stage {
+            Stage::Running if maybe_cancelled => {
+                self.ending.stage = Stage::Doubting { report: Report::once(line), code: 1, vague: true };
+                self.timers.set_by(Timer::Ending, self.now + GRACE);
+            }
+            Stage::Cancelled { .. } if maybe_cancelled => self.end_or_withhold(Report::once(line)),
+            _ if maybe_cancelled => {}
+            _ => self.fault(line),
+        }
+    }
+
     pub(super) fn end(&mut self, report: Report, code: u8) {
         match std::mem::take(&mut self.ending.stage) {
             Stage::Running | Stage::Cancelled { .. } | Stage::Doubting { vague: true, .. } => {

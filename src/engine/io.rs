@@ -1,12 +1,8 @@
-use super::Ticket;
-use crate::step::{Exit, Failure, Kind, Payload, Peer, Proc, ProcList, Rank, RankSet, StepCard, StepId};
-use crate::wire::{
-    EventBody, Introduction, Lookup, Message, Name, Persistence, Program, Range, Report, RoundRecord,
-    SpawnPlan, Spawned, TaskInfo,
-};
+use super::{Reply, Request, Ticket};
+use crate::step::{Exit, Failure, Peer, Rank, RankSet, StepCard, StepId};
+use crate::wire::{EventBody, Introduction, Message, Report, RoundRecord, SpawnPlan, Spawned};
 use bytes::Bytes;
-use smallvec::{SmallVec, smallvec};
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 #[derive(Debug)]
 pub enum Input {
@@ -17,6 +13,21 @@ pub enum Input {
     LocalData {
         id: u64,
         data: Option<Bytes>,
+    },
+    /// A client of the rank has connected, so what is saved of its data may become outdated.
+    MayCommit(Rank),
+    /// What the rank has committed so far.
+    Saved(Rank, Bytes),
+    /// Its client has gone, and committed no more than that.
+    SavedAll(Rank),
+    /// Whether the PMIx server has yet to read what ranks sent a while ago. No rank is blamed meanwhile.
+    ServerBehind(bool),
+    /// The server has ended with the node's last task. Gets are answered from what was saved.
+    ServerEnded,
+    /// The server has died or is stuck. Slurm kills it too when it cancels a step.
+    ServerFailed {
+        line: String,
+        maybe_cancelled: bool,
     },
     Message(Peer, Message),
     /// A link to the peer has been proved.
@@ -62,100 +73,6 @@ pub enum RankEvent {
     /// Slurm had told the task to end. It comes just before `Exited`.
     Signalled(Exit),
     Exited(Exit),
-}
-
-#[derive(Debug)]
-pub enum Request {
-    Collective(Collective),
-    Fetch {
-        proc: Proc,
-        packed_key: Option<Bytes>,
-        refresh: bool,
-        timeout: Option<Duration>,
-    },
-    Abort {
-        rank: Rank,
-        status: i32,
-        message: String,
-    },
-    /// Pairs of a key and a packed value.
-    Publish {
-        rank: Rank,
-        pairs: Vec<(Bytes, Bytes)>,
-        range: Range,
-        persistence: Persistence,
-    },
-    Lookup {
-        rank: Rank,
-        lookup: Lookup,
-    },
-    Unpublish {
-        rank: Rank,
-        keys: Vec<Bytes>,
-        range: Option<Range>,
-    },
-    Notify {
-        event: EventBody,
-        whole_job: bool,
-    },
-    Log(Vec<Report>),
-    Tasks {
-        local_only: bool,
-    },
-    Namespaces,
-    TimeLeft,
-
-    Spawn {
-        rank: Rank,
-        programs: Vec<Program>,
-        oversubscribe: bool,
-    },
-    /// The second half of a spawn.
-    Adopt(Spawned),
-}
-
-impl Request {
-    /// The steps that must be known to serve this.
-    pub(super) fn steps(&self) -> SmallVec<[StepId; 2]> {
-        match self {
-            Self::Collective(collective) => collective.procs.steps().collect(),
-            Self::Fetch { proc: Proc { step, .. }, .. } | Self::Adopt(Spawned { step, .. }) => {
-                smallvec![*step]
-            }
-            _ => SmallVec::new(),
-        }
-    }
-}
-
-/// All of this node's members have entered a collective.
-#[derive(Debug)]
-pub struct Collective {
-    pub kind: Kind,
-    pub procs: ProcList,
-    pub data: Bytes,
-    pub collect: bool,
-    pub wants_context_id: bool,
-    pub timeout: Option<Duration>,
-    /// libpmix gave up on a local member.
-    pub incomplete: bool,
-    /// The call cannot be served. The engine knows how to tell that to every local member.
-    pub refusal: Option<Failure>,
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Reply {
-    Collective {
-        data: Payload,
-        context_id: Option<u64>,
-    },
-    Data(Payload),
-    Done,
-    Names(Vec<Name>),
-    Tasks(Vec<TaskInfo>),
-    Namespaces(Vec<String>),
-    TimeLeft(Duration),
-    /// The new step's namespace.
-    Spawned(String),
 }
 
 /// What became of an [`Output::End`].

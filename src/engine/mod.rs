@@ -21,6 +21,7 @@ mod modex;
 mod names;
 mod ranks;
 mod routes;
+mod saved;
 mod spawn;
 mod start_up;
 mod status;
@@ -30,8 +31,8 @@ mod timers;
 mod wording;
 mod world;
 
-pub use crate::collective::Ticket;
-pub use io::{Collective, Delivery, Input, Output, RankEvent, Reply, Request};
+pub use fenceline_common::{Collective, Reply, Request, Ticket};
+pub use io::{Delivery, Input, Output, RankEvent};
 pub use timers::Timers;
 
 use crate::collective::{Members, Registry, Shape, Team};
@@ -81,6 +82,13 @@ enum Timer {
     Linger,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ServerState {
+    Running,
+    Behind,
+    Ended,
+}
+
 pub struct Engine {
     me: Peer,
     now: Instant,
@@ -96,6 +104,8 @@ pub struct Engine {
     /// Since when some of the ranks have been connected, and others have yet to connect.
     half_started_at: Option<Instant>,
     losses: losses::Losses,
+    server: ServerState,
+    saved: saved::Saved,
     modex: modex::Modex,
     groups: groups::Groups,
     names: names::Names,
@@ -134,6 +144,8 @@ impl Engine {
             liveness: Default::default(),
             half_started_at: None,
             losses: Default::default(),
+            server: ServerState::Running,
+            saved: Default::default(),
             modex: Default::default(),
             groups: Default::default(),
             names: Default::default(),
@@ -170,6 +182,13 @@ impl Engine {
                 self.watch_start_up();
             }
             Input::LocalData { id, data } => self.local_data(id, data),
+            Input::MayCommit(rank) => self.saved.client_connected(rank),
+            Input::Saved(rank, data) => self.saved.store(rank, data),
+            Input::SavedAll(rank) => self.saved.mark_complete(rank),
+            Input::ServerBehind(true) => self.server = ServerState::Behind,
+            Input::ServerBehind(false) => self.server = ServerState::Running,
+            Input::ServerEnded => self.server_ended(),
+            Input::ServerFailed { line, maybe_cancelled } => self.server_failed(line, maybe_cancelled),
             Input::Fault(text) => self.fault(text),
             Input::Warning(report) => self.say(report),
             Input::Unheard(report) => self.pass_to_printer(report, false),
@@ -215,6 +234,10 @@ impl Engine {
     /// Whether every group that this node leads has been destructed.
     pub fn leads_no_group(&self) -> bool {
         self.groups.is_empty()
+    }
+
+    pub fn server_is_behind(&self) -> bool {
+        self.server == ServerState::Behind
     }
 
     pub fn node_name(&self, peer: Peer) -> String {

@@ -1,7 +1,7 @@
 //! Direct modex. A request travels along the step's tree, and each node on the way treats it as its
 //! own: like requests merge, and the answer is kept for a moment for those that follow.
 
-use super::{Engine, Output, Reply, Ticket, Timer, routes::Routes};
+use super::{Engine, Output, Reply, ServerState, Ticket, Timer, routes::Routes, saved::NotSaved};
 use crate::step::{Failure, Peer, Proc, Rank, StepId, limits};
 use crate::wire::{Message, Notice, Report, Snapshot, Want};
 use bytes::Bytes;
@@ -128,13 +128,47 @@ impl Engine {
         let (id, via) = (self.next_number(), self.routes.next_hop(host));
         if via == self.me {
             want.epoch = want.epoch.max(self.modex.epoch);
-            let last_chance = self.ranks.loss(want.proc.rank).is_some();
-            self.outputs.push_back(Output::ReadLocal { id, rank: want.proc.rank, last_chance });
         } else {
             self.send(via, Message::Fetch { id, want: want.clone() });
         }
+        let rank = want.proc.rank;
         self.modex.latest_errand.insert(want.proc, id);
         self.modex.errands.insert(id, Errand { asker, want, via, since: self.now, followers: Vec::new() });
+        if via == self.me {
+            self.read_local(id, rank);
+        }
+    }
+
+    fn read_local(&mut self, id: u64, rank: Rank) {
+        if self.server != ServerState::Ended {
+            let last_chance = self.ranks.loss(rank).is_some();
+            return self.outputs.push_back(Output::ReadLocal { id, rank, last_chance });
+        }
+        let Some(errand) = self.modex.errands.get(&id) else { return };
+        let data = self.saved.read(rank, errand.want.packed_key.as_ref()).unwrap_or_else(|NotSaved| {
+            let who = self.world.proc(Proc { step: self.me.step, rank });
+            self.say(Report::once(format!(
+                "a get from {who} fails: its PMIx server ended before the data was saved"
+            )));
+            None
+        });
+        self.local_data(id, data);
+    }
+
+    pub(super) fn server_ended(&mut self) {
+        self.server = ServerState::Ended;
+        self.reread(|_| true);
+    }
+
+    fn reread(&mut self, is_wanted: impl Fn(Rank) -> bool) {
+        let local = self.modex.errands.iter().filter(|(_, errand)| errand.via == self.me);
+        let waiting: Vec<_> = local
+            .map(|(&id, errand)| (id, errand.want.proc.rank))
+            .filter(|(_, rank)| is_wanted(*rank))
+            .collect();
+        for (id, rank) in waiting {
+            self.read_local(id, rank);
+        }
     }
 
     pub(super) fn local_data(&mut self, id: u64, data: Option<Bytes>) {
@@ -191,12 +225,7 @@ impl Engine {
 
     /// libpmix would wait for ever for the first commit of a rank that has gone.
     pub(super) fn reread_for_exited(&mut self, rank: Rank) {
-        let waiting = self
-            .modex
-            .errands
-            .iter()
-            .filter(|(_, errand)| errand.via == self.me && errand.want.proc.rank == rank);
-        self.outputs.extend(waiting.map(|(&id, _)| Output::ReadLocal { id, rank, last_chance: true }));
+        self.reread(|other| other == rank);
     }
 
     pub(super) fn fail_fetches_from(&mut self, step: StepId) {
@@ -278,7 +307,8 @@ impl Engine {
                 return self.send(hop, Message::Trace { proc, waited, failed });
             }
         }
-        let text = self.world.fetch_waits(proc, waited, hop);
+        let is_unread = hop.is_none() && self.server_is_behind();
+        let text = self.world.fetch_waits(proc, waited, hop, is_unread);
         if failed {
             self.say(Report::on(format!("failed get from {proc:?}"), text + "; it fails"));
             // This also frees the nodes on the way.
@@ -286,7 +316,7 @@ impl Engine {
             let lost: Vec<_> =
                 self.modex.errands.iter().filter(|(_, errand)| is_lost(errand)).map(|(&id, _)| id).collect();
             lost.into_iter().for_each(|id| self.fetched(id, Err(Failure::Timeout)));
-        } else if self.settings.stall_report.is_some_and(|stall| waited >= stall) {
+        } else if !is_unread && self.settings.stall_report.is_some_and(|stall| waited >= stall) {
             let topic = hop.map_or_else(|| format!("slow get from {proc:?}"), |hop| self.silence_topic(hop));
             self.say(Report::on(topic, text));
         }

@@ -28,6 +28,9 @@ impl Origin {
 
 impl Engine {
     pub(super) fn spawn(&mut self, ticket: Ticket, rank: Rank, programs: Vec<Program>, oversubscribe: bool) {
+        if !self.settings.spawn {
+            return self.spawned(ticket, rank, Err("the site has turned spawning off (PMIxSpawn=no)".into()));
+        }
         let parent = (self.world.own().namespace.clone(), rank.0);
         let plan = SpawnPlan { parent_step: self.me.step, parent, programs, oversubscribe };
         if wire::encode(&plan).len() > limits::SPAWN_BYTES {

@@ -31,6 +31,10 @@ impl Engine {
 
     pub(super) fn start_up_timer(&mut self) {
         let Some(since) = self.half_started_at else { return };
+        // The late ranks' greetings may be among what the server has yet to read.
+        if self.server_is_behind() {
+            return self.timers.set(Timer::StartUp, self.now + DEFERENCE);
+        }
         self.set_start_up_timer(since);
         let groups = self.ranks.by_presence(self.world.everyone());
         let Some((presence, late)) = groups.iter().find(|group| group.0 == Presence::NotConnected) else {

@@ -192,6 +192,10 @@ impl Engine {
 
     fn own_absence(&self, key: &Key) -> Option<Absence> {
         let (presence, ranks) = self.ranks.by_presence(&key.set).into_iter().next()?;
+        // The ranks may well have called, and the server's watchdog speaks for it.
+        if self.server_is_behind() && !matches!(presence, Presence::Exited(_)) {
+            return None;
+        }
         let holds_them =
             |other: &Key| ranks.iter().all(|rank| other.set.contains(Proc { step: self.me.step, rank }));
         let rounds = self.registry.rounds().into_iter();

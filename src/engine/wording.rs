@@ -144,9 +144,19 @@ impl World {
         )
     }
 
-    pub fn fetch_waits(&self, proc: Proc, waited: Duration, silent_hop: Option<Peer>) -> String {
-        let why = silent_hop
-            .map_or("which has committed no data".into(), |hop| format!("and {} is silent", self.node(hop)));
+    /// `is_unread`: the rank's server has yet to read what it sent.
+    pub fn fetch_waits(
+        &self,
+        proc: Proc,
+        waited: Duration,
+        silent_hop: Option<Peer>,
+        is_unread: bool,
+    ) -> String {
+        let why = match silent_hop {
+            Some(hop) => format!("and {} is silent", self.node(hop)),
+            None if is_unread => "whose PMIx server is busy".into(),
+            None => "which has committed no data".into(),
+        };
         format!("a get has waited {} s for {}, {why}", waited.as_secs(), self.proc(proc))
     }
 
@@ -188,7 +198,7 @@ impl World {
 fn fate(loss: Loss) -> String {
     let ended = |exit| match exit {
         Exit::Code(code) => format!("exited with code {code}"),
-        Exit::Signal(signal) => format!("was killed by {}", signal_name(signal)),
+        Exit::Signal(signal) => format!("was killed by {}", Exit::signal_name(signal)),
         Exit::Unknown => "exited".into(),
     };
     match loss {
@@ -198,9 +208,4 @@ fn fate(loss: Loss) -> String {
         Loss::Unfinalized(exit) => format!("{} without finalizing", ended(exit)),
         Loss::Disconnected => "disconnected from PMIx without finalizing".into(),
     }
-}
-
-fn signal_name(signal: u8) -> String {
-    nix::sys::signal::Signal::try_from(i32::from(signal))
-        .map_or(format!("signal {signal}"), |signal| signal.to_string())
 }

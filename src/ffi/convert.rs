@@ -86,6 +86,7 @@ pub struct Step {
     pub spool: PathBuf,
     pub tmp_fs: PathBuf,
     pub ports: PortRange,
+    pub waits_for_children: bool,
     pub layout: Result<Layout, String>,
 }
 
@@ -129,6 +130,7 @@ impl Step {
                 spool: text(step.spool_directory).unwrap_or_default().into(),
                 tmp_fs: text(step.tmp_fs).unwrap_or_else(|| "/tmp".into()).into(),
                 ports: port_range(step.first_port, step.last_port),
+                waits_for_children: step.flags & u64::from(abi::FENCELINE_STEP_WAITS_FOR_CHILDREN) != 0,
                 layout: Layout::new(names, node_of, apps).map_err(|error| error.to_string()),
                 node_name,
                 node,

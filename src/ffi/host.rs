@@ -6,6 +6,7 @@ use crate::step::{Exit, Rank, StepId, hostlist, text::one_line};
 use std::{
     ffi::{CStr, CString, c_char, c_void},
     net::IpAddr,
+    os::fd::{FromRawFd, OwnedFd},
     time::Duration,
 };
 
@@ -31,6 +32,16 @@ impl Host {
 }
 
 impl Host {
+    /// The job's mount namespace, if slurmstepd is outside it and the glue can tell.
+    pub fn job_mounts(&self) -> Option<OwnedFd> {
+        // SAFETY: the function has no conditions, and leaves the descriptor to us.
+        unsafe {
+            Some(self.0.open_job_mounts?())
+                .filter(|&descriptor| descriptor >= 0)
+                .map(|open| OwnedFd::from_raw_fd(open))
+        }
+    }
+
     /// Runs in a forked task, whose memory goes with the `exec`. Returns false if the glue is too old.
     pub fn set_command(&self, rank: Rank, argv: Vec<CString>) -> bool {
         let argv =

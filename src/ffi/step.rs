@@ -2,18 +2,24 @@
 
 use super::{abi, convert::Step, entry, host::Host};
 use crate::collective::Shape;
-use crate::engine::{self, Reply, Ticket};
-use crate::net::{self, Directories, Gate, Herald, Identity, Node, NodeConfig, Running, Slurm, guarded};
-use crate::pmix::{self, Description, Libpmix, Server, ServerConfig};
-use crate::step::{Failure, NodeId, Peer, Rank, RankSet, StepCard, hostlist, settings, slots};
-use crate::wire::{self, EventBody, Invitation, LauncherRequest, Report, SpawnPlan, handshake::Dialect};
+use crate::engine;
+use crate::net::{self, Herald, Identity, Slurm, guarded};
+use crate::step::{NodeId, Peer, Rank, Secret, StepCard, StepId, hostlist, settings, slots};
+use crate::stepd::{
+    Directories, Gate, Node, NodeConfig, Programs, Running, Server, cached_topology, server::ServerConfig,
+};
+use crate::wire::{self, Invitation, LauncherRequest, Report, SpawnPlan, handshake::Dialect};
+use fenceline_common::channel::LocalStep;
 use sha2::{Digest, Sha256};
 use std::{
     collections::BTreeMap,
-    ffi::CString,
+    ffi::{CStr, CString, OsStr},
+    mem::MaybeUninit,
     net::SocketAddr,
-    os::fd::OwnedFd,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex, OnceLock, PoisonError},
+    time::{Duration, Instant},
 };
 
 /// All that a forked task needs, made before the fork.
@@ -28,44 +34,9 @@ struct Prepared {
 static PREPARED: OnceLock<Prepared> = OnceLock::new();
 static SERVING: Mutex<Option<(Running, Directories)>> = Mutex::new(None);
 
-impl net::Pmix for Server {
-    fn answer(&mut self, ticket: Ticket, result: Result<Reply, Failure>) {
-        Server::answer(self, ticket, result);
-    }
-
-    fn read_local(&mut self, id: u64, rank: Rank, last_chance: bool) {
-        Server::read_local(self, id, rank, last_chance);
-    }
-
-    fn describe(&mut self, card: &StepCard) {
-        Server::describe(self, card);
-    }
-
-    fn undescribe(&mut self, card: &StepCard) {
-        Server::undescribe(self, card);
-    }
-
-    fn raise(&mut self, event: &EventBody) {
-        Server::raise(self, event);
-    }
-
-    fn announce_losses(&mut self, card: &StepCard, ranks: &RankSet) {
-        Server::announce_losses(self, card, ranks);
-    }
-
-    fn set_bindings(&mut self, cpus: &[(Rank, String)]) {
-        Server::set_bindings(self, cpus);
-    }
-
-    fn lend_thread(
-        &mut self,
-        watched: OwnedFd,
-        work: Box<dyn Fn(bool) -> bool + Send + Sync>,
-    ) -> Option<net::Bell> {
-        let loan = Server::lend_thread(self, watched, work)?;
-        Some(Box::new(|| loan.ring()))
-    }
-}
+/// However short the job's timeout, the server gets this long to start.
+const LEAST_START_TIME: Duration = Duration::from_secs(60);
+const UNPRIVILEGED_PORTS: std::ops::RangeInclusive<u16> = 1024..=u16::MAX;
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fenceline_step_start(
@@ -107,9 +78,12 @@ pub unsafe extern "C" fn fenceline_step_start(
 fn introduce(step: &Step, invitation: &Invitation) -> (Identity, Option<SocketAddr>) {
     let me = Peer { step: step.id, node: step.node.unwrap_or(NodeId(0)) };
     let dialect = Dialect { wire: wire::VERSION, pmix_major: 0, shape: 0 };
-    let srun = settings::lookup(&step.job_environment, "SLURM_SRUN_COMM_HOST")
-        .and_then(|address| address.parse().ok());
-    let launcher = srun.zip(invitation.launcher_port).map(|(ip, port)| SocketAddr::new(ip, port));
+    // slurmd writes srun's address into the first variable of just this name. Any other is the job's own.
+    let srun = step.job_environment.iter().find(|(name, _)| name == "SLURM_SRUN_COMM_HOST");
+    let port = invitation
+        .launcher_port
+        .filter(|port| step.ports.as_ref().unwrap_or(&UNPRIVILEGED_PORTS).contains(port));
+    let launcher = srun.and_then(|(_, address)| Some(SocketAddr::new(address.parse().ok()?, port?)));
     (Identity { job: step.job, me, secret: invitation.secret, dialect, port: 0 }, launcher)
 }
 
@@ -139,7 +113,6 @@ fn serve(
             }
         }
     }
-    let libpmix = Libpmix::open()?;
     // The job's owner can forge these lists, so no more is expanded than a cluster can have.
     let mut room = hostlist::MOST_NAMES;
     let within_room = |names: &Vec<String>| room.checked_sub(names.len()).map(|left| room = left).is_some();
@@ -148,14 +121,29 @@ fn serve(
     let shape = Shape::new(&settings, &layout, &switches);
     let digest = Sha256::digest(wire::encode(&(shape.width, &shape.switch_of, &shape.ring_turn)));
     identity.dialect.shape = digest.iter().take(8).fold(0, |number, &byte| number << 8 | u64::from(byte));
-    identity.dialect.pmix_major = libpmix.version.major;
 
-    let Step { job, id, owner, spool, ports, .. } = step;
-    let namespace = pmix::namespace_of(job, id, &invitation.secret);
+    let Step { job, id, owner, spool, ports, waits_for_children, .. } = step;
+    let namespace = namespace_of(job, id, &invitation.secret);
     let card =
         Arc::new(StepCard { id, namespace, layout, secret: invitation.secret, port: invitation.node_port });
-    let directories = Directories::create(&spool, &step.tmp_fs, &settings, job, id, &owner)?
-        .with_segments_of(&card.namespace);
+    let programs = Arc::new(Programs::new(own_directory()?, owner, host.job_mounts(), &settings.site_env));
+    let directories =
+        Directories::create((&spool, &step.tmp_fs), &settings, (job, id), &card.namespace, programs.clone())?;
+    let topology = cached_topology(&programs, &spool, settings.libraries.first().map(PathBuf::as_path));
+    let local_step = LocalStep {
+        job,
+        id,
+        namespace: card.namespace.clone(),
+        layout: card.layout.clone(),
+        node,
+        universe: slots.max(card.layout.size()),
+        parent: plan.as_ref().map(|plan| plan.parent.clone()),
+        uid: programs.owner.uid,
+        gid: programs.owner.gid,
+        working_directory: step.working_directory,
+        scratch_base: directories.scratch_base.clone(),
+        scratch: directories.scratch.clone(),
+    };
     let settings = Arc::new(settings);
     let engine = engine::Config {
         card: card.clone(),
@@ -163,50 +151,34 @@ fn serve(
         settings: settings.clone(),
         members: engine::Config::members(&card, &shape),
         shape: Arc::new(shape),
-        fence_errors_reach_all: libpmix.version.fence_errors_reach_all(),
+        fence_errors_reach_all: false,
     };
-    let description = Description {
-        job,
-        card: card.clone(),
-        node,
-        universe: slots.max(card.layout.size()),
-        parent: plan.as_ref().map(|plan| plan.parent.clone()),
-        uid: owner.uid,
-        gid: owner.gid,
-        working_directory: step.working_directory,
-        scratch_base: directories.scratch_base.clone(),
-        scratch: directories.scratch.clone(),
-    };
-    let config = NodeConfig {
-        engine,
-        identity,
-        launcher,
-        owner,
-        spool: spool.clone(),
-        ports,
-        slurm: Arc::new(host),
-        plan,
-    };
-    let poll = mio::Poll::new().map_err(|error| error.to_string())?;
-    let (event_loop, gate) = Node::new(config, poll.registry()).map_err(|error| error.to_string())?;
-    let mailbox = event_loop.mailbox().clone();
-    let tell = Box::new(move |input| mailbox.upcall(input));
-    let config = ServerConfig {
-        step: description,
-        settings: &settings,
-        directory: &directories.server,
-        spool: &spool,
-        tell,
-    };
-    let server = Server::start(libpmix, config)?;
+    let slurm = Arc::new(host);
+    let mut config =
+        NodeConfig { engine, identity, launcher, programs, waits_for_children, spool, ports, slurm, plan };
+    let directory = directories.server.clone();
+    let (running, (gate, environments, fence_errors_reach_all)) = Running::start(move |registry| {
+        let settings = &config.engine.settings;
+        let deadline = Instant::now() + settings.timeout.max(LEAST_START_TIME);
+        let server = Server::launch(
+            &config.programs,
+            ServerConfig { step: local_step, settings, directory, topology },
+        );
+        let mut server = server.map_err(|error| error.to_string())?;
+        let (version, fence_errors_reach_all) = server.wait_until_loaded(deadline)?;
+        config.identity.dialect.pmix_major = version.major();
+        config.engine.fence_errors_reach_all = fence_errors_reach_all;
+        let (mut node, gate) = Node::new(config, server, registry).map_err(|error| error.to_string())?;
+        let environments = node.server.wait_until_ready(deadline)?;
+        crate::fault::panic_if_asked("start");
+        Ok((node, (gate, environments, fence_errors_reach_all)))
+    })?;
+    *SERVING.lock().unwrap_or_else(PoisonError::into_inner) = Some((running, directories));
 
-    crate::fault::panic_if_asked("start");
-    let environments = card
-        .layout
-        .ranks_on(node)
-        .iter()
-        .map(|&rank| Ok((rank, server.environment(rank)?)))
-        .collect::<Result<_, String>>()?;
+    let in_c = |(name, value): (String, String)| CString::new(name).ok().zip(CString::new(value).ok());
+    let environments =
+        environments.into_iter().map(|variables| variables.into_iter().filter_map(in_c).collect());
+    let environments = card.layout.ranks_on(node).iter().copied().zip(environments).collect();
     PREPARED
         .set(Prepared { gate, host, spawned, environments })
         .map_err(|_| "this process has served a step already")?;
@@ -214,15 +186,33 @@ fn serve(
     // MPI_Finalize would fence with the lost ranks, and this libpmix turns that error into the step's end.
     const SKIP_LAST_FENCE: &str = "OMPI_MCA_async_mpi_finalize";
     if settings.recover
-        && !libpmix.version.fence_errors_reach_all()
+        && !fence_errors_reach_all
         && settings::lookup(&step.job_environment, SKIP_LAST_FENCE).is_none()
     {
         environment.assign_text(SKIP_LAST_FENCE, Some("1"));
     }
-    let running =
-        Running::start(event_loop, poll, server, settings.share_thread).map_err(|error| error.to_string())?;
-    *SERVING.lock().unwrap_or_else(PoisonError::into_inner) = Some((running, directories));
     Ok(())
+}
+
+/// Other users cannot guess the name, which guards the step where the kernel cannot tell who connects. Open MPI
+/// hashes it to 16 bits and adds the number after the `@`, which keeps a job's steps apart.
+fn namespace_of(job: u32, step: StepId, secret: &Secret) -> String {
+    let unguessable = hex::encode(&wire::handshake::sign(secret, "namespace", &[])[..16]);
+    format!("slurm.pmix.{job}.{step}.{unguessable}@{}", step.0 % 0x7fff + 1)
+}
+
+/// Where this library lies, and the programs with it.
+fn own_directory() -> Result<PathBuf, String> {
+    let mut about = MaybeUninit::<libc::Dl_info>::uninit();
+    // SAFETY: `dladdr` fills the record when it succeeds, and the name lasts as long as the library.
+    let file = unsafe {
+        (libc::dladdr((&raw const PREPARED).cast(), about.as_mut_ptr()) != 0)
+            .then(|| CStr::from_ptr(about.assume_init().dli_fname))
+    };
+    let directory = file.and_then(|file| Path::new(OsStr::from_bytes(file.to_bytes())).parent());
+    directory
+        .and_then(|directory| std::path::absolute(directory).ok())
+        .ok_or("cannot tell where libfenceline.so is".into())
 }
 
 fn set_step_variables(

@@ -1,9 +1,15 @@
-//! What the event loop needs from Slurm and from libpmix.
+//! What the event loop needs from Slurm.
 
-use crate::engine::{Reply, Ticket};
-use crate::step::{Exit, Failure, Rank, RankSet, StepCard, StepId};
-use crate::wire::EventBody;
-use std::{net::IpAddr, os::fd::OwnedFd, time::Duration};
+use crate::step::{Exit, Rank, StepId};
+use std::{net::IpAddr, time::Duration};
+
+/// The job's user.
+#[derive(Clone, Debug)]
+pub struct Owner {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ForwardError {
@@ -43,24 +49,4 @@ pub trait Slurm: Send + Sync {
     /// The job's nodes, each with its CPUs.
     fn allocation(&self, job: u32) -> Option<Vec<(String, u32)>>;
     fn running_steps(&self, job: u32, count_tasks: bool) -> Option<Vec<RunningStep>>;
-}
-
-pub type Bell = Box<dyn Fn() + Send + Sync>;
-
-pub trait Pmix: Send {
-    fn answer(&mut self, ticket: Ticket, result: Result<Reply, Failure>);
-    fn read_local(&mut self, id: u64, rank: Rank, last_chance: bool);
-    fn describe(&mut self, card: &StepCard);
-    fn undescribe(&mut self, card: &StepCard);
-    fn raise(&mut self, event: &EventBody);
-    fn announce_losses(&mut self, card: &StepCard, ranks: &RankSet);
-    /// Gives each local rank's CPUs, as a list such as `0-3,8`, before any rank connects.
-    fn set_bindings(&mut self, cpus: &[(Rank, String)]);
-    /// Has the thread that makes upcalls do `work` whenever `watched` is readable or the bell is rung.
-    /// `work` is told whether it is readable, and returns whether to go on.
-    fn lend_thread(
-        &mut self,
-        watched: OwnedFd,
-        work: Box<dyn Fn(bool) -> bool + Send + Sync>,
-    ) -> Option<Bell>;
 }

@@ -1,10 +1,10 @@
-use super::{Bell, ForwardError};
+use super::ForwardError;
 use crate::engine::Input;
 use crate::step::Peer;
 use std::{
     collections::VecDeque,
     net::IpAddr,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
 };
 
 /// What other threads tell the loop.
@@ -19,7 +19,7 @@ pub enum Event {
 
 /// The loop's end of its mailbox. Unlike a channel, it uses the same memory over and over.
 #[derive(Default)]
-pub(super) struct Tray(Mutex<VecDeque<Event>>);
+pub(crate) struct Tray(Mutex<VecDeque<Event>>);
 
 impl Tray {
     fn events(&self) -> MutexGuard<'_, VecDeque<Event>> {
@@ -35,38 +35,21 @@ impl Tray {
 pub struct Mailbox {
     tray: Weak<Tray>,
     waker: Arc<mio::Waker>,
-    bell: Arc<OnceLock<Bell>>,
 }
 
 impl Mailbox {
-    pub(super) fn new(waker: mio::Waker) -> (Self, Arc<Tray>) {
+    pub(crate) fn new(waker: mio::Waker) -> (Self, Arc<Tray>) {
         let tray = Arc::default();
-        (Self { tray: Arc::downgrade(&tray), waker: Arc::new(waker), bell: Arc::default() }, tray)
+        (Self { tray: Arc::downgrade(&tray), waker: Arc::new(waker) }, tray)
     }
 
     pub fn input(&self, input: Input) {
         self.post(Event::Input(input));
     }
 
-    /// For libpmix's thread, which takes the next turn itself where it can.
-    pub fn upcall(&self, input: Input) {
-        match self.bell.get() {
-            Some(ring) => _ = self.put(Event::Input(input)).then(ring),
-            None => self.input(input),
-        }
-    }
-
-    pub(super) fn ring_for_upcalls(&self, bell: Bell) {
-        let _ = self.bell.set(bell);
-    }
-
-    pub(super) fn wake(&self) {
-        let _ = self.waker.wake();
-    }
-
     pub(super) fn post(&self, event: Event) {
         if self.put(event) {
-            self.wake();
+            let _ = self.waker.wake();
         }
     }
 

@@ -1,6 +1,5 @@
-use super::{Name, NameId, NameRequest, Presence};
-use crate::step::{Failure, Peer, Rank, StepCard, StepId};
-use bytes::Bytes;
+use super::{EventBody, Name, NameId, NameRequest, TaskInfo};
+use crate::step::{Failure, Peer, StepCard, StepId};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -66,22 +65,4 @@ pub struct Event {
     /// Where it was raised, and that node's number for it.
     pub id: (Peer, u64),
     pub body: EventBody,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct EventBody {
-    pub code: i32,
-    pub range: u8,
-    pub source: (String, u32),
-    /// As libpmix packed it.
-    pub info: Bytes,
-}
-
-/// One row of the process table.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct TaskInfo {
-    pub rank: Rank,
-    pub pid: Option<i32>,
-    pub presence: Presence,
-    pub command: Option<String>,
 }

@@ -1,33 +1,7 @@
-use crate::step::{Key, Loss, Peer, RankSet};
+use super::Presence;
+use crate::step::{Key, Peer, RankSet};
 use serde::{Deserialize, Serialize};
-use std::{fmt, time::Duration};
-
-/// What is known of a rank that a collective waits for, gravest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Presence {
-    Exited(Loss),
-    /// Nothing has ever come from its node.
-    NotStarted,
-    /// Its node has stopped answering, this long ago.
-    Silent(Duration),
-    NotConnected,
-    /// Its task runs on, and may start another PMIx program.
-    Finalized,
-    Connected,
-}
-
-impl fmt::Display for Presence {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Exited(_) => "exited",
-            Self::NotStarted => "not started",
-            Self::Silent(_) => "silent",
-            Self::NotConnected => "not yet in PMIx_Init",
-            Self::Finalized => "finalized",
-            Self::Connected => "connected",
-        })
-    }
-}
+use std::time::Duration;
 
 /// A node that has not entered a collective. libpmix does not tell which of its connected ranks is
 /// late, so `ranks` are the members in the gravest state.

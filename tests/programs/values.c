@@ -79,32 +79,16 @@ static void expect_values(pmix_rank_t rank, unsigned round)
 		FAIL("rank %u's large value is not its last", rank);
 }
 
-static long stepd_mib(void)
-{
-	char path[32];
-	long pages;
-
-	snprintf(path, sizeof path, "/proc/%d/statm", getppid());
-	FILE *file = fopen(path, "r");
-	if (!file || fscanf(file, "%*d %ld", &pages) != 1)
-		FAIL("cannot read %s: %m", path);
-	fclose(file);
-	return pages * getpagesize() / MIB;
-}
-
 int main(int argc, char **argv)
 {
 	unsigned rounds = argc == 2 ? atoi(argv[1]) : 0;
 	pmix_info_t values[VALUES];
-	long halfway = 0;
 
 	start();
 	if (!rounds)
 		FAIL("bad arguments");
 	put_qualified();
 	for (unsigned round = 0; round < rounds; round++) {
-		if (round == rounds / 2)
-			halfway = stepd_mib();
 		make_values(values, me.rank, round);
 		for (int i = 0; i < VALUES; i++)
 			CHECK(PMIx_Put(PMIX_GLOBAL, values[i].key, &values[i].value));
@@ -113,8 +97,6 @@ int main(int argc, char **argv)
 			put_pattern("large", round, MIB);
 		collect(NULL, 0);
 	}
-	if (me.rank == 0)
-		printf("grew by %ld\n", stepd_mib() - halfway);
 	for (unsigned distance = 1; distance < job_size; distance++)
 		expect_values((me.rank + distance) % job_size, rounds - 1);
 	barrier();

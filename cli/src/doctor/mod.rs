@@ -2,6 +2,7 @@
 
 mod directories;
 mod findings;
+mod libraries;
 mod plugins;
 mod ports;
 mod settings;
@@ -10,7 +11,7 @@ use crate::arguments::Doctor;
 use crate::output::{self, Exit};
 use crate::slurm::{self, conf::Conf};
 use anyhow::Result;
-use fenceline::{pmix::Libpmix, step::text::counted};
+use fenceline::step::text::counted;
 use findings::{Findings, Level};
 use serde::Serialize;
 use std::path::{Path, PathBuf};
@@ -30,12 +31,13 @@ pub fn run(options: &Doctor, json: bool) -> Result<Exit> {
     let mut findings = Findings::default();
 
     let slurm_conf = read_slurm_conf(options, &mut findings);
-    if let Some((conf, _)) = &slurm_conf {
-        plugins::examine(conf, &mut findings);
-    }
-    examine_libpmix(&mut findings);
+    let glues =
+        slurm_conf.as_ref().map(|(conf, _)| plugins::examine(conf, &mut findings)).unwrap_or_default();
     let home = slurm_conf.as_ref().map(|(_, home)| home.as_path());
-    let (settings, in_force) = settings::examine(options.mpi_conf.as_deref(), home, &mut findings);
+    let (settings, in_force) = settings::examine(options.mpi_conf.as_deref(), home, &glues, &mut findings);
+    let installed =
+        glues.first().and_then(|glue| glue.parent()).map_or_else(plugins::our_directory, Path::to_owned);
+    libraries::examine(&installed, &settings, &mut findings);
     if let Some((conf, _)) = &slurm_conf {
         directories::examine(conf, &settings, &node, host, &mut findings);
         ports::examine(conf, &settings, &mut findings);
@@ -61,15 +63,6 @@ fn read_slurm_conf(options: &Doctor, findings: &mut Findings) -> Option<(Conf, P
         findings.fault(TOPIC, format!("{place}: Slurm cannot parse {text:?}"), "write it as Key=value");
     }
     Some((conf, home))
-}
-
-fn examine_libpmix(findings: &mut Findings) {
-    const REMEDY: &str = "install libpmix on every compute node (Debian: libpmix2; Red Hat: pmix), or add \
-        its directory to /etc/ld.so.conf.d and run ldconfig";
-    match Libpmix::open() {
-        Ok(libpmix) => findings.ok("libpmix", format!("version {}", libpmix.version)),
-        Err(error) => findings.fault("libpmix", error, REMEDY),
-    }
 }
 
 impl fmt::Display for Report {

@@ -18,14 +18,17 @@ struct Plugin {
     built_for: Version,
 }
 
-pub fn examine(conf: &Conf, findings: &mut Findings) {
+/// Returns the files of our glue that Slurm would load.
+pub fn examine(conf: &Conf, findings: &mut Findings) -> Vec<PathBuf> {
     let (libslurm, version) = match (Libslurm::open(), Version::installed()) {
         (Ok(libslurm), Some(version)) => (libslurm, version),
         (Err(error), _) => {
-            return findings.fault("slurm", format!("{error:#}"), "put Slurm's programs on PATH");
+            findings.fault("slurm", format!("{error:#}"), "put Slurm's programs on PATH");
+            return Vec::new();
         }
         (_, None) => {
-            return findings.fault("slurm", "srun -V gives no version", "run it, and mend what it says");
+            findings.fault("slurm", "srun -V gives no version", "run it, and mend what it says");
+            return Vec::new();
         }
     };
     findings.ok(
@@ -62,13 +65,14 @@ pub fn examine(conf: &Conf, findings: &mut Findings) {
     }
     let mut ours: Vec<_> = trial.iter().chain(&default).filter(|plugin| plugin.kind == OUR_TYPE).collect();
     ours.dedup_by_key(|plugin| &plugin.file);
-    for glue in ours {
+    for glue in &ours {
         examine_library(&glue.file.with_file_name("libfenceline.so"), findings);
     }
+    ours.into_iter().map(|glue| glue.file.clone()).collect()
 }
 
 /// This program is installed beside the plugin.
-fn our_directory() -> PathBuf {
+pub fn our_directory() -> PathBuf {
     env::current_exe().ok().and_then(|program| Some(program.parent()?.into())).unwrap_or_default()
 }
 

@@ -5,7 +5,12 @@ use crate::output;
 use crate::slurm::conf::Conf;
 use fenceline::step::settings::{self, Origin, Settings, TABLE};
 use serde::Serialize;
-use std::{env, ffi::OsString, path::Path};
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    path::{Path, PathBuf},
+};
 
 const TOPIC: &str = "settings";
 
@@ -23,10 +28,12 @@ pub struct InForce {
 pub fn examine(
     named: Option<&Path>,
     home: Option<&Path>,
+    glues: &[PathBuf],
     findings: &mut Findings,
 ) -> (Settings, Vec<InForce>) {
     let conf = read(named, home, findings);
     report_ignored_text(&conf, findings);
+    glues.iter().for_each(|glue| report_dropped_keys(&conf, glue, findings));
 
     let pairs: Vec<_> = TABLE
         .iter()
@@ -99,6 +106,25 @@ fn report_ignored_text(conf: &Conf, findings: &mut Findings) {
         } else if let Some(last) = conf.get(key).filter(|last| last.value != entry.value) {
             let text = format!("{place}: {key} is set again at {}, which wins", last.place);
             findings.warn(TOPIC, text, "remove one of the two");
+        }
+    }
+}
+
+/// The glue carries only the keys that it was built with, and their names stand in its file.
+fn report_dropped_keys(conf: &Conf, glue: &Path, findings: &mut Findings) {
+    let Ok(bytes) = fs::read(glue) else { return };
+    for (key, entry) in TABLE.iter().filter_map(|setting| Some((setting.key, conf.get(setting.key)?))) {
+        if memchr::memmem::find(&bytes, format!("{key}\0").as_bytes()).is_none() {
+            let text = format!(
+                "{}: {key} has no effect, because {} is older and drops it",
+                entry.place,
+                glue.display()
+            );
+            findings.fault(
+                TOPIC,
+                text,
+                "run fenceline-rebuild-glue SLURM_SOURCE; then restart slurmctld and slurmd",
+            );
         }
     }
 }

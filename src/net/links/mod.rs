@@ -118,12 +118,7 @@ impl Links {
     pub fn is_flushed(&self) -> bool {
         let is_waiting =
             |link: &Link| link.relaying || (link.outbox.has_unsent() && link.ever_reached && !link.broken);
-        !self.links.values().any(is_waiting) && !self.is_sending()
-    }
-
-    /// Whether a socket is too full for what it has to carry.
-    pub fn is_sending(&self) -> bool {
-        !self.congested.is_empty()
+        !self.links.values().any(is_waiting) && self.congested.is_empty()
     }
 
     pub fn wait_for_slurm(&self, deadline: Instant) {

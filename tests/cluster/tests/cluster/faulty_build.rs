@@ -7,25 +7,35 @@ use std::{env, fs};
 
 use fenceline_cluster_tests::{Cluster, repository};
 
-/// The library with the `test-faults` feature, which also gives it a wire version of its own.
-fn faulty_library() -> &'static PathBuf {
+const FILES: [&str; 2] = ["libfenceline.so", "fenceline-server"];
+
+/// The directory of the build with the `test-faults` feature, which also has a wire version of its own.
+fn faulty_build() -> &'static PathBuf {
     static BUILT: OnceLock<PathBuf> = OnceLock::new();
     BUILT.get_or_init(|| {
         let mut cargo = Command::new(env!("CARGO"));
-        cargo.args(["build", "--quiet", "-p", "fenceline", "--features", "test-faults"]);
+        cargo.args([
+            "build",
+            "--quiet",
+            "-p",
+            "fenceline",
+            "-p",
+            "fenceline-server",
+            "--features",
+            "fenceline/test-faults",
+        ]);
         assert!(cargo.current_dir(repository()).status().unwrap().success());
-        env::current_exe().unwrap().ancestors().nth(2).unwrap().join("libfenceline.so")
+        env::current_exe().unwrap().ancestors().nth(2).unwrap().into()
     })
 }
 
 fn use_faulty_library(cluster: &Cluster, hosts: &[&str]) {
     let directory = cluster.dir().display();
-    fs::copy(faulty_library(), cluster.dir().join("faulty.so")).unwrap();
-    for host in hosts {
-        cluster.on(
-            host,
-            &format!("cd {directory}; chmod 755 faulty.so; mount --bind faulty.so plugin/libfenceline.so"),
-        );
+    for file in FILES {
+        fs::copy(faulty_build().join(file), cluster.dir().join(file)).unwrap();
+        for host in hosts {
+            cluster.on(host, &format!("cd {directory}; chmod 755 {file}; mount --bind {file} plugin/{file}"));
+        }
     }
 }
 

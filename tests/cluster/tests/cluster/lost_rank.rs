@@ -124,13 +124,11 @@ fn all_ranks_of_a_one_node_step_at_once() {
     let cluster = Cluster::builder(1).scrambling_freed_memory().start();
     for spelling in ["WILDCARD", "LISTED"] {
         let job = PausedJob::start(&cluster, cluster.srun("-N1 -n4").env(spelling, "1"), 4);
-        // libpmix sees the sockets close together, the latecomer's first.
-        let stepd = job.stepd(0);
+        // libpmix sees the sockets close together, the latecomer's first. A stopped slurmstepd kills nobody meanwhile.
+        let (stepd, server) = (job.stepd(0), cluster.server("n0"));
         let ranks = format!("$(tr ' ' '\\n' </proc/{stepd}/task/{stepd}/children | sort -rn)");
-        cluster.on(
-        "n0",
-        &format!("sleep 1; kill -STOP {stepd}; for rank in {ranks}; do kill -SEGV $rank; sleep 0.2; done; kill -CONT {stepd}"),
-    );
+        let kills = format!("for rank in {ranks}; do kill -SEGV $rank; sleep 0.2; done");
+        cluster.on("n0", &format!("sleep 1; kill -STOP {stepd} {server}; {kills}; kill -CONT {server}; sleep 0.2; kill -CONT {stepd}"));
         job.running.wait().assert_code(139).assert_report(&["on n0 was killed by SIGSEGV"]);
     }
     cluster.assert_clean();
@@ -143,12 +141,24 @@ fn a_death_that_libpmix_sees_together_with_the_last_arrival() {
     let job = cluster.srun("-N2 -n4 --ntasks-per-node=2").env("LATECOMERS", "2");
     let job = PausedJob::start(&cluster, job.arg(&cluster.write("wrapper", WRAPPER)), 4);
     let wrapper = job.stepd(3);
-    let stepd = format!("$(ps -o ppid= {wrapper})");
-    cluster.on("n1", &format!("kill -STOP {stepd}; kill -KILL $(ps -o pid= --ppid {wrapper}); sleep 0.5"));
+    let server = cluster.server("n1");
+    cluster.on("n1", &format!("kill -STOP {server}; kill -KILL $(ps -o pid= --ppid {wrapper}); sleep 0.5"));
     job.release();
-    cluster.on("n1", &format!("sleep 1; kill -CONT {stepd}"));
+    cluster.on("n1", &format!("sleep 1; kill -CONT {server}"));
     let outcome = job.running.wait();
     outcome.assert_failed().assert_report(&["rank 3 on n1 disconnected from PMIx"]).assert_ranks_ok([]);
     assert!(!outcome.stderr.contains("get of rank"), "a rank passed the fence{outcome}");
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_lost_rank_ends_the_step_while_its_server_does_not_answer() {
+    let cluster = Cluster::start(2);
+    let job = PausedJob::start(&cluster, cluster.srun("-N2 -n4 --ntasks-per-node=2"), 4);
+    let (stepd, server) = (job.stepd(3), cluster.server("n1"));
+    let rank = format!("$(cut -d ' ' -f 1 /proc/{stepd}/task/{stepd}/children)");
+    cluster.on("n1", &format!("kill -STOP {server}; sleep 1; kill -SEGV {rank}"));
+    job.running.wait().assert_code(139).assert_report(&["on n1 was killed by SIGSEGV"]);
     cluster.assert_clean();
 }

@@ -8,7 +8,6 @@ mod cleanup;
 mod command;
 mod containers;
 mod description;
-mod dictionary;
 mod events;
 mod faulty_build;
 mod fence;
@@ -34,9 +33,8 @@ mod sockets;
 mod spawn;
 mod stall;
 mod status;
-mod store;
-mod threads;
 mod timeout;
+mod values;
 
 mod paused_job;
 mod variant;

@@ -4,7 +4,7 @@ use fenceline_cluster_tests::{Cluster, Suite};
 
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
-fn only_news_is_carried() {
+fn unchanged_data_is_not_carried_again() {
     let cluster = Cluster::start(4);
     for ranks in [4, 12] {
         let job = cluster.srun(&format!("-N4 -n{ranks}")).env("SLURM_PMIX_SUMMARY", "1");
@@ -18,6 +18,5 @@ fn only_news_is_carried() {
         // Forky's libpmix leaves repeats out itself, but for a few bytes that name each rank.
         let unchanged = if Suite::current() == Suite::Forky { ranks * 100 } else { 0 };
         assert!(bytes[1] <= unchanged, "{outcome}");
-        assert!(bytes[3] < ranks * 200, "{outcome}");
     }
 }

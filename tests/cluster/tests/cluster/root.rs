@@ -25,7 +25,7 @@ fn links_are_not_followed_when_directories_are_made_or_removed() {
     for script in [
         "ln -s /run/guarded $d/link; mkdir -p $d/a/b; ln -s /run/guarded/file $d/a/b/link; chmod 0 $d/a/b $d/a",
         "rmdir $d; ln -s /run/guarded $d",
-        "! touch $PMIX_SERVER_TMPDIR/file 2>/dev/null",
+        "ln -s /run/guarded $PMIX_SERVER_TMPDIR/link; mkdir -p $PMIX_SERVER_TMPDIR/a/b; chmod 0 $PMIX_SERVER_TMPDIR",
     ] {
         let script = format!("d=/tmp/spmix_appdir_65534_$SLURM_JOB_ID.0; test -d $d; {script}");
         cluster.srun("-n1 sh -ec").arg(&script).run().assert_code(0).assert_quiet();
@@ -76,6 +76,8 @@ fn a_jobs_environment_makes_root_load_and_write_nothing() {
     let running = job.args("sh -c").arg("echo under $PPID; until [ -e go ]; do sleep 0.1; done").spawn();
     let stepd = running.wait_for_lines(1, "under ")[0].replace("under ", "");
     let maps = cluster.on("n0", &format!("cat /proc/{stepd}/maps"));
+    assert!(maps.contains("libfenceline") && !maps.contains("mark.so"), "{maps}");
+    let maps = cluster.on("n0", &format!("cat /proc/{}/maps", cluster.server("n0")));
     assert!(maps.contains("libpmix") && !maps.contains("mark.so"), "{maps}");
     cluster.write("go", "");
     running.wait().assert_code(0);

@@ -1,0 +1,10 @@
+//! The socket pair between slurmstepd and `fenceline-server`.
+
+mod frame;
+mod message;
+
+pub use frame::{Decoder, FrameError, Framed, encode};
+pub use message::{ClientEvent, Command, KnownBug, LocalStep, Notice, Ready, Start, StepDescriptor};
+
+/// slurmstepd names it when it starts the server, which refuses any other than its own.
+pub const RELEASE: &str = env!("CARGO_PKG_VERSION");

@@ -1,0 +1,17 @@
+//! Plain values, and the messages between slurmstepd and `fenceline-server`.
+#![forbid(unsafe_code)]
+
+pub mod channel;
+pub mod fault;
+mod names;
+mod report;
+mod request;
+mod spawn;
+pub mod step;
+mod version;
+
+pub use names::{Client, Lookup, Name, NameId, NameRequest, Persistence, Range};
+pub use report::{Report, Stream};
+pub use request::{Collective, EventBody, Presence, Reply, Request, TaskInfo, Ticket};
+pub use spawn::{Program, SpawnPlan, Spawned};
+pub use version::Version;

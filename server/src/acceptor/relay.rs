@@ -1,0 +1,72 @@
+//! Copies bytes both ways between a rank and libpmix, without reading them.
+
+use std::{
+    io::{ErrorKind, Read, Write},
+    net::{Shutdown, SocketAddr, TcpStream},
+    sync::Arc,
+};
+
+const CHUNK: usize = 64 << 10;
+
+#[derive(Clone, Copy)]
+pub enum State {
+    Open,
+    /// libpmix has been given all that the rank sent.
+    RankClosed,
+    ServerClosed,
+}
+
+pub struct Relay {
+    client: Arc<TcpStream>,
+    stand_in: Arc<TcpStream>,
+    /// Our own end of the connection to libpmix.
+    pub address: SocketAddr,
+    to_server: Vec<u8>,
+    to_client: Vec<u8>,
+}
+
+impl Relay {
+    /// Neither socket blocks.
+    pub fn new(
+        client: Arc<TcpStream>,
+        stand_in: Arc<TcpStream>,
+        address: SocketAddr,
+        greeting: &[u8],
+    ) -> Self {
+        Self { client, stand_in, address, to_server: greeting.into(), to_client: Vec::new() }
+    }
+
+    pub fn pump(&mut self) -> State {
+        let rank_is_open = copy(&self.client, &self.stand_in, &mut self.to_server);
+        let server_is_open = copy(&self.stand_in, &self.client, &mut self.to_client);
+        match (rank_is_open, server_is_open) {
+            (_, false) => State::ServerClosed,
+            (false, _) => State::RankClosed,
+            _ => State::Open,
+        }
+    }
+
+    pub fn pass_on_close(&self) {
+        let _ = self.stand_in.shutdown(Shutdown::Write);
+    }
+}
+
+/// Copies until either side would block. Returns whether `from` is still open. What a closed `to` cannot take
+/// is dropped, and its own direction tells of the close.
+fn copy(mut from: &TcpStream, mut to: &TcpStream, unsent: &mut Vec<u8>) -> bool {
+    let mut chunk = [0; CHUNK];
+    loop {
+        while !unsent.is_empty() {
+            match to.write(unsent) {
+                Ok(count) => drop(unsent.drain(..count)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return true,
+                Err(_) => unsent.clear(),
+            }
+        }
+        match from.read(&mut chunk) {
+            Ok(0) => return false,
+            Ok(count) => unsent.extend_from_slice(&chunk[..count]),
+            Err(error) => return error.kind() == ErrorKind::WouldBlock,
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! The PMIx server of one step on one node. It runs as the job's user, and holds libpmix and everything
+//! that reads a rank's bytes. `docs/architecture.md` is the tour.
+
+mod acceptor;
+mod channel;
+pub mod cleanup;
+mod crash;
+pub mod pmix;
+mod scratch;
+mod serve;
+pub mod topology;
+mod trial;
+
+pub use serve::serve;
+pub use trial::try_library;
+
+/// libpmix's and hwloc's C interface, from their headers.
+#[allow(
+    non_camel_case_types,
+    non_snake_case,
+    non_upper_case_globals,
+    dead_code,
+    clippy::all,
+    clippy::undocumented_unsafe_blocks
+)]
+mod sys {
+    include!(concat!(env!("OUT_DIR"), "/pmix.rs"));
+
+    // The header spells these as expressions, which bindgen does not follow.
+    pub const RANK_UNDEF: u32 = u32::MAX;
+    pub const RANK_WILDCARD: u32 = u32::MAX - 1;
+    pub const RANK_LOCAL_NODE: u32 = u32::MAX - 2;
+    pub const RANK_LOCAL_PEERS: u32 = u32::MAX - 4;
+}

@@ -1,0 +1,146 @@
+//! Tells libpmix about a step.
+
+use super::info::{Infos, Value};
+use super::{namespace, sys};
+use fenceline_common::Version;
+use fenceline_common::channel::{LocalStep, StepDescriptor};
+use fenceline_common::step::{App, Layout, NodeId, Rank, StepId};
+
+/// Describing a rank costs libpmix about 14 µs and 7 kB. In larger steps only local ranks are
+/// described one by one; the maps still give every rank's host.
+pub(super) const LARGE_STEP: u32 = 4096;
+
+fn path(path: &std::path::Path) -> Value {
+    Value::Text(path.to_string_lossy().into())
+}
+
+/// Each application is a process set.
+pub(super) fn pset_name(app: usize) -> String {
+    format!("slurm://app/{app}")
+}
+
+fn joined(ranks: &[Rank]) -> String {
+    ranks.iter().map(Rank::to_string).collect::<Vec<_>>().join(",")
+}
+
+/// Another step of the job. None of its ranks is this server's, even on this node.
+///
+/// It has no maps, whose node ids would clash with this step's.
+pub(super) fn other_step(own: &LocalStep, other: &StepDescriptor, version: Version) -> Infos {
+    let layout = &other.layout;
+    let mut infos = job_infos(own, other.id, layout);
+    // Open MPI hangs when ranks disagree on who shares their node, and 4 and 5 tell only the rank that spawned.
+    let here = layout.nodes().find(|&node| layout.name(node) == Some(own.node_name()));
+    if let Some(here) = here.filter(|_| version.major() >= 6) {
+        infos.add(sys::PMIX_NODE_INFO_ARRAY, Value::Infos(node_infos(own, layout.ranks_on(here))));
+    }
+    // A client of 7 refuses another step's whole description if it has more than one application.
+    if layout.apps().len() == 1 || version.major() <= 6 {
+        for (app, number) in layout.apps().iter().zip(0..) {
+            infos.add(sys::PMIX_APP_INFO_ARRAY, Value::Infos(app_infos(app, number)));
+        }
+    }
+    add_ranks(&mut infos, layout, None, |_, _| {});
+    infos
+}
+
+/// This node, with the ranks that one step has on it.
+fn node_infos(own: &LocalStep, ranks: &[Rank]) -> Infos {
+    Infos::default()
+        .with(sys::PMIX_NODEID, Value::U32(own.node.0))
+        .with(sys::PMIX_HOSTNAME, Value::Text(own.node_name().into()))
+        .with(sys::PMIX_LOCAL_SIZE, Value::U32(ranks.len() as u32))
+        .with(sys::PMIX_LOCALLDR, Value::Rank(ranks[0].0))
+        .with(sys::PMIX_LOCAL_PEERS, Value::Text(joined(ranks)))
+}
+
+pub(super) fn own_step(step: &LocalStep) -> Infos {
+    let (layout, local) = (&step.layout, step.local_ranks());
+    let by_node: Vec<_> = layout.nodes().map(|node| joined(layout.ranks_on(node))).collect();
+    // The maps are in the plain form, which a client reads without a compression plugin.
+    let mut infos = job_infos(step, step.id, layout)
+        .with(sys::PMIX_NODE_MAP, Value::Text(format!("raw:{}", layout.names().join(","))))
+        .with(sys::PMIX_PROC_MAP, Value::Text(format!("raw:{}", by_node.join(";"))))
+        .with(sys::PMIX_USERID, Value::U32(step.uid))
+        .with(sys::PMIX_GRPID, Value::U32(step.gid))
+        .with(sys::PMIX_SPAWNED, Value::Bool(step.parent.is_some()))
+        .with(sys::PMIX_TDIR_RMCLEAN, Value::Bool(true))
+        .with(sys::PMIX_TMPDIR, path(&step.scratch_base))
+        .with(sys::PMIX_NSDIR, path(&step.scratch));
+    let add_parent = |infos: &mut Infos| {
+        if let Some((namespace, rank)) = &step.parent {
+            infos.add(sys::PMIX_PARENT_ID, Value::Proc(namespace::proc(namespace, *rank).into()));
+        }
+    };
+    add_parent(&mut infos);
+    let procs = local.iter().map(|rank| namespace::proc(&step.namespace, rank.0)).collect();
+    let node = node_infos(step, local)
+        .with(sys::PMIX_NODE_SIZE, Value::U32(local.len() as u32))
+        .with(sys::PMIX_LOCAL_PROCS, Value::Procs(procs));
+    infos.add(sys::PMIX_NODE_INFO_ARRAY, Value::Infos(node));
+    for (app, number) in layout.apps().iter().zip(0..) {
+        let about = app_infos(app, number).with(sys::PMIX_WDIR, Value::Text(step.working_directory.clone()));
+        infos.add(sys::PMIX_APP_INFO_ARRAY, Value::Infos(about));
+    }
+    add_ranks(&mut infos, layout, Some(step.node), |rank, about| {
+        add_parent(about);
+        about.add(sys::PMIX_PROCDIR, path(&step.scratch.join(rank.to_string())));
+    });
+    infos
+}
+
+fn job_infos(own: &LocalStep, step: StepId, layout: &Layout) -> Infos {
+    Infos::default()
+        .with(sys::PMIX_JOBID, Value::Text(format!("{}.{step}", own.job)))
+        .with(sys::PMIX_JOB_SIZE, Value::U32(layout.size()))
+        .with(sys::PMIX_UNIV_SIZE, Value::U32(own.universe))
+        .with(sys::PMIX_MAX_PROCS, Value::U32(layout.size()))
+        .with(sys::PMIX_NUM_NODES, Value::U32(layout.nodes().len() as u32))
+        .with(sys::PMIX_JOB_NUM_APPS, Value::U32(layout.apps().len() as u32))
+        .with(sys::PMIX_NPROC_OFFSET, Value::Rank(0))
+        .with(sys::PMIX_ANL_MAP, Value::Text(layout.anl_map()))
+}
+
+fn app_infos(app: &App, number: u32) -> Infos {
+    let mut about = Infos::default()
+        .with(sys::PMIX_APPNUM, Value::U32(number))
+        .with(sys::PMIX_APP_SIZE, Value::U32(app.ranks.len() as u32))
+        .with(sys::PMIX_APPLDR, Value::Rank(app.ranks.first().map_or(0, |rank| rank.0)));
+    if let Some(command) = &app.command {
+        about.add(sys::PMIX_APP_ARGV, Value::Text(command.clone()));
+    }
+    about
+}
+
+/// `add_local` adds what only the ranks of `this_node` are told.
+fn add_ranks(
+    infos: &mut Infos,
+    layout: &Layout,
+    this_node: Option<NodeId>,
+    add_local: impl Fn(Rank, &mut Infos),
+) {
+    for (app, number) in layout.apps().iter().zip(0..) {
+        for (rank, app_rank) in app.ranks.iter().zip(0..) {
+            let Some(node) = layout.node_of(rank) else { continue };
+            if layout.size() > LARGE_STEP && Some(node) != this_node {
+                continue;
+            }
+            let local_rank = layout.ranks_on(node).partition_point(|&other| other < rank) as u16;
+            // libpmix wants the rank first.
+            let mut about = Infos::default()
+                .with(sys::PMIX_RANK, Value::Rank(rank.0))
+                .with(sys::PMIX_GLOBAL_RANK, Value::Rank(rank.0))
+                .with(sys::PMIX_APPNUM, Value::U32(number))
+                .with(sys::PMIX_PSET_NAME, Value::Text(pset_name(number as usize)))
+                .with(sys::PMIX_APP_RANK, Value::Rank(app_rank))
+                .with(sys::PMIX_LOCAL_RANK, Value::U16(local_rank))
+                .with(sys::PMIX_NODE_RANK, Value::U16(local_rank))
+                .with(sys::PMIX_NODEID, Value::U32(node.0))
+                .with(sys::PMIX_HOSTNAME, Value::Text(layout.name(node).unwrap_or_default().into()));
+            if Some(node) == this_node {
+                add_local(rank, &mut about);
+            }
+            infos.add(sys::PMIX_PROC_DATA, Value::Infos(about));
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Ranks come, go and abort.
+
+use super::{Callback, with_server};
+use crate::channel::tell;
+use crate::pmix::{info, info::Directives, namespace, sys, tickets::CallbackData};
+use fenceline_common::Request;
+use fenceline_common::channel::{ClientEvent, Notice};
+use std::{
+    ffi::{c_char, c_int, c_void},
+    ptr,
+};
+
+/// An abort's line shows only the start of its message.
+const LONGEST_ABORT_MESSAGE: usize = 1 << 16;
+
+pub unsafe extern "C" fn connected(
+    proc: *const sys::pmix_proc_t,
+    _: *mut c_void,
+    _: sys::pmix_op_cbfunc_t,
+    _: *mut c_void,
+) -> sys::pmix_status_t {
+    with_server(|server| {
+        // SAFETY: libpmix's arguments are valid during the call.
+        if let Some(rank) = unsafe { server.own_rank(proc) } {
+            tell(Notice::Client(rank, ClientEvent::Connected));
+            server.clients.connected(rank);
+            server.save_at_first_commit(rank);
+        }
+        sys::PMIX_OPERATION_SUCCEEDED
+    })
+}
+
+/// The rank is answered once its data is saved, since its exit may end this process.
+pub unsafe extern "C" fn finalized(
+    proc: *const sys::pmix_proc_t,
+    _: *mut c_void,
+    callback: sys::pmix_op_cbfunc_t,
+    context: *mut c_void,
+) -> sys::pmix_status_t {
+    with_server(|server| {
+        // SAFETY: libpmix's arguments are valid during the call.
+        let Some(rank) = (unsafe { server.own_rank(proc) }) else { return sys::PMIX_OPERATION_SUCCEEDED };
+        tell(Notice::Client(rank, ClientEvent::Finalized));
+        server.clients.departed(rank);
+        let context = CallbackData(context);
+        server.save_finally(rank, move || server.answer_op(callback, context, sys::PMIX_SUCCESS));
+        sys::PMIX_SUCCESS
+    })
+}
+
+/// # Safety
+/// `proc` is null or valid.
+unsafe fn disconnected(proc: *const sys::pmix_proc_t) {
+    with_server(|server| {
+        // SAFETY: by the caller's promise.
+        if let Some(rank) = unsafe { server.own_rank(proc) } {
+            tell(Notice::Client(rank, ClientEvent::Disconnected));
+            server.clients.departed(rank);
+            server.save_finally(rank, || {});
+        }
+    })
+}
+
+/// The handler for `PMIX_ERR_LOST_CONNECTION`. One event may gather several ranks.
+pub unsafe extern "C" fn lost_connection(
+    _: usize,
+    _: sys::pmix_status_t,
+    source: *const sys::pmix_proc_t,
+    info: *mut sys::pmix_info_t,
+    info_count: usize,
+    _: *mut sys::pmix_info_t,
+    _: usize,
+    done: sys::pmix_event_notification_cbfunc_fn_t,
+    context: *mut c_void,
+) {
+    // SAFETY: libpmix's arguments are valid during the call.
+    unsafe {
+        disconnected(source);
+        for others in Directives::new(info, info_count).iter().filter(|entry| entry.key() == sys::PMIX_PROCID)
+        {
+            others.procs().iter().for_each(|proc| disconnected(proc));
+        }
+        done.inspect(|done| {
+            done(sys::PMIX_EVENT_ACTION_COMPLETE, ptr::null_mut(), 0, None, ptr::null_mut(), context)
+        });
+    }
+}
+
+/// Ends the whole step, whichever processes the rank lists.
+pub unsafe extern "C" fn abort(
+    proc: *const sys::pmix_proc_t,
+    _: *mut c_void,
+    status: c_int,
+    message: *const c_char,
+    _: *mut sys::pmix_proc_t,
+    _: usize,
+    callback: sys::pmix_op_cbfunc_t,
+    context: *mut c_void,
+) -> sys::pmix_status_t {
+    with_server(|server| {
+        // SAFETY: libpmix's arguments are valid during the call.
+        let (rank, message) = unsafe { (server.own_rank(proc), info::c_str(message).to_bytes()) };
+        let message =
+            String::from_utf8_lossy(&message[..message.len().min(LONGEST_ABORT_MESSAGE)]).into_owned();
+        let Some(rank) = rank else { return sys::PMIX_ERR_BAD_PARAM };
+        server.request(Callback::Op(callback), context, Request::Abort { rank, status, message })
+    })
+}
+
+/// Without this slot libpmix admits any local process that brings a name of its own.
+pub unsafe extern "C" fn refuse_tool(
+    _: *mut sys::pmix_info_t,
+    _: usize,
+    callback: sys::pmix_tool_connection_cbfunc_t,
+    context: *mut c_void,
+) {
+    let mut nobody = namespace::proc("", sys::RANK_UNDEF);
+    // SAFETY: this is the upcall's own callback and context, and libpmix copies the name.
+    callback.inspect(|callback| unsafe { callback(sys::PMIX_ERR_NOT_SUPPORTED, &mut nobody, context) });
+}
+
+/// With this slot filled, libpmix itself removes the files that a rank names for clean-up, as Open MPI does
+/// with its shared memory. Only other requests come here.
+pub unsafe extern "C" fn control_job(
+    _: *const sys::pmix_proc_t,
+    _: *const sys::pmix_proc_t,
+    _: usize,
+    _: *const sys::pmix_info_t,
+    _: usize,
+    _: sys::pmix_info_cbfunc_t,
+    _: *mut c_void,
+) -> sys::pmix_status_t {
+    sys::PMIX_ERR_NOT_SUPPORTED
+}

@@ -1,0 +1,173 @@
+//! Queries. Keys that need slurmstepd are answered one after the other.
+
+use super::{Callback, Server, with_server};
+use crate::pmix::info::{self, Directives, Infos, Value};
+use crate::pmix::{answers, describe::pset_name, namespace, sys, tickets::CallbackData};
+use fenceline_common::step::{Exit, Loss, Rank};
+use fenceline_common::{Presence, TaskInfo};
+use fenceline_common::{Reply, Request};
+use std::{
+    collections::VecDeque,
+    ffi::{CStr, CString, c_void},
+};
+
+const QUALIFIERS: &[&CStr] = &[
+    sys::PMIX_QUERY_REFRESH_CACHE,
+    sys::PMIX_NSPACE,
+    sys::PMIX_PSET_NAME,
+    sys::PMIX_PROCID,
+    sys::PMIX_RANK,
+    sys::PMIX_USERID,
+    sys::PMIX_GRPID,
+];
+const OFFERED: [&CStr; 8] = [
+    sys::PMIX_QUERY_SUPPORTED_KEYS,
+    sys::PMIX_QUERY_NAMESPACES,
+    sys::PMIX_QUERY_NUM_PSETS,
+    sys::PMIX_QUERY_PSET_NAMES,
+    sys::PMIX_QUERY_PSET_MEMBERSHIP,
+    sys::PMIX_QUERY_PROC_TABLE,
+    sys::PMIX_QUERY_LOCAL_PROC_TABLE,
+    sys::PMIX_TIME_REMAINING,
+];
+
+struct Question {
+    key: CString,
+    pset: Option<CString>,
+}
+
+pub struct Inquiry {
+    callback: sys::pmix_info_cbfunc_t,
+    open: VecDeque<Question>,
+    /// With slurmstepd's reply, where one was needed.
+    settled: Vec<(Question, Option<Reply>)>,
+    asked: usize,
+}
+
+pub unsafe extern "C" fn query(
+    _: *mut sys::pmix_proc_t,
+    queries: *mut sys::pmix_query_t,
+    count: usize,
+    callback: sys::pmix_info_cbfunc_t,
+    context: *mut c_void,
+) -> sys::pmix_status_t {
+    with_server(|server| {
+        let mut inquiry = Inquiry { callback, open: VecDeque::new(), settled: Vec::new(), asked: 0 };
+        // SAFETY: libpmix's arguments are valid during the call.
+        for query in unsafe { info::slice(queries, count) } {
+            // SAFETY: as above.
+            let (keys, qualifiers) =
+                unsafe { (info::c_strs(query.keys), Directives::new(query.qualifiers, query.nqual)) };
+            if qualifiers.require_more_than(QUALIFIERS) {
+                return sys::PMIX_ERR_NOT_SUPPORTED;
+            }
+            let text_of = |key| qualifiers.get(key).and_then(|entry| entry.text());
+            let about_another_step = text_of(sys::PMIX_NSPACE)
+                .is_some_and(|name| name.to_bytes() != server.step.namespace.as_bytes());
+            let is_table =
+                |key: &CStr| key == sys::PMIX_QUERY_PROC_TABLE || key == sys::PMIX_QUERY_LOCAL_PROC_TABLE;
+            inquiry.asked += keys.len();
+            let offered = keys
+                .into_iter()
+                .filter(|key| OFFERED.contains(key) && !(about_another_step && is_table(key)));
+            inquiry.open.extend(offered.map(|key| Question {
+                key: key.into(),
+                pset: text_of(sys::PMIX_PSET_NAME).map(CString::from),
+            }));
+        }
+        // An error at once also has libpmix resolve peers and nodes by itself.
+        if inquiry.open.is_empty() {
+            return sys::PMIX_ERR_NOT_SUPPORTED;
+        }
+        server.pursue(inquiry, CallbackData(context));
+        sys::PMIX_SUCCESS
+    })
+}
+
+impl Server {
+    pub fn continue_query(&'static self, mut inquiry: Inquiry, context: CallbackData, reply: Option<Reply>) {
+        inquiry.settled.extend(inquiry.open.pop_front().map(|question| (question, reply)));
+        self.pursue(inquiry, context);
+    }
+
+    fn pursue(&'static self, mut inquiry: Inquiry, context: CallbackData) {
+        while let Some(question) = inquiry.open.front() {
+            let request = match &*question.key {
+                key if key == sys::PMIX_QUERY_NAMESPACES => Request::Namespaces,
+                key if key == sys::PMIX_QUERY_PROC_TABLE => Request::Tasks { local_only: false },
+                key if key == sys::PMIX_QUERY_LOCAL_PROC_TABLE => Request::Tasks { local_only: true },
+                key if key == sys::PMIX_TIME_REMAINING => Request::TimeLeft,
+                _ => {
+                    inquiry.settled.extend(inquiry.open.pop_front().map(|question| (question, None)));
+                    continue;
+                }
+            };
+            self.request(Callback::Query(inquiry), context.0, request);
+            return;
+        }
+        self.on_progress_thread(move |_| {
+            let mut results = Infos::default();
+            for (question, reply) in inquiry.settled {
+                if let Some(value) = self.value_for(&question, reply) {
+                    results.add(&question.key, value);
+                }
+            }
+            let status = match results.entries().len() {
+                0 => sys::PMIX_ERR_NOT_FOUND,
+                found if found < inquiry.asked => sys::PMIX_QUERY_PARTIAL_SUCCESS,
+                _ => sys::PMIX_SUCCESS,
+            };
+            answers::answer_infos(inquiry.callback, context, status, results);
+        });
+    }
+
+    fn value_for(&self, question: &Question, reply: Option<Reply>) -> Option<Value> {
+        let (step, key) = (&self.step, &*question.key);
+        let apps = step.layout.apps();
+        Some(match reply {
+            Some(Reply::Namespaces(names)) => Value::Text(names.join(",")),
+            Some(Reply::Tasks(tasks)) => Value::Tasks(tasks.iter().map(|task| self.task_row(task)).collect()),
+            Some(Reply::TimeLeft(left)) => Value::U32(left.as_secs().try_into().unwrap_or(u32::MAX)),
+            _ if key == sys::PMIX_QUERY_SUPPORTED_KEYS => {
+                Value::Text(OFFERED.map(CStr::to_string_lossy).join(","))
+            }
+            _ if key == sys::PMIX_QUERY_NUM_PSETS => Value::Size(apps.len()),
+            _ if key == sys::PMIX_QUERY_PSET_NAMES => {
+                Value::Text((0..apps.len()).map(pset_name).collect::<Vec<_>>().join(","))
+            }
+            _ if key == sys::PMIX_QUERY_PSET_MEMBERSHIP => {
+                let number = (0..apps.len()).find(|&number| {
+                    question.pset.as_ref().is_some_and(|name| name.to_bytes() == pset_name(number).as_bytes())
+                })?;
+                Value::Procs(
+                    apps[number].ranks.iter().map(|rank| namespace::proc(&step.namespace, rank.0)).collect(),
+                )
+            }
+            _ => return None,
+        })
+    }
+
+    fn task_row(&self, task: &TaskInfo) -> info::TaskRow {
+        let (layout, Rank(rank)) = (&self.step.layout, task.rank);
+        let (state, exit) = match task.presence {
+            Presence::Connected => (sys::PMIX_PROC_STATE_CONNECTED, None),
+            Presence::NotConnected | Presence::Finalized => (sys::PMIX_PROC_STATE_RUNNING, None),
+            Presence::NotStarted | Presence::Silent(_) => (sys::PMIX_PROC_STATE_UNDEF, None),
+            Presence::Exited(loss) => match (loss, loss.exit()) {
+                (_, exit @ Some(Exit::Signal(_))) => (sys::PMIX_PROC_STATE_ABORTED_BY_SIG, exit),
+                (Loss::Finished(_) | Loss::NeverConnected(_), exit) => {
+                    (sys::PMIX_PROC_STATE_TERMINATED, exit)
+                }
+                (_, exit) => (sys::PMIX_PROC_STATE_TERM_WO_SYNC, exit),
+            },
+        };
+        info::TaskRow {
+            proc: namespace::proc(&self.step.namespace, rank),
+            host: layout.node_of(task.rank).and_then(|node| layout.name(node)).unwrap_or_default().into(),
+            program: task.command.clone().unwrap_or_default(),
+            pid: task.pid.unwrap_or(0),
+            exit_code: exit.map_or(0, Exit::code).into(),
+            state: state as u8,
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! When a rank goes, libpmix's `lost_connection` ends a collective that lies within the node without telling
+//! its host, and the other ranks take that for success. So a step of one node is registered with one more
+//! rank that is elsewhere.
+//!
+//! Versions: 4.2.0 to 5.0.11. 6.0.0 and 6.1.0 have the bug too, and this has not been checked for them.
+//! Test: @@T1@@.
+
+use crate::pmix::info::{Infos, Value};
+use crate::pmix::{Server, environment};
+use crate::sys;
+use fenceline_common::{Version, channel::LocalStep};
+
+pub fn is_needed(version: Version, step: &LocalStep) -> bool {
+    version.is_among(Version(4, 2, 0), Version(5, 0, 11))
+        && step.layout.nodes().len() == 1
+        && step.layout.size() > 1
+        && environment::store_is_hash()
+}
+
+/// libpmix counts by the last size that is registered, and ranks read the one that is stored.
+pub fn register(server: &Server, description: Infos) -> Result<(), String> {
+    let size = server.step.layout.size();
+    server.register(description.with(sys::PMIX_JOB_SIZE, Value::U32(size + 1)))?;
+    // No rank can connect while the last has no data.
+    server.store(size, Infos::default().with(c"fenceline.absent", Value::Bool(true)))?;
+    server.store(sys::RANK_WILDCARD, Infos::default().with(sys::PMIX_JOB_SIZE, Value::U32(size)))
+}

@@ -1,0 +1,15 @@
+//! libpmix's `lost_connection` leaves a dead rank out of collectives at once, and tells of the death a moment
+//! later. A fence in between would pass for complete. By then libpmix has shut the rank's socket down, which a
+//! copy of the socket shows.
+//!
+//! Versions: 4.2.0 to 7.0.0. There are no copies with any other.
+//! Test: @@T5@@.
+
+use crate::pmix::Server;
+use fenceline_common::step::{Proc, ProcList};
+
+pub fn has_dropped_member(server: &Server, procs: &ProcList) -> bool {
+    let step = server.step.id;
+    server.step.local_ranks().len() > 1
+        && server.clients.any_shut_down(|rank| procs.names(Proc { step, rank }))
+}

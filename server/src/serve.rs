@@ -1,0 +1,84 @@
+//! The server's main thread: it starts libpmix, and then carries out slurmstepd's commands.
+
+use crate::acceptor::{self, Acceptor};
+use crate::channel::{self, Commands, tell};
+use crate::pmix::{self, Server, workarounds};
+use crate::{crash, scratch};
+use fenceline_common::channel::{Command, Notice, Ready, Start};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use std::{
+    io,
+    os::fd::{AsFd, FromRawFd, OwnedFd, RawFd},
+};
+
+/// The standard input is the socket pair. Returns only if it is not.
+pub fn serve() -> Result<(), String> {
+    let socket = io::stdin().as_fd().try_clone_to_owned().and_then(|socket| Commands::open(socket.into()));
+    let mut commands = socket.map_err(|error| error.to_string())?;
+    std::panic::set_hook(Box::new(|panic| {
+        eprintln!("{panic}");
+        channel::fail(format!("internal error: {}", panic.payload_as_str().unwrap_or("a panic")))
+    }));
+    let Command::Start(start) = commands.receive() else { return Err("the step was not described".into()) };
+    let (server, acceptor) = start_up(*start).unwrap_or_else(|reason| channel::fail(reason));
+    let mut acceptor = Some(acceptor);
+    loop {
+        match commands.receive() {
+            Command::Start(_) => channel::fail("it was started twice".into()),
+            Command::Bindings(cpus) => {
+                server.set_bindings(&cpus);
+                // libpmix gives a rank the step's description when it connects, and never again.
+                if let Some(Err(error)) = acceptor.take().map(Acceptor::start) {
+                    channel::fail(format!("it cannot accept ranks: {error}"));
+                }
+            }
+            Command::Answer(ticket, result) => server.answer(ticket, result),
+            Command::ReadLocal { id, rank, last_chance } => server.read_local(id, rank, last_chance),
+            Command::Describe(other) => server.describe_step(&other),
+            Command::Forget(step, namespace) => server.forget_step(step, namespace),
+            Command::Raise(event) => server.raise(&event),
+            Command::Lost(namespace, ranks) => server.announce_losses(&namespace, &ranks),
+            Command::Probe { exited } => server.answer_probe(exited),
+        }
+    }
+}
+
+fn start_up(start: Start) -> Result<(&'static Server, Acceptor), String> {
+    let Start { step, directory, topology, share_topology, survives_losses, .. } = start;
+    crash::report_to(inherited(start.crash_pipe));
+    let (listener, socket_owners) = (inherited(start.listener), start.socket_owners.map(inherited));
+    // Each rank takes up to four descriptors.
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    scratch::create(&step.scratch)?;
+
+    let libpmix = pmix::choose_library(&start.libraries, start.library_version.as_deref())?;
+    let version = libpmix.version;
+    let fence_errors_reach_all = workarounds::fence_errors::reach_all(version);
+    tell(Notice::Loaded { version, fence_errors_reach_all });
+
+    let serial_closes = survives_losses && workarounds::serial_closes::are_needed(version, &step);
+    let config = acceptor::Config { step: &step, version, serial_closes };
+    let mut acceptor = Acceptor::new(listener.into(), socket_owners, config)
+        .map_err(|error| format!("cannot listen for ranks: {error}"))?;
+    let clients = acceptor.clients();
+    let config = pmix::Config { step, directory, topology, share_topology, survives_losses, clients };
+    let server = Server::start(libpmix, config)?;
+    let mut environments = server.environments()?;
+    for (name, value) in environments.iter_mut().flatten() {
+        if name.starts_with("PMIX_SERVER_URI") {
+            *value = acceptor.stand_before(value)?;
+        }
+    }
+    tell(Notice::Ready(Ready { environments, thread: server.thread_id() }));
+    workarounds::timers::tell_of_group_crash(version);
+    Ok((server, acceptor))
+}
+
+fn inherited(descriptor: RawFd) -> OwnedFd {
+    // SAFETY: slurmstepd left it open for this process, and names it once.
+    let descriptor = unsafe { OwnedFd::from_raw_fd(descriptor) };
+    fcntl_setfd(&descriptor, FdFlags::CLOEXEC).expect("the descriptor is open");
+    descriptor
+}

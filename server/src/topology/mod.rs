@@ -1,0 +1,89 @@
+//! The node's hardware, through hwloc.
+
+use crate::pmix::Libpmix;
+use crate::pmix::info::{self, MallocText, c_string};
+use crate::sys;
+use std::{ffi::CStr, fs, ptr};
+
+const ONLINE_CPUS: &str = "/sys/devices/system/cpu/online";
+/// The topology is the whole node's, however narrow this step's cgroup is.
+const WHOLE_NODE: u32 = sys::HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED | sys::HWLOC_TOPOLOGY_FLAG_IS_THISSYSTEM;
+const CANNOT_DISCOVER: &str = "hwloc cannot discover this node's topology";
+
+pub fn discover_as_xml(libpmix: &Libpmix) -> Result<String, String> {
+    let topology = open(libpmix, None).ok_or(CANNOT_DISCOVER)?;
+    let (mut xml, mut length) = (ptr::null_mut(), 0);
+    // SAFETY: hwloc's buffer is a terminated string, which lasts as long as the process.
+    unsafe {
+        match libpmix.hwloc_topology_export_xmlbuffer(topology, &mut xml, &mut length, 0) {
+            0 => Ok(info::c_str(xml).to_string_lossy().into()),
+            _ => Err(CANNOT_DISCOVER.into()),
+        }
+    }
+}
+
+/// The topology for libpmix, which lives as long as the process, and its XML if that could be read. The last
+/// resort lacks what hwloc's plugins find, so ranks are then left to look for themselves.
+pub(crate) fn load(
+    libpmix: &Libpmix,
+    xml: Option<String>,
+) -> Result<(sys::pmix_topology_t, Option<String>), String> {
+    let read =
+        xml.and_then(|xml| Some((open(libpmix, Some(c_string(&*xml).as_bytes_with_nul()))?, Some(xml))));
+    let (topology, xml) = read.or_else(|| Some((open(libpmix, None)?, None))).ok_or(CANNOT_DISCOVER)?;
+    Ok((sys::pmix_topology_t { source: c"hwloc".as_ptr().cast_mut(), topology: topology.cast() }, xml))
+}
+
+/// Reads `xml`, which ends with a NUL, or else discovers.
+fn open(libpmix: &Libpmix, xml: Option<&[u8]>) -> Option<sys::hwloc_topology_t> {
+    let mut topology = ptr::null_mut();
+    // SAFETY: this is hwloc's documented sequence, and the buffer outlives the load.
+    unsafe {
+        (libpmix.hwloc_topology_init(&mut topology) == 0).then_some(())?;
+        let loaded = xml.is_none_or(|xml| {
+            libpmix.hwloc_topology_set_xmlbuffer(topology, xml.as_ptr().cast(), xml.len() as i32) == 0
+        }) && libpmix
+            .hwloc_topology_set_io_types_filter(topology, sys::HWLOC_TYPE_FILTER_KEEP_IMPORTANT)
+            == 0
+            && libpmix.hwloc_topology_set_flags(topology, WHOLE_NODE.into()) == 0
+            && libpmix.hwloc_topology_load(topology) == 0
+            && libpmix.hwloc_topology_allow(
+                topology,
+                ptr::null(),
+                ptr::null(),
+                sys::HWLOC_ALLOW_FLAG_ALL.into(),
+            ) == 0;
+        if !loaded {
+            libpmix.hwloc_topology_destroy(topology);
+        }
+        loaded.then_some(topology)
+    }
+}
+
+/// Where a rank runs, in libpmix's notations.
+pub(crate) struct Binding {
+    pub cpuset: String,
+    pub locality: String,
+    pub packages: String,
+}
+
+/// `cpus` is a list such as `0-3,8`. `None` if the rank may run anywhere on a node of several packages:
+/// it would seem to share a socket with everyone.
+pub(crate) fn binding(libpmix: &Libpmix, cpus: &str) -> Option<Binding> {
+    let cpuset = format!("hwloc:{cpus}");
+    let (mut parsed, mut locality) = (sys::pmix_cpuset_t::default(), ptr::null_mut());
+    // SAFETY: libpmix allocates both parts of the set and the string, and leaves them to us.
+    let locality = unsafe {
+        if libpmix.PMIx_Parse_cpuset_string(c_string(&*cpuset).as_ptr(), &mut parsed) == sys::PMIX_SUCCESS {
+            libpmix.PMIx_server_generate_locality_string(&parsed, &mut locality);
+            libpmix.hwloc_bitmap_free(parsed.bitmap.cast());
+            libc::free(parsed.source.cast());
+        }
+        MallocText::own(locality)
+    }?;
+    let locality = CStr::to_string_lossy(locality.as_c_str()).into_owned();
+    let packages = locality.split(':').find(|level| level.starts_with("SK")).unwrap_or_default().to_owned();
+    let is_unbound = packages.contains(['-', ','])
+        && fs::read_to_string(ONLINE_CPUS).is_ok_and(|online| online.trim() == cpus);
+    (!is_unbound).then_some(Binding { cpuset, locality, packages })
+}

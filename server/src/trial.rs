@@ -1,0 +1,38 @@
+//! Tries a library for `fenceline doctor`, by starting its server for a step of one rank.
+
+use crate::acceptor::{Clients, can_tell_owners};
+use crate::pmix::{Config, Libpmix, Server};
+use fenceline_common::channel::LocalStep;
+use fenceline_common::step::{App, Layout, NodeId, StepId};
+use std::{env, path::Path, sync::Arc};
+
+/// Prints the version, `seen` or `unseen`, `owners` if the kernel tells who owns a connection or else `none`,
+/// and the file. libpmix may write to the working directory.
+pub fn try_library(path: Option<&Path>) -> Result<(), String> {
+    let libpmix = Libpmix::open(path)?;
+    let directory = env::current_dir().map_err(|error| error.to_string())?;
+    let app = App { ranks: (0..1).into(), command: None };
+    let step = LocalStep {
+        job: 0,
+        id: StepId(0),
+        namespace: "fenceline.trial".into(),
+        layout: Layout::new(vec!["localhost".into()], vec![NodeId(0)], vec![app])
+            .expect("one rank has a place"),
+        node: NodeId(0),
+        universe: 1,
+        parent: None,
+        uid: rustix::process::getuid().as_raw(),
+        gid: rustix::process::getgid().as_raw(),
+        working_directory: "/".into(),
+        scratch_base: directory.clone(),
+        scratch: directory.clone(),
+    };
+    let clients = Arc::new(Clients::new(false).map_err(|error| error.to_string())?);
+    let config =
+        Config { step, directory, topology: None, share_topology: false, survives_losses: false, clients };
+    Server::start(libpmix, config)?.environments()?;
+    let seen = if libpmix.version.is_seen() { "seen" } else { "unseen" };
+    let owners = if can_tell_owners() { "owners" } else { "none" };
+    println!("{} {seen} {owners} {}", libpmix.version, libpmix.path.display());
+    crate::channel::exit(0)
+}

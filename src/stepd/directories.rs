@@ -1,0 +1,109 @@
+//! The step's two directories. Root only makes and removes empty entries where the administrator points.
+//! All else is done by `fenceline-server` as the job's user, so a link can lead nowhere new.
+
+use super::programs::{self, Programs};
+use crate::step::{Settings, StepId, open_mpi};
+use rustix::fs::{Mode, OFlags};
+use std::{
+    fs::{self, DirBuilder},
+    io,
+    os::unix::fs::{DirBuilderExt, MetadataExt, fchown},
+    os::unix::process::ExitStatusExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+const CLEAN_UP_TIME: Duration = Duration::from_secs(60);
+/// Slurm repeats its kill of a cancelled step, which may hit the clean-up too.
+const CLEAN_UP_TRIES: usize = 3;
+
+/// Removes both directories when dropped, and what Open MPI has left in `/dev/shm`.
+pub struct Directories {
+    /// libpmix's own.
+    pub server: PathBuf,
+    pub scratch_base: PathBuf,
+    /// The ranks' `PMIX_NSDIR`.
+    pub scratch: PathBuf,
+    base_from_job: bool,
+    namespace: String,
+    programs: Arc<Programs>,
+}
+
+impl Directories {
+    /// The names are stock's, which container hooks rely on.
+    pub fn create(
+        (spool, tmp_fs): (&Path, &Path),
+        settings: &Settings,
+        (job, step): (u32, StepId),
+        namespace: &str,
+        programs: Arc<Programs>,
+    ) -> Result<Self, String> {
+        let scratch_base = settings.scratch_base.as_deref().unwrap_or(tmp_fs).to_owned();
+        let made = Self {
+            server: spool.join(format!("pmix.{job}.{step}")),
+            scratch: scratch_base.join(format!("spmix_appdir_{}_{job}.{step}", programs.owner.uid)),
+            scratch_base,
+            base_from_job: settings.scratch_base_from_job,
+            namespace: namespace.into(),
+            programs,
+        };
+        // A killed slurmstepd of a requeued job leaves its directory behind, which will do.
+        let _ = DirBuilder::new().mode(0o700).create(&made.server);
+        made.give_away(&made.server)
+            .map_err(|error| format!("cannot create {}: {error}", made.server.display()))?;
+        // The server makes the scratch directory where the user may, and reports any failure.
+        let is_closed = |base: fs::Metadata| base.uid() == 0 && base.mode() & 0o002 == 0;
+        if !made.base_from_job
+            && fs::metadata(&made.scratch_base).is_ok_and(is_closed)
+            && DirBuilder::new().mode(0o700).create(&made.scratch).is_ok()
+        {
+            let _ = made.give_away(&made.scratch);
+        }
+        Ok(made)
+    }
+
+    fn give_away(&self, path: &Path) -> io::Result<()> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let owner = &self.programs.owner;
+        fchown(rustix::fs::open(path, flags, Mode::empty())?, Some(owner.uid), Some(owner.gid))
+    }
+
+    /// Returns whether both are gone.
+    fn remove_if_empty(&self) -> bool {
+        let remove = |path: &Path| {
+            fs::remove_dir(path).err().is_none_or(|error| error.kind() == io::ErrorKind::NotFound)
+        };
+        let (server_is_gone, scratch_is_gone) =
+            (remove(&self.server), !self.base_from_job && remove(&self.scratch));
+        server_is_gone && scratch_is_gone
+    }
+
+    fn clean_up_as_user(&self) -> Result<(), String> {
+        for _ in 0..CLEAN_UP_TRIES {
+            let mut command = self.programs.as_user();
+            command.args(["clean", &self.namespace]).args([&self.scratch, &self.server]);
+            let finished = programs::run(command, &[], CLEAN_UP_TIME).map_err(|error| error.to_string())?;
+            if finished.status.is_none_or(|status| status.signal().is_none()) {
+                return if finished.errors.is_empty() { Ok(()) } else { Err(finished.errors) };
+            }
+        }
+        Err("it was killed".into())
+    }
+}
+
+impl Drop for Directories {
+    fn drop(&mut self) {
+        // Mostly nothing is left, and no program need be started.
+        if self.remove_if_empty()
+            && !self.programs.job_has_own_mounts()
+            && open_mpi::segments(&self.namespace, self.programs.owner.uid).is_empty()
+        {
+            return;
+        }
+        if let Err(error) = self.clean_up_as_user() {
+            log::error!("the clean-up failed: {error}");
+        }
+        self.remove_if_empty();
+    }
+}

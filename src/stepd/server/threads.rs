@@ -1,0 +1,31 @@
+//! Reads threads' states from `/proc`.
+
+use super::watchdog::Sample;
+use std::fs;
+
+/// The state's letter, and the CPU time in ticks.
+fn state_of(process: u32, thread: i32) -> Option<(char, u64)> {
+    let line = fs::read(format!("/proc/{process}/task/{thread}/stat")).ok()?;
+    // The name before this may hold any bytes.
+    let fields = str::from_utf8(&line[memchr::memrchr(b')', &line)? + 1..]).ok()?;
+    let fields: Vec<_> = fields.split_whitespace().collect();
+    let ticks = |field: usize| fields.get(field)?.parse::<u64>().ok();
+    Some((fields.first()?.chars().next()?, ticks(11)?.saturating_add(ticks(12)?)))
+}
+
+pub fn is_stopped(process: i32) -> bool {
+    matches!(state_of(process as u32, process), Some(('T' | 't', _)))
+}
+
+/// A probe passes through the main thread to libpmix's, so both count.
+pub fn sample(process: u32, libpmix_thread: i32) -> Sample {
+    let states: Vec<_> =
+        [process as i32, libpmix_thread].iter().filter_map(|&thread| state_of(process, thread)).collect();
+    if states.iter().any(|(state, _)| matches!(state, 'T' | 't')) {
+        Sample::Stopped
+    } else if states.iter().any(|(state, _)| *state == 'R') {
+        Sample::Runnable
+    } else {
+        Sample::Asleep(states.iter().fold(0, |sum, (_, ticks)| sum.saturating_add(*ticks)))
+    }
+}

@@ -1,0 +1,211 @@
+//! Decides when to probe libpmix's thread, and what an unanswered probe means. It does no I/O.
+
+use std::time::{Duration, Instant};
+
+/// From a cause to its probe, and from that to the first sample. A busy step is probed no more often.
+const PROBE_DELAY: Duration = Duration::from_millis(500);
+/// Time is counted in samples, so none passes while slurmstepd itself does not run.
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
+const STUCK_AFTER: Duration = Duration::from_secs(8);
+
+/// What the kernel says of the server's threads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sample {
+    /// With the CPU time that they have used, in any unit.
+    Asleep(u64),
+    Runnable,
+    Stopped,
+    /// It is stopped, and so are the tasks.
+    Suspended,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Task {
+    Probe,
+    Sample,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Finding {
+    Stuck,
+    /// Worth a report. It is `busy` or `stopped`.
+    Slow(&'static str, Duration),
+    TimedOut(&'static str, Duration),
+}
+
+enum State {
+    Idle,
+    ProbeDue(Instant),
+    Waiting(Wait),
+}
+
+struct Wait {
+    next_sample: Instant,
+    /// Something has happened that the probe does not cover.
+    has_new_cause: bool,
+    last: Option<Sample>,
+    waited: Duration,
+    without_progress: Duration,
+}
+
+pub struct Watchdog {
+    state: State,
+    stall_report: Option<Duration>,
+    timeout: Duration,
+    /// From then on, a known bug makes CPU time no sign of progress.
+    may_spin_from: Option<Instant>,
+}
+
+impl Watchdog {
+    pub fn new(stall_report: Option<Duration>, timeout: Duration) -> Self {
+        Self { state: State::Idle, stall_report, timeout, may_spin_from: None }
+    }
+
+    /// libpmix has work, or somebody waits for this node.
+    pub fn note_cause(&mut self, now: Instant) {
+        match &mut self.state {
+            State::Idle => self.state = State::ProbeDue(now + PROBE_DELAY),
+            State::ProbeDue(_) => {}
+            State::Waiting(wait) => wait.has_new_cause = true,
+        }
+    }
+
+    pub fn may_spin_from(&mut self, at: Instant) {
+        self.may_spin_from = Some(self.may_spin_from.map_or(at, |earlier| earlier.min(at)));
+    }
+
+    pub fn may_spin(&self, now: Instant) -> bool {
+        self.may_spin_from.is_some_and(|at| at <= now)
+    }
+
+    pub fn answered(&mut self, now: Instant) {
+        if let State::Waiting(wait) = &self.state {
+            self.state = if wait.has_new_cause { State::ProbeDue(now + PROBE_DELAY) } else { State::Idle };
+        }
+    }
+
+    /// Whether libpmix may have yet to read what ranks sent a while ago.
+    pub fn is_behind(&self) -> bool {
+        matches!(self.state, State::Waiting(Wait { last: Some(_), .. }))
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        match self.state {
+            State::Idle => None,
+            State::ProbeDue(at) | State::Waiting(Wait { next_sample: at, .. }) => Some(at),
+        }
+    }
+
+    pub fn due(&mut self, now: Instant) -> Option<Task> {
+        self.next_deadline().filter(|&at| at <= now)?;
+        if let State::Waiting(wait) = &mut self.state {
+            wait.next_sample = now + SAMPLE_INTERVAL;
+            return Some(Task::Sample);
+        }
+        self.state = State::Waiting(Wait {
+            next_sample: now + PROBE_DELAY,
+            has_new_cause: false,
+            last: None,
+            waited: Duration::ZERO,
+            without_progress: Duration::ZERO,
+        });
+        Some(Task::Probe)
+    }
+
+    pub fn judge(&mut self, now: Instant, sample: Sample) -> Option<Finding> {
+        let may_spin = self.may_spin(now);
+        let State::Waiting(wait) = &mut self.state else { return None };
+        let is_unchanged = wait.last.replace(sample) == Some(sample);
+        let (condition, has_excuse) = match sample {
+            Sample::Suspended => return None,
+            Sample::Stopped => ("stopped", true),
+            Sample::Runnable => ("busy", !may_spin),
+            Sample::Asleep(_) => ("busy", !may_spin && !is_unchanged),
+        };
+        wait.waited += SAMPLE_INTERVAL;
+        wait.without_progress =
+            if has_excuse { Duration::ZERO } else { wait.without_progress + SAMPLE_INTERVAL };
+        let is_out_of_time = wait.waited >= self.timeout;
+        if wait.without_progress >= STUCK_AFTER || (is_out_of_time && !has_excuse) {
+            Some(Finding::Stuck)
+        } else if is_out_of_time {
+            Some(Finding::TimedOut(condition, wait.waited))
+        } else {
+            (self.stall_report == Some(wait.waited)).then_some(Finding::Slow(condition, wait.waited))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const REPORT: Duration = Duration::from_secs(30);
+    const TIMEOUT: Duration = Duration::from_secs(300);
+
+    /// The findings for a probe that is never answered, each with the whole seconds since its cause.
+    fn findings(
+        mut watchdog: Watchdog,
+        start: Instant,
+        sample: impl Fn(u64) -> Sample,
+    ) -> Vec<(u64, Finding)> {
+        watchdog.note_cause(start);
+        let mut found = Vec::new();
+        loop {
+            let now = watchdog.next_deadline().unwrap();
+            let seconds = (now - start).as_secs();
+            if watchdog.due(now) == Some(Task::Sample) {
+                found.extend(watchdog.judge(now, sample(seconds)).map(|finding| (seconds, finding)));
+            }
+            if matches!(found.last(), Some((_, Finding::Stuck | Finding::TimedOut(..)))) {
+                return found;
+            }
+        }
+    }
+
+    fn watchdog() -> Watchdog {
+        Watchdog::new(Some(REPORT), TIMEOUT)
+    }
+
+    #[test]
+    fn a_server_that_sleeps_through_a_probe_is_stuck() {
+        assert_eq!(findings(watchdog(), Instant::now(), |_| Sample::Asleep(7)), [(9, Finding::Stuck)]);
+    }
+
+    #[test]
+    fn a_server_that_uses_cpu_is_reported_and_waited_for() {
+        let expected = [(30, Finding::Slow("busy", REPORT)), (300, Finding::TimedOut("busy", TIMEOUT))];
+        assert_eq!(findings(watchdog(), Instant::now(), |_| Sample::Runnable), expected);
+        assert_eq!(findings(watchdog(), Instant::now(), |second| Sample::Asleep(second / 5)), expected);
+    }
+
+    #[test]
+    fn suspended_time_does_not_count() {
+        let sample = |second| if second <= 1000 { Sample::Suspended } else { Sample::Stopped };
+        let expected =
+            [(1030, Finding::Slow("stopped", REPORT)), (1300, Finding::TimedOut("stopped", TIMEOUT))];
+        assert_eq!(findings(watchdog(), Instant::now(), sample), expected);
+    }
+
+    #[test]
+    fn cpu_time_is_no_excuse_once_a_known_loop_may_have_begun() {
+        let (mut watchdog, start) = (watchdog(), Instant::now());
+        watchdog.may_spin_from(start + Duration::from_secs(10));
+        assert_eq!(findings(watchdog, start, |_| Sample::Runnable), [(17, Finding::Stuck)]);
+    }
+
+    #[test]
+    fn it_sleeps_after_an_answer_unless_there_was_a_new_cause() {
+        let (mut watchdog, start) = (watchdog(), Instant::now());
+        for has_new_cause in [true, false] {
+            watchdog.note_cause(start);
+            let now = watchdog.next_deadline().unwrap();
+            assert_eq!(watchdog.due(now), Some(Task::Probe));
+            if has_new_cause {
+                watchdog.note_cause(now);
+            }
+            watchdog.answered(now);
+            assert_eq!(watchdog.next_deadline().is_some(), has_new_cause);
+        }
+    }
+}
