@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::{fs, thread};
 
 use crate::job::Job;
+use crate::libpmix::Libpmix;
 use crate::outcome::Outcome;
 use crate::subject::{Suite, is_stock, repository, variable};
 
@@ -20,6 +21,7 @@ pub struct Builder {
     package: Option<PathBuf>,
     variables: BTreeMap<&'static str, String>,
     files: Vec<(String, String)>,
+    libraries: Vec<Libpmix>,
 }
 
 impl Builder {
@@ -30,6 +32,12 @@ impl Builder {
 
     pub fn mpi_conf(self, line: &str) -> Self {
         self.append("MPI_CONF", line, '\n')
+    }
+
+    /// Adds an entry to `PMIxLibrary` in mpi.conf.
+    pub fn libpmix(mut self, libpmix: Libpmix) -> Self {
+        self.libraries.push(libpmix);
+        self
     }
 
     /// Adds options to the NodeName line.
@@ -66,14 +74,15 @@ impl Builder {
         self
     }
 
-    /// The daemons overwrite what they free, so that a later use of it shows.
+    /// The daemons and the PMIx server overwrite what they free, so that a later use of it shows.
+    /// The server inherits no variable, so this takes up `PMIxEnv`.
     pub fn scrambling_freed_memory(mut self) -> Self {
-        self.variables
-            .insert("GLIBC_TUNABLES", "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0".into());
-        self
+        let tunables = "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0";
+        self.variables.insert("GLIBC_TUNABLES", tunables.into());
+        self.mpi_conf(&format!("PMIxEnv=\"GLIBC_TUNABLES={tunables}\""))
     }
 
-    pub fn start(self) -> Cluster {
+    pub fn start(mut self) -> Cluster {
         let suite = Suite::current().name();
         let root = output(Command::new(repository().join("scripts/suite-root")).arg(suite));
         if let Some(plugin) = &self.plugin {
@@ -81,6 +90,11 @@ impl Builder {
         }
 
         let cluster = Cluster::reserve(self.nodes);
+        if !self.libraries.is_empty() {
+            let path = |libpmix: &Libpmix| cluster.dir.join(libpmix.file()).display().to_string();
+            let paths: Vec<_> = self.libraries.iter().map(path).collect();
+            self = self.mpi_conf(&format!("PMIxLibrary={}", paths.join(",")));
+        }
         let files = std::env::temp_dir().join(format!("{}.conf", cluster.name));
         fs::create_dir(&files).unwrap();
         for (name, text) in &self.files {
@@ -103,6 +117,9 @@ impl Builder {
             "the cluster did not start:\n{}",
             String::from_utf8_lossy(&result.stderr)
         );
+        for libpmix in self.libraries {
+            cluster.libpmix(libpmix);
+        }
         cluster
     }
 
@@ -135,6 +152,7 @@ impl Cluster {
             package: None,
             variables: BTreeMap::new(),
             files: Vec::new(),
+            libraries: Vec::new(),
         }
     }
 

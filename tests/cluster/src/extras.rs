@@ -1,32 +1,27 @@
 //! Software from outside Debian, brought into a cluster.
 
-use std::io::Write;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use crate::cluster::Cluster;
 use crate::subject::repository;
 
-const NO_INSTALLER: i32 = 3;
-
 impl Cluster {
-    /// The path, in this cluster, of what `scripts/setup-extras NAME` installs. Without the installer
-    /// that it needs, this says so and returns `None`; in CI it fails.
-    pub fn extra(&self, name: &str) -> Option<String> {
-        let setup = Command::new(repository().join("scripts/setup-extras"))
-            .arg(name)
-            .stderr(Stdio::inherit())
-            .output()
-            .unwrap();
-        if setup.status.code() == Some(NO_INSTALLER) && std::env::var_os("CI").is_none() {
-            // The test harness would swallow `eprintln!`.
-            std::io::stderr().write_all(format!("NOT RUN: a test needs {name}\n").as_bytes()).unwrap();
-            return None;
+    /// The path, in this cluster, of what `scripts/setup-extras NAME` installs: `NAME` in [`Cluster::dir`].
+    /// The test fails if it cannot be installed.
+    #[track_caller]
+    pub fn extra(&self, name: &str) -> String {
+        let copy = self.dir().join(name);
+        if !copy.exists() {
+            let setup = Command::new(repository().join("scripts/setup-extras")).arg(name).output().unwrap();
+            let complaint = String::from_utf8_lossy(&setup.stderr);
+            assert!(setup.status.success(), "cannot install {name}:\n{complaint}");
+            let source = String::from_utf8(setup.stdout).unwrap();
+            let copied = |how| {
+                let copying = Command::new("cp").args([how, "-T", source.trim()]).arg(&copy).output();
+                copying.unwrap().status.success()
+            };
+            assert!(copied("-al") || copied("-a"), "cannot copy {name}");
         }
-        assert!(setup.status.success(), "cannot install {name}");
-        let (source, copy) = (String::from_utf8(setup.stdout).unwrap(), self.dir().join(name));
-        let copied =
-            |how| Command::new("cp").args([how, "-T", source.trim()]).arg(&copy).status().unwrap().success();
-        assert!(copied("-al") || copied("-a"), "cannot copy {name}");
-        Some(copy.display().to_string())
+        copy.display().to_string()
     }
 }

@@ -16,6 +16,7 @@ mod cluster;
 mod extras;
 mod job;
 mod leftovers;
+mod libpmix;
 mod outcome;
 mod programs;
 mod subject;
@@ -23,6 +24,7 @@ mod wait;
 
 pub use cluster::{Builder, Cluster};
 pub use job::{Job, Running};
+pub use libpmix::Libpmix;
 pub use outcome::Outcome;
 pub use subject::{Suite, is_stock, repository};
 pub use wait::wait_for;

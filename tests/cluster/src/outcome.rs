@@ -50,6 +50,13 @@ impl Outcome {
         self
     }
 
+    /// Fenceline printed nothing, though Slurm or the ranks may have.
+    #[track_caller]
+    pub fn assert_unreported(&self) -> &Self {
+        assert!(self.reports().is_empty(), "expected no line from Fenceline{self}");
+        self
+    }
+
     /// Fenceline printed exactly one line, which has all of `fragments`.
     #[track_caller]
     pub fn assert_report(&self, fragments: &[&str]) -> &Self {

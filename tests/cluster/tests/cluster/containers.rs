@@ -1,6 +1,6 @@
 //! Ranks that see another system than slurmstepd does.
 
-use fenceline_cluster_tests::Cluster;
+use fenceline_cluster_tests::{Cluster, Libpmix};
 
 /// Runs a PMIx and an MPI program behind `wrapper`, a script that ends by executing its arguments.
 fn works_behind(cluster: &Cluster, wrapper: &str) {
@@ -36,8 +36,7 @@ fn a_rank_works_without_the_spool_directory_tmp_and_munge() {
 #[ignore = "needs root and Slurm: run make test"]
 fn a_rank_works_with_another_libpmix() {
     let cluster = Cluster::builder(2).munge_at_default_path().start();
-    let Some(prefix) = cluster.extra("pmix6") else { return };
-    let library = format!("{prefix}/lib/libpmix.so.2");
+    let library = cluster.libpmix(Libpmix::Conda("6.1.0"));
     for enter in ["env", "unshare -r env"] {
         for (program, arguments) in [("fence", "data 65536"), ("modex", "all")] {
             let job = cluster.srun(&format!("-N2 -n4 {enter} LD_PRELOAD={library}"));
@@ -76,7 +75,7 @@ fn a_process_that_does_not_know_the_namespace_is_not_admitted() {
 #[ignore = "needs root and Slurm: run make test"]
 fn intel_mpi_runs_on_two_nodes() {
     let cluster = Cluster::start(2);
-    let intel = cluster.extra("intel-mpi").expect("pip is installed") + "/local";
+    let intel = cluster.extra("intel-mpi") + "/local";
     let (source, program) =
         (cluster.program("mpi_exchange.c"), cluster.work().join("intel").display().to_string());
     cluster.run(&format!(

@@ -1,0 +1,80 @@
+//! Every libpmix that can be had serves a step.
+
+use std::time::{Duration, Instant};
+
+use fenceline_cluster_tests::{Cluster, Libpmix};
+
+use crate::paused_job::PausedJob;
+
+const SPREAD: &str = "-N2 -n4 --ntasks-per-node=2";
+
+/// A host that mistakes the order of libpmix's greeting holds up each rank for half a minute.
+const LONGEST_START: Duration = Duration::from_secs(20);
+
+/// `library` is the server's. Groups need a client of the same version, so they load `client` first.
+fn serves(cluster: &Cluster, library: &str, client: &str) {
+    cluster.program("paced");
+    let began = Instant::now();
+    let job = PausedJob::start(cluster, cluster.srun(SPREAD), 4);
+    assert!(began.elapsed() < LONGEST_START, "the ranks took {:?} to start", began.elapsed());
+    let maps = cluster.on("n1", &format!("cat /proc/{}/maps", cluster.server("n1")));
+    assert!(maps.contains(library), "the server has not loaded {library}:\n{maps}");
+    job.finish().assert_ok(4);
+
+    for (program, arguments) in [("fence", "data 1 65536"), ("modex", "all"), ("modex", "departed 1")] {
+        cluster.srun(SPREAD).program(program, arguments).run().assert_ok(4);
+    }
+    for (layout, mode) in [(SPREAD, "ids"), (SPREAD, "data"), (SPREAD, "cycles 20"), ("-N1 -n4", "local")] {
+        let job = cluster.srun(&format!("{layout} env LD_PRELOAD={client}"));
+        job.program("groups", mode).run().assert_ok(4);
+    }
+    cluster.srun(SPREAD).args("unshare -r").program("fence", "data 1024").run().assert_ok(4);
+    cluster.srun(SPREAD).program("mpi_exchange", "").run().assert_ok(4);
+    cluster.assert_clean();
+}
+
+fn conda_forges_serves(version: &'static str) {
+    let cluster = Cluster::builder(2).libpmix(Libpmix::Conda(version)).start();
+    let library = cluster.libpmix(Libpmix::Conda(version));
+    serves(&cluster, &library, &library);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn debians_own() {
+    let path = format!("/usr/lib/{}-linux-gnu/libpmix.so.2", std::env::consts::ARCH);
+    let cluster = Cluster::builder(2).mpi_conf(&format!("PMIxLibrary={path}")).start();
+    serves(&cluster, cluster.run(&format!("realpath {path}")).trim(), "");
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn conda_forges_5_0_6() {
+    conda_forges_serves("5.0.6");
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn conda_forges_5_0_8() {
+    conda_forges_serves("5.0.8");
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn conda_forges_6_0_0() {
+    conda_forges_serves("6.0.0");
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn conda_forges_6_1_0() {
+    conda_forges_serves("6.1.0");
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn one_that_reports_a_version_never_seen() {
+    let unseen = Libpmix::Renamed("42.1.3");
+    let cluster = Cluster::builder(2).libpmix(unseen).start();
+    serves(&cluster, &cluster.libpmix(unseen), "");
+}
