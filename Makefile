@@ -4,6 +4,7 @@
 # make demo           run an MPI program through it on a throw-away cluster
 # make test           run every test
 # make cluster-test   run the tests on real clusters alone
+# make guest-test     run the tests that need cgroups, in a QEMU guest; SUITE is trixie or forky
 # make simulate       run a million simulated steps, or those of SEEDS=FROM..TO, and a million groups
 # make planted-bugs   show that the simulator catches known bugs
 # make fuzz           fuzz the decoder and the handshake for ten minutes
@@ -66,6 +67,14 @@ unit-test: setup-build
 cluster-test: setup $(if $(STOCK),,plugin)
 	SUITE=$(SUITE) STOCK=$(STOCK) $(CARGO) test -p fenceline-cluster-tests --test cluster -- \
 		--include-ignored --test-threads=$(THREADS) $(ONLY)
+
+# Slurm 24.11 lacks what the tests in wait_for_children need.
+.PHONY: guest-test
+guest-test: setup plugin
+	@scripts/setup guest $(SUITE)
+	$(CARGO) test --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/guest", "$(SUITE)"]' \
+		-p fenceline-cluster-tests --test guest -- --include-ignored --test-threads=1 \
+		$(if $(filter trixie,$(SUITE)),--skip wait_for_children) $(ONLY)
 
 .PHONY: simulate planted-bugs fuzz
 simulate: setup-build

@@ -42,6 +42,12 @@ impl Builder {
         self
     }
 
+    /// Confines jobs with cgroups and gives each its own /tmp. It works only inside `scripts/guest`.
+    pub fn cgroups(mut self) -> Self {
+        self.variables.insert("CGROUPS", "1".into());
+        self
+    }
+
     /// Puts munge's socket in /run/munge on every host, where libpmix looks for it.
     pub fn munge_at_default_path(mut self) -> Self {
         self.variables.insert("MUNGE_DEFAULT", "1".into());

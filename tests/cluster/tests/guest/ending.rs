@@ -1,0 +1,128 @@
+//! However a step ends, its server goes with it. Slurm drains a node where one stays.
+
+use fenceline_cluster_tests::{Cluster, wait_for};
+
+use crate::site::{PausedStep, job_id, on_site, srun, wait_for_output};
+
+#[test]
+#[ignore = "needs a guest: run make guest-test"]
+fn scancel_of_the_job_is_quiet() {
+    on_site(|cluster| {
+        let step = PausedStep::start(cluster, "");
+        cluster.run(&format!("scancel {}", step.job));
+        let outcome = step.running.wait();
+        assert!(outcome.assert_failed().reports().is_empty(), "{outcome}");
+    });
+}
+
+#[test]
+#[ignore = "needs a guest: run make guest-test"]
+fn scancel_of_a_suspended_job_is_quiet() {
+    on_site(|cluster| {
+        let step = PausedStep::start(cluster, "");
+        cluster.on("head", &format!("scontrol suspend {0}; scancel {0}", step.job));
+        let outcome = step.running.wait();
+        assert!(outcome.assert_failed().reports().is_empty(), "{outcome}");
+    });
+}
+
+/// The job outlives the step, because Slurm would take the job's `/tmp` and `/dev/shm` away with it.
+#[test]
+#[ignore = "needs a guest: run make guest-test"]
+fn scancel_of_a_step_removes_its_directories_and_open_mpis_segments() {
+    on_site(|cluster| {
+        cluster.run("salloc -Q --no-shell -N1 -n2 -w n0");
+        let job = job_id(cluster);
+        let running =
+            srun(cluster, &format!("--jobid={job} -n2")).program("mpi_late_finalize", "170").spawn();
+        let files = || {
+            let find =
+                format!("find /tmp /dev/shm {} -mindepth 1 -maxdepth 1", cluster.spool("n0").display());
+            let all = cluster.run(&format!("srun --jobid={job} --overlap --mpi=none -n1 {find}"));
+            let is_slurms = |path: &&str| path.contains("/spool/") && !path.contains("/spool/pmix");
+            Vec::from_iter(all.lines().filter(|path| !is_slurms(path))).join("\n")
+        };
+        // The steps that look for files must not take the number 0.
+        wait_for_output("1", || cluster.run(&format!("squeue -h -s -o %i | grep -cx {job}.0 || true")));
+        wait_for(|| {
+            let files = files();
+            let has_all = files.matches("/dev/shm/sm_segment.").count() == 2
+                && files.contains("/tmp/spmix_appdir_")
+                && files.contains("/spool/pmix.");
+            if has_all { Ok(()) } else { Err(format!("the step has only these files:\n{files}")) }
+        });
+
+        cluster.run(&format!("scancel {job}.0"));
+        let outcome = running.wait();
+        assert!(outcome.assert_failed().reports().is_empty(), "{outcome}");
+        wait_for_output("", files);
+        cluster.run(&format!("scancel {job}"));
+    });
+}
+
+#[test]
+#[ignore = "needs a guest: run make guest-test"]
+fn a_killed_rank_ends_the_step_with_one_line() {
+    on_site(|cluster| {
+        let step = PausedStep::start(cluster, "");
+        let rank = step.rank(1);
+        step.lose(rank).assert_report(&["rank 1 on n1 was killed by SIGKILL"]);
+    });
+}
+
+#[test]
+#[ignore = "needs a guest: run make guest-test"]
+fn a_rank_over_the_memory_limit_ends_the_step_with_one_line() {
+    on_site(|cluster| {
+        // tail keeps a line in memory until it ends.
+        let script =
+            format!("[ $SLURM_PROCID = 0 ] || exec tail /dev/zero; exec {} go", cluster.program("paced"));
+        let outcome = srun(cluster, "-N2 -n2 --mem=100 sh -c").arg(&script).run();
+        outcome.assert_failed().assert_report(&["rank 1 on n1 was killed by SIGKILL"]);
+        assert!(outcome.stderr.contains("oom_kill"), "{outcome}");
+    });
+}
+
+#[test]
+#[ignore = "needs a guest: run make guest-test"]
+fn a_killed_server_ends_the_step_with_one_line() {
+    on_site(|cluster| {
+        let step = PausedStep::start(cluster, "");
+        let server = step.server(1);
+        step.lose(server).assert_report(&["the PMIx server on n1 (libpmix ", "was killed"]);
+    });
+}
+
+/// Slurm sleeps for a second if it finds a process in the step's cgroup once the tasks have ended.
+#[test]
+#[ignore = "needs a guest: run make guest-test"]
+fn slurm_does_not_have_to_wait_for_the_server() {
+    on_site(|cluster| {
+        cluster.run("salloc -Q --no-shell -N1 -w n0");
+        let job = job_id(cluster);
+        // The shortest of several runs, because a busy machine only ever adds time.
+        let (mut without, mut with) = (f64::INFINITY, f64::INFINITY);
+        for _ in 0..4 {
+            without = without.min(seconds_to_end(cluster, job, "none"));
+            with = with.min(seconds_to_end(cluster, job, "pmix"));
+        }
+        eprintln!("measured: a step ends in {with:.2} s, and in {without:.2} s with --mpi=none");
+        assert!(with < without + 0.7, "a step ends in {with} s, and in {without} s with --mpi=none");
+        cluster.run(&format!("scancel {job}"));
+    });
+}
+
+/// The time from a task's last act to slurmstepd's last line in the log.
+fn seconds_to_end(cluster: &Cluster, job: u32, mpi: &str) -> f64 {
+    let task = "sh -c 'echo $SLURM_STEP_ID; exec date +%s.%N'";
+    let output = cluster.run(&format!("srun --jobid={job} --mpi={mpi} {task}"));
+    let (step, task_ended) = output.trim().split_once('\n').expect(&output);
+    let last_line = format!("] [{job}.{step}] done with step");
+    let stamp = wait_for(|| {
+        let log = cluster.log("n0");
+        let stamp = log.lines().find_map(|line| line.strip_prefix('[')?.strip_suffix(&last_line));
+        stamp.map(String::from).ok_or(format!("step {job}.{step} is not done"))
+    });
+    let step_ended = cluster.run(&format!("date -d {stamp} +%s.%N"));
+    step_ended.trim().parse::<f64>().unwrap() - task_ended.parse::<f64>().unwrap()
+}
