@@ -2,7 +2,7 @@
 
 use fenceline_cluster_tests::{Cluster, wait_for};
 
-use crate::site::{PausedStep, job_id, on_site, srun, wait_for_output};
+use crate::site::{PausedStep, job_id, on_site, srun};
 
 #[test]
 #[ignore = "needs a guest: run make guest-test"]
@@ -23,40 +23,6 @@ fn scancel_of_a_suspended_job_is_quiet() {
         cluster.on("head", &format!("scontrol suspend {0}; scancel {0}", step.job));
         let outcome = step.running.wait();
         assert!(outcome.assert_failed().reports().is_empty(), "{outcome}");
-    });
-}
-
-/// The job outlives the step, because Slurm would take the job's `/tmp` and `/dev/shm` away with it.
-#[test]
-#[ignore = "needs a guest: run make guest-test"]
-fn scancel_of_a_step_removes_its_directories_and_open_mpis_segments() {
-    on_site(|cluster| {
-        cluster.run("salloc -Q --no-shell -N1 -n2 -w n0");
-        let job = job_id(cluster);
-        let running =
-            srun(cluster, &format!("--jobid={job} -n2")).program("mpi_late_finalize", "170").spawn();
-        let files = || {
-            let find =
-                format!("find /tmp /dev/shm {} -mindepth 1 -maxdepth 1", cluster.spool("n0").display());
-            let all = cluster.run(&format!("srun --jobid={job} --overlap --mpi=none -n1 {find}"));
-            let is_slurms = |path: &&str| path.contains("/spool/") && !path.contains("/spool/pmix");
-            Vec::from_iter(all.lines().filter(|path| !is_slurms(path))).join("\n")
-        };
-        // The steps that look for files must not take the number 0.
-        wait_for_output("1", || cluster.run(&format!("squeue -h -s -o %i | grep -cx {job}.0 || true")));
-        wait_for(|| {
-            let files = files();
-            let has_all = files.matches("/dev/shm/sm_segment.").count() == 2
-                && files.contains("/tmp/spmix_appdir_")
-                && files.contains("/spool/pmix.");
-            if has_all { Ok(()) } else { Err(format!("the step has only these files:\n{files}")) }
-        });
-
-        cluster.run(&format!("scancel {job}.0"));
-        let outcome = running.wait();
-        assert!(outcome.assert_failed().reports().is_empty(), "{outcome}");
-        wait_for_output("", files);
-        cluster.run(&format!("scancel {job}"));
     });
 }
 

@@ -3,6 +3,7 @@
 
 mod ending;
 mod jobs;
+mod private_tmp;
 mod server;
 mod signals;
 mod site;

@@ -55,19 +55,3 @@ fn is_under_the_jobs_core_and_memory_limits() {
         step.finish().assert_ok(2);
     });
 }
-
-#[test]
-#[ignore = "needs a guest: run make guest-test"]
-fn sees_the_jobs_tmp_and_dev_shm() {
-    on_site(|cluster| {
-        let step = PausedStep::start(cluster, "");
-        let (server, rank) = (step.server(0), step.rank(0));
-        let directories = |process| {
-            cluster.on("n0", &format!("stat -c %d:%i /proc/{process}/root/tmp /proc/{process}/root/dev/shm"))
-        };
-        let (of_job, of_node) = (directories(rank), directories(1));
-        assert!(of_job.lines().all(|id| !of_node.lines().any(|other| other == id)), "the job has the node's");
-        assert_eq!(directories(server), of_job);
-        step.finish().assert_ok(2);
-    });
-}

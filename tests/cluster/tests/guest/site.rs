@@ -23,10 +23,10 @@ pub fn on_site(test: impl FnOnce(&Cluster)) {
 }
 
 /// Soon, no node is busy or drained, or has a cgroup, process or file that belongs to a job.
-fn assert_idle(cluster: &Cluster) {
+pub fn assert_idle(cluster: &Cluster) {
     wait_for_output("2 idle none", || cluster.run("sinfo -h -o '%D %T %E'"));
-    // Slurm's own cgroups in its scope are `system` and `slurmd`.
-    let cgroups = "find /sys/fs/cgroup/system.slice -mindepth 2 -type d ! -name system ! -name slurmd";
+    // At this depth an idle node has only the cgroups that slurmd makes for itself.
+    let cgroups = "find /sys/fs/cgroup -mindepth 3 -type d ! -name system ! -name slurmd";
     for node in cluster.nodes() {
         wait_for_output("", || cluster.on(&node, cgroups));
     }
