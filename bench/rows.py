@@ -158,24 +158,33 @@ class Rows:
         self.cluster.shell(f"mkdir {spool}")
         host = [self.cluster.program("large_step"), library, str(self.cluster.work / spool)]
         outcome = self.cluster.run([*host, self.cluster.program("reader")], self.limit)
-        cpu = [float(line.split()[1]) for line in outcome.lines if line.startswith("cpu ")]
-        self.results.add("describe", 1, subject.name, [] if outcome.failure else cpu, outcome.failure)
+        times = [float(line.split()[1]) for line in outcome.lines if line.startswith("start ")]
+        self.results.add("describe", 1, subject.name, [] if outcome.failure else times, outcome.failure)
 
 
 def total(file: Path, field: str) -> int:
     return sum(map(int, re.findall(rf"^{field}:\s*(\d+)", file.read_text(), re.MULTILINE)))
 
 
-def watch(stepds: list[Path]) -> dict[str, list[float]]:
-    def sleeps() -> list[int]:
-        statuses = [stepd.glob("task/*/status") for stepd in stepds]
-        return [sum(total(status, "voluntary_ctxt_switches") for status in threads) for threads in statuses]
+def with_server(stepd: Path) -> list[Path]:
+    """Fenceline's server is a child of slurmstepd. The kernel keeps 15 letters of its name."""
+    children = [Path("/proc", child) for file in stepd.glob("task/*/children") for child in file.read_text().split()]
+    return [stepd, *(child for child in children if (child / "comm").read_text() == "fenceline-serve\n")]
 
-    time.sleep(1)
-    before = sleeps()
+
+def watch(stepds: list[Path]) -> dict[str, list[float]]:
+    nodes = [with_server(stepd) for stepd in stepds]
+
+    def totals(files: str, field: str) -> list[int]:
+        return [sum(total(file, field) for process in node for file in process.glob(files)) for node in nodes]
+
+    # The server is probed for a second after its last work.
+    time.sleep(2)
+    before = totals("task/*/status", "voluntary_ctxt_switches")
     time.sleep(IDLE_SECONDS)
+    after = totals("task/*/status", "voluntary_ctxt_switches")
     return {
-        "wake-ups": [max(0, now - then) / IDLE_SECONDS for now, then in zip(sleeps(), before)],
-        "memory": [total(stepd / "smaps_rollup", "Rss") / 1024 for stepd in stepds],
-        "private-memory": [total(stepd / "smaps_rollup", "Private_Dirty") / 1024 for stepd in stepds],
+        "wake-ups": [max(0, now - then) / IDLE_SECONDS for now, then in zip(after, before)],
+        "memory": [kib / 1024 for kib in totals("smaps_rollup", "Rss")],
+        "private-memory": [kib / 1024 for kib in totals("smaps_rollup", "Private_Dirty")],
     }

@@ -10,14 +10,14 @@ from .results import Results, Series
 TITLES = {
     "true": "`srun true`, ms",
     "true-added": "Added to `srun true`, ms",
-    "true-cpu": "CPU of slurmstepd and `true`, ms",
+    "true-cpu": "CPU of slurmstepd, its server and `true`, ms",
     "launch": "Whole launch, ms",
     "get": "Every rank gets from every rank, ms",
     "mpi": "Open MPI hello, 4 ranks a node, ms",
-    "memory": "slurmstepd resident, MiB",
-    "private-memory": "slurmstepd private, MiB",
-    "wake-ups": "Idle slurmstepd, wake-ups a second",
-    "describe": "CPU to describe 100,000 ranks, ms",
+    "memory": "Resident memory a node, MiB",
+    "private-memory": "Private memory a node, MiB",
+    "wake-ups": "Idle node, wake-ups a second",
+    "describe": "Starting a node of a step of 100,000 ranks, ms",
 }
 SIZED_TITLES = {
     "fence": "Fence, {}, ms",
@@ -96,7 +96,7 @@ def markdown(results: Results) -> str:
         "model": (["measured", "simulated"], [("simulated", "measured")]),
     }[results.mode]
     headings = ["Row", "Nodes", *columns, *(f"{above} / {below}" for above, below in ratios)]
-    # A median leaves out a cost that comes once in many rounds, such as a huge page.
+    # A median leaves out a cost that comes once in many rounds.
     headings.append(f"{' / '.join(ratios[0])}, by means")
     table = [headings, ["---"] * len(headings)]
     for row in dict.fromkeys(series.row for series in results.series):

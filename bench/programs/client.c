@@ -131,7 +131,6 @@ static void exchange(size_t size)
 
 static void idle(const char *lock)
 {
-	/* At 64 nodes, just enough for Fenceline to take a huge page. */
 	exchange(4 * KIB);
 	puts("idle");
 	if (flock(open(lock, O_RDONLY), LOCK_SH))

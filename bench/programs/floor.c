@@ -7,12 +7,9 @@
  * floor replay FILE DIR PROGRAM...  answer from DIR; the program must put the same data as before
  * floor link FILE DIR PROGRAM...    really carry the fences, with the least work that TCP allows
  */
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <hwloc.h>
-#include <malloc.h>
 #include <pmix_server.h>
-#include <search.h>
 #include <stdarg.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -21,7 +18,7 @@
 #include "rank.h"
 #include "star.h"
 
-enum { MOST_FENCES = 1024, MOST_KEYS = 256, MOST_NODES = 4096 };
+enum { MOST_FENCES = 1024, MOST_NODES = 4096 };
 
 static const char *directory;
 static bool recording, linked;
@@ -88,52 +85,12 @@ static pmix_byte_object_t record_fence(unsigned number, pmix_byte_object_t own)
 	return await(joined);
 }
 
-#if PMIX_VERSION_MAJOR == 5
-/* Fenceline spares libpmix 5 the search of its keys, so a floor must too. */
-void *pmix_hash_lookup_key(uint32_t number, const char *key, void *dictionary)
-{
-	static __thread void *(*search)(uint32_t, const char *, void *);
-	static __thread struct hsearch_data table;
-	ENTRY *found;
-
-	if (!search && !((search = dlsym(RTLD_NEXT, __func__)) && hcreate_r(MOST_KEYS, &table)))
-		FAIL("cannot remember libpmix's keys");
-	if (number != UINT32_MAX || !key)
-		return search(number, key, dictionary);
-	if (!hsearch_r((ENTRY){(char *)key}, FIND, &found, &table) &&
-	    !hsearch_r((ENTRY){strdup(key), search(number, key, dictionary)}, ENTER, &found, &table))
-		FAIL("more than %d keys", MOST_KEYS);
-	return found->data;
-}
-#endif
-
-/* Fenceline has libpmix's heap grow in huge pages, so a floor must too. */
-static void expect_reply(size_t reply)
-{
-	const size_t huge_page = 2 << 20, stretch = 15 * huge_page;
-	static size_t room;
-	static char *spacer;
-
-	if (room < 3 * reply) {
-		free(spacer);
-		mallopt(M_MMAP_THRESHOLD, 32 << 20);
-		mallopt(M_TRIM_THRESHOLD, 64 << 20);
-		char *block = malloc(stretch);
-		size_t lead = huge_page - (uintptr_t)block % huge_page;
-		madvise(block + lead, stretch - huge_page, MADV_HUGEPAGE);
-		spacer = realloc(block, lead);
-		room = stretch - 2 * huge_page;
-	}
-	room -= reply < room ? reply : room;
-}
-
 static pmix_status_t fence(const pmix_proc_t procs[], size_t proc_count, const pmix_info_t infos[],
 			   size_t info_count, char *data, size_t size, pmix_modex_cbfunc_t answer, void *context)
 {
 	static unsigned number;
 	pmix_byte_object_t reply = {0};
 
-	expect_reply(size * job_size);
 	if (linked) {
 		star_enter((pmix_byte_object_t){data, size}, answer, context);
 		free(data);

@@ -78,9 +78,12 @@ static void set_for_process(void *context, const char *name, const char *value)
 		err(1, "%s", name);
 }
 
-static double cpu_milliseconds(void)
+static double milliseconds(void)
 {
-	return clock() * 1e3 / CLOCKS_PER_SEC;
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * 1e3 + now.tv_nsec / 1e6;
 }
 
 int main(int argc, char **argv)
@@ -123,10 +126,10 @@ int main(int argc, char **argv)
 
 	if (!ENTRY(fenceline_launcher_start)(&host, &launch, (fenceline_environment){.set = set_for_job}))
 		errx(1, "the launcher did not start");
-	double before = cpu_milliseconds();
+	double before = milliseconds();
 	if (!ENTRY(fenceline_step_start)(&host, &step, own))
 		errx(1, "the step did not start");
-	dprintf(STDOUT_FILENO, "cpu %.1f\n", cpu_milliseconds() - before);
+	dprintf(STDOUT_FILENO, "start %.1f\n", milliseconds() - before);
 
 	__typeof__(&fenceline_task_start) task_start = ENTRY(fenceline_task_start);
 	if (pipe(forked) || (last_rank = fork()) < 0)

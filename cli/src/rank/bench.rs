@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
 use std::{collections::BTreeSet, env, fmt};
 
-/// Where libpmix stores the data, as under Slurm's own plugin, slurmstepd grows by every reply.
+/// libpmix 4 and 5 never free one copy of a reply, so the process that holds them grows by every round.
 const MOST_GROWTH: u64 = 256 << 20;
 
 #[derive(Serialize, Deserialize)]

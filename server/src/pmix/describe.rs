@@ -1,7 +1,7 @@
 //! Tells libpmix about a step.
 
 use super::info::{Infos, Value};
-use super::{namespace, sys};
+use super::{environment, namespace, sys};
 use fenceline_common::Version;
 use fenceline_common::channel::{LocalStep, StepDescriptor};
 use fenceline_common::step::{App, Layout, NodeId, Rank, StepId};
@@ -64,9 +64,17 @@ pub(super) fn own_step(step: &LocalStep) -> Infos {
         .with(sys::PMIX_USERID, Value::U32(step.uid))
         .with(sys::PMIX_GRPID, Value::U32(step.gid))
         .with(sys::PMIX_SPAWNED, Value::Bool(step.parent.is_some()))
-        .with(sys::PMIX_TDIR_RMCLEAN, Value::Bool(true))
-        .with(sys::PMIX_TMPDIR, path(&step.scratch_base))
-        .with(sys::PMIX_NSDIR, path(&step.scratch));
+        .with(sys::PMIX_TDIR_RMCLEAN, Value::Bool(true));
+    let add_directories = |infos: &mut Infos| {
+        infos.add(sys::PMIX_TMPDIR, path(&step.scratch_base));
+        infos.add(sys::PMIX_NSDIR, path(&step.scratch));
+    };
+    // A shared store keeps its files in the job's directories if it is told of them. They belong in libpmix's
+    // own, which is on this node and which container hooks mount, so then only the ranks are told.
+    let store_makes_files = !environment::store_is_hash();
+    if !store_makes_files {
+        add_directories(&mut infos);
+    }
     let add_parent = |infos: &mut Infos| {
         if let Some((namespace, rank)) = &step.parent {
             infos.add(sys::PMIX_PARENT_ID, Value::Proc(namespace::proc(namespace, *rank).into()));
@@ -83,6 +91,9 @@ pub(super) fn own_step(step: &LocalStep) -> Infos {
         infos.add(sys::PMIX_APP_INFO_ARRAY, Value::Infos(about));
     }
     add_ranks(&mut infos, layout, Some(step.node), |rank, about| {
+        if store_makes_files {
+            add_directories(about);
+        }
         add_parent(about);
         about.add(sys::PMIX_PROCDIR, path(&step.scratch.join(rank.to_string())));
     });

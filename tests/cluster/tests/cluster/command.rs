@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use fenceline_cluster_tests::{Cluster, Outcome, Suite};
+use fenceline_cluster_tests::{Cluster, Libpmix, Outcome, Suite};
 
 const ROWS: &[&str] = &[
     "direct modex",
@@ -147,4 +147,36 @@ fn doctor_names_each_fault_of_a_host() {
 
     fs::remove_file(cluster.dir().join("plugin/libfenceline.so")).unwrap();
     doctor(&cluster, "").assert_code(1).assert_line(&["FAULT library", "No such file"]);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn doctor_tries_each_of_the_sites_libraries_as_a_user() {
+    let cluster = Cluster::start(1);
+    let [seen, unseen] =
+        [Libpmix::Conda("5.0.8"), Libpmix::Renamed("42.1.3")].map(|one| cluster.libpmix(one));
+    let (old, hidden) =
+        (cluster.libpmix(Libpmix::Renamed("3.2.3")), cluster.libpmix(Libpmix::Renamed("5.0.1")));
+    cluster.on("head", &format!("chmod 600 {hidden}"));
+    let conf = cluster.write("new.conf", &format!("PMIxLibrary={seen},{unseen},{old},{hidden},/absent.so\n"));
+    let outcome = doctor(&cluster, &format!("--mpi-conf {conf}"));
+    outcome.assert_code(1).assert_line(&["ok libpmix version 5.0.8", &seen, "the default"]);
+    outcome.assert_line(&["libpmix version 42.1.3", "SLURM_PMIX_LIBRARY=42.1.3", "has not seen it"]);
+    outcome.assert_line(&["FAULT", &old, "needs libpmix 4.2.0 or later"]);
+    outcome.assert_line(&["FAULT", &hidden, "Permission denied"]);
+    outcome.assert_line(&["FAULT", "/absent.so", "No such file"]);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn doctor_reports_a_key_that_an_older_glue_drops() {
+    let cluster = Cluster::builder(1).mpi_conf("PMIxSpawn=no\nPMIxTimeout=5").start();
+    doctor(&cluster, "").assert_code(0);
+    let glue = cluster.dir().join("plugin/mpi_pmix_rs.so");
+    cluster.on("head", &format!("LC_ALL=C sed -i s/PMIxSpawn/PMIxOther/ {}", glue.display()));
+    let outcome = doctor(&cluster, "");
+    outcome
+        .assert_code(1)
+        .assert_line(&["FAULT", "mpi.conf:1: PMIxSpawn has no effect"])
+        .assert_line(&["1 fault"]);
 }
