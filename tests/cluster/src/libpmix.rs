@@ -35,7 +35,13 @@ impl Cluster {
         let path = self.dir().join(libpmix.file());
         if !path.exists() {
             match libpmix {
-                Libpmix::Conda(_) => drop(self.extra(&libpmix.prefix())),
+                Libpmix::Conda(_) => {
+                    // scripts/setup-extras has it look for its components there.
+                    let link = format!("ln -s {} /run/", self.extra(&libpmix.prefix()));
+                    for node in self.nodes() {
+                        self.on(&node, &link);
+                    }
+                }
                 Libpmix::Faulty => self.compile_library("libfaulty", "", &path),
                 Libpmix::Renamed(version) => {
                     self.compile_library("librenamed", &format!("'-DVERSION=\"{version}\"'"), &path);

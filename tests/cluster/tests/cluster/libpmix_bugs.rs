@@ -9,6 +9,7 @@ use fenceline_cluster_tests::{Cluster, Outcome};
 type Versions = RangeInclusive<[u32; 3]>;
 
 const CONNECT_TIMER_IS_ARMED_AGAIN: Versions = [4, 2, 0]..=[6, 1, 0];
+const FENCE_ERROR_REACHES_ONE_RANK: Versions = [4, 2, 3]..=[6, 1, 0];
 const GROUP_TIMER_IS_BROKEN: Versions = [4, 2, 0]..=[4, 2, 2];
 
 fn cluster(nodes: usize) -> Cluster {
@@ -64,7 +65,14 @@ fn a_rank_dies_just_before_a_fence_times_out() {
     for milliseconds in ["1850", "1980"] {
         let job = cluster.srun("-N2 --ntasks-per-node=3").env("SLURM_PMIX_RECOVER", "1");
         let outcome = job.program("timers", "death").arg(milliseconds).run();
-        outcome.assert_ranks_ok([0, 2, 3, 4, 5]);
+        if has_bug(&cluster, &FENCE_ERROR_REACHES_ONE_RANK) {
+            assert!(
+                outcome.assert_failed().stderr.contains("cannot tell that to several ranks"),
+                "{outcome}"
+            );
+        } else {
+            outcome.assert_ranks_ok([0, 2, 3, 4, 5]);
+        }
         assert!(outcome.stderr.contains("rank 1 on n0 was killed by SIGKILL"), "{outcome}");
         assert!(!outcome.stderr.contains("the PMIx server"), "{outcome}");
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use fenceline_cluster_tests::{Cluster, Libpmix};
+use fenceline_cluster_tests::{Cluster, Libpmix, Outcome, Suite};
 
 use crate::paused_job::PausedJob;
 
@@ -11,8 +11,7 @@ const SPREAD: &str = "-N2 -n4 --ntasks-per-node=2";
 /// A host that mistakes the order of libpmix's greeting holds up each rank for half a minute.
 const LONGEST_START: Duration = Duration::from_secs(20);
 
-/// `library` is the server's. Groups need a client of the same version, so they load `client` first.
-fn serves(cluster: &Cluster, library: &str, client: &str) {
+fn serves_all_but_groups(cluster: &Cluster, library: &str) {
     cluster.program("paced");
     let began = Instant::now();
     let job = PausedJob::start(cluster, cluster.srun(SPREAD), 4);
@@ -24,19 +23,29 @@ fn serves(cluster: &Cluster, library: &str, client: &str) {
     for (program, arguments) in [("fence", "data 1 65536"), ("modex", "all"), ("modex", "departed 1")] {
         cluster.srun(SPREAD).program(program, arguments).run().assert_ok(4);
     }
-    for (layout, mode) in [(SPREAD, "ids"), (SPREAD, "data"), (SPREAD, "cycles 20"), ("-N1 -n4", "local")] {
-        let job = cluster.srun(&format!("{layout} env LD_PRELOAD={client}"));
-        job.program("groups", mode).run().assert_ok(4);
-    }
     cluster.srun(SPREAD).args("unshare -r").program("fence", "data 1024").run().assert_ok(4);
     cluster.srun(SPREAD).program("mpi_exchange", "").run().assert_ok(4);
     cluster.assert_clean();
 }
 
+/// `enter` starts each rank.
+fn groups(cluster: &Cluster, enter: &str) -> [Outcome; 4] {
+    [(SPREAD, "ids"), (SPREAD, "data"), (SPREAD, "cycles 20"), ("-N1 -n4", "local")]
+        .map(|(layout, mode)| cluster.srun(layout).args(enter).program("groups", mode).run())
+}
+
+fn serves(cluster: &Cluster, library: &str, enter: &str) {
+    serves_all_but_groups(cluster, library);
+    for outcome in groups(cluster, enter) {
+        outcome.assert_ok(4);
+    }
+}
+
 fn conda_forges_serves(version: &'static str) {
     let cluster = Cluster::builder(2).libpmix(Libpmix::Conda(version)).start();
     let library = cluster.libpmix(Libpmix::Conda(version));
-    serves(&cluster, &library, &library);
+    // Groups need ranks of the server's version.
+    serves(&cluster, &library, &format!("env LD_PRELOAD={library}"));
 }
 
 #[test]
@@ -73,8 +82,25 @@ fn conda_forges_6_1_0() {
 
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
-fn one_that_reports_a_version_never_seen() {
-    let unseen = Libpmix::Renamed("42.1.3");
+fn a_release_never_seen() {
+    let unseen = Libpmix::Renamed(match Suite::current() {
+        Suite::Bookworm => "4.99.1",
+        Suite::Trixie => "5.99.1",
+        Suite::Forky => "7.99.1",
+    });
     let cluster = Cluster::builder(2).libpmix(unseen).start();
     serves(&cluster, &cluster.libpmix(unseen), "");
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_major_version_never_seen() {
+    let unseen = Libpmix::Renamed("42.1.3");
+    let cluster = Cluster::builder(2).libpmix(unseen).start();
+    serves_all_but_groups(&cluster, &cluster.libpmix(unseen));
+    // The ranks state their real version, so their groups work but may draw the warning about another major.
+    for outcome in groups(&cluster, "") {
+        outcome.assert_code(0).assert_ranks_ok(0..4);
+        assert!(outcome.reports().iter().all(|line| line.contains("SLURM_PMIX_LIBRARY")), "{outcome}");
+    }
 }

@@ -38,8 +38,8 @@ fn a_failed_topology_discovery_is_remembered_and_jobs_still_run() {
         format!("#!/bin/sh\n{{ echo discovery \"$@\"; export -p; }} >>{}\nexit 1\n", runs.display());
     fs::copy(cluster.write("failing", &failing), cluster.dir().join("plugin/fenceline-topology")).unwrap();
 
-    for program in ["locality", "mpi_exchange"] {
-        cluster.srun("-n2").env("HWLOC_FROM_THE_JOB", "1").program(program, "").run().assert_ok(2);
+    for (program, arguments) in [("fence", "data 1"), ("mpi_exchange", "")] {
+        cluster.srun("-n2").env("HWLOC_FROM_THE_JOB", "1").program(program, arguments).run().assert_ok(2);
     }
     let runs = fs::read_to_string(runs).unwrap();
     assert_eq!(runs.lines().filter(|line| line.starts_with("discovery")).count(), 1, "{runs}");
