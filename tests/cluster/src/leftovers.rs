@@ -31,7 +31,7 @@ impl Cluster {
         });
         let spool = self.on(host, &format!("ls -A {}", self.spool(host).display()));
         let spool = spool.lines().filter(|name| !SPOOL_FILES.iter().any(|kept| name.starts_with(kept)));
-        let scratch = self.on(host, "find /tmp /dev/shm -mindepth 1 -maxdepth 1");
+        let scratch = self.on(host, "find /tmp /dev/shm -ignore_readdir_race -mindepth 1 -maxdepth 1");
         processes.chain(spool).chain(scratch.lines()).map(String::from).collect()
     }
 }

@@ -1,6 +1,6 @@
 //! A server that is slow to read costs its ranks neither their good name nor their data.
 
-use fenceline_cluster_tests::{Cluster, Libpmix};
+use fenceline_cluster_tests::{Cluster, Libpmix, Suite};
 
 const SPREAD: &str = "-N2 --ntasks-per-node=2";
 
@@ -8,8 +8,16 @@ const SPREAD: &str = "-N2 --ntasks-per-node=2";
 #[ignore = "needs root and Slurm: run make test"]
 fn a_rank_finishes_while_its_neighbour_commits_many_keys() {
     let cluster = Cluster::start(2);
+    // Either takes the suite's libpmix longer than the 2 s that a rank waits for its finalize.
+    let keys = if Suite::current() == Suite::Bookworm { "20000" } else { "8000" };
     for (layout, ranks) in [("-N1 -n2", 2), (SPREAD, 4)] {
-        cluster.srun(layout).limit(180).program("server_faults", "many-keys 20000").run().assert_ok(ranks);
+        cluster
+            .srun(layout)
+            .limit(180)
+            .program("server_faults", "many-keys")
+            .arg(keys)
+            .run()
+            .assert_ok(ranks);
     }
     cluster.assert_clean();
 }
