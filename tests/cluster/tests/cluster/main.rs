@@ -9,7 +9,6 @@ mod cleanup;
 mod command;
 mod containers;
 mod description;
-mod dictionary;
 mod events;
 mod faulty_build;
 mod fence;
@@ -42,9 +41,8 @@ mod sockets;
 mod spawn;
 mod stall;
 mod status;
-mod store;
-mod threads;
 mod timeout;
+mod values;
 
 mod paused_job;
 mod variant;
