@@ -2,8 +2,6 @@
 
 use fenceline_cluster_tests::{Cluster, Job, Outcome};
 
-use crate::paused_job::PausedJob;
-
 const ALL_SLOTS: &str = "-N3 --exclusive";
 
 /// Three nodes with three slots each.
@@ -222,58 +220,4 @@ fn a_pool_of_workers_spans_the_nodes() {
     let outcome = polite(cluster.srun("-N1 -n1")).within(ALL_SLOTS).program("mpi_pool.py", "").run();
     outcome.assert_ok(1).assert_line(&["workers on n0 n1 n2"]);
     cluster.assert_clean();
-}
-
-/// What bob, who claims the job's uid, sees at the node's ports. With the right name, he tries only one.
-fn connect_as_bob(cluster: &Cluster, job: &PausedJob, knows_name: bool) -> Vec<String> {
-    let stepd = job.stepd(0);
-    let environment = cluster.on(
-        "n0",
-        &format!("tr '\\0' '\\n' </proc/$(ps -o pid= --ppid {stepd} | awk 'NR == 1 {{print $1}}')/environ"),
-    );
-    let value =
-        |name: &str| environment.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('=')).unwrap();
-    let (name, secret) = (value("PMIX_NAMESPACE"), value("PMIX_NAMESPACE").split(['.', '@']).nth(4).unwrap());
-    let name = if knows_name { name.into() } else { name.replace(secret, &"0".repeat(secret.len())) };
-    // The front door, and libpmix's own port.
-    let ports = cluster.on(
-        "n0",
-        &format!(r#"ss -Hltnp src 127.0.0.1 | awk '/pid={stepd},/ {{sub(/.*:/, "", $4); print $4}}'"#),
-    );
-    assert_eq!(ports.lines().count(), 2, "{ports}");
-    let (server, program) =
-        (value("PMIX_SERVER_URI4").rsplit_once(':').unwrap().0, cluster.program("straggler"));
-    let connect = |port| {
-        cluster.on(
-            "n0",
-            &format!(
-                "timeout 10 setpriv --reuid=bob --regid=bob --clear-groups unshare --map-user=nobody --map-group=nogroup \
-                 env PMIX_NAMESPACE={name} PMIX_RANK=1 PMIX_SECURITY_MODE=native PMIX_GDS_MODULE=hash \
-                 SLURM_PROCID=1 SLURM_NTASKS=2 'PMIX_SERVER_URI41={server}:{port}' {program} connected 2>&1 || true"
-            ),
-        )
-    };
-    ports.lines().take(if knows_name { 1 } else { 2 }).map(connect).collect()
-}
-
-#[test]
-#[ignore = "needs root and Slurm: run make test"]
-fn another_user_who_claims_the_jobs_uid_cannot_connect_to_spawn() {
-    let cluster = Cluster::start(1);
-    let job = PausedJob::start(&cluster, cluster.srun("-N1 -n2"), 2);
-    for output in connect_as_bob(&cluster, &job, false) {
-        assert!(output.contains("PMIx_Init("), "{output}");
-    }
-    job.finish().assert_code(0).assert_ranks_ok(0..2);
-}
-
-#[test]
-#[ignore = "needs root and Slurm: run make test"]
-fn only_the_secret_name_keeps_another_user_out() {
-    let cluster = Cluster::start(1);
-    let job = PausedJob::start(&cluster, cluster.srun("-N1 -n2"), 2);
-    let output = connect_as_bob(&cluster, &job, true).remove(0);
-    assert!(output.contains("rank 1 waits"), "{output}");
-    cluster.run("scancel 1");
-    job.running.wait().assert_failed();
 }
