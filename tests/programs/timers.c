@@ -5,7 +5,7 @@
  * timers group              the same for a group
  * timers late-group         the last rank is too late for a group
  * timers late-connect MS    the last rank comes to a connect about when the others give up
- * timers paced-connect      the last rank comes to a connect once the file "go" exists
+ * timers paced-connect      the first and the last rank connect; all but the first wait for the file "go"
  * timers death MS           rank 1 dies shortly before a fence times out; the step must recover
  */
 #include "feature.h"
@@ -20,14 +20,6 @@ static bool is_last(void)
 	return me.rank == job_size - 1;
 }
 
-static pmix_status_t connect_within(unsigned seconds)
-{
-	pmix_proc_t all = peer(PMIX_RANK_WILDCARD);
-	pmix_info_t limit = timeout(seconds);
-
-	return PMIx_Connect(&all, 1, &limit, 1);
-}
-
 static pmix_status_t construct_within(unsigned seconds)
 {
 	struct set all = ranks_from(0, 1);
@@ -39,8 +31,11 @@ static pmix_status_t construct_within(unsigned seconds)
 
 static void connect_in_time(void)
 {
+	pmix_proc_t all = peer(PMIX_RANK_WILDCARD);
+	pmix_info_t limit = timeout(2);
+
 	barrier();
-	CHECK(connect_within(2));
+	CHECK(PMIx_Connect(&all, 1, &limit, 1));
 	sleep(3);
 	barrier();
 }
@@ -65,7 +60,9 @@ static void late_group(void)
 /* Either result is right when the last arrival and the timeout are this close. */
 static void race_to_connect(unsigned seconds)
 {
-	pmix_status_t status = connect_within(seconds);
+	pmix_proc_t pair[] = {peer(0), peer(job_size - 1)};
+	pmix_info_t limit = timeout(seconds);
+	pmix_status_t status = me.rank == 0 || is_last() ? PMIx_Connect(pair, 2, &limit, 1) : PMIX_SUCCESS;
 
 	if (status != PMIX_SUCCESS && status != PMIX_ERR_TIMEOUT)
 		FAIL("connect: %s", PMIx_Error_string(status));
@@ -84,7 +81,7 @@ static void paced_connect(void)
 {
 	barrier();
 	printf("rank %u waits\n", me.rank);
-	while (is_last() && access("go", F_OK))
+	while (me.rank != 0 && access("go", F_OK))
 		usleep(10000);
 	race_to_connect(3);
 }

@@ -104,6 +104,20 @@ fn a_connects_answer_and_its_timeout_reach_the_server_together() {
 
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
+fn a_connects_answer_comes_after_libpmix_has_given_up_on_it() {
+    let cluster = cluster(2);
+    let running = cluster.srun("-N2 --ntasks-per-node=2").program("timers", "paced-connect").spawn();
+    running.wait_for_lines(4, "waits");
+    // Rank 0 is in the next fence when the answer comes, and its neighbour is not yet.
+    let stepd = format!("$(ps -o ppid= {})", cluster.server("n0"));
+    cluster
+        .on("n0", &format!("sleep 0.3; kill -STOP {stepd}; sleep 4; kill -CONT {stepd}; sleep 1; touch go"));
+    running.wait().assert_code(0).assert_ranks_ok(0..4);
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
 fn two_ranks_die_together_in_a_fence_within_their_node() {
     let cluster = cluster(2);
     for (layout, survivors) in [("-w n0 -n4", &[0, 1][..]), ("-N2 --ntasks-per-node=4", &[0, 1, 4, 5, 6, 7])]
