@@ -3,6 +3,8 @@
 use std::thread::sleep;
 use std::time::Duration;
 
+use fenceline_cluster_tests::Cluster;
+
 use crate::site::{PausedStep, job_id, on_site, srun, wait_for_output};
 
 /// Longer than a stuck server may take to end its step.
@@ -11,8 +13,8 @@ const PAUSE: Duration = Duration::from_secs(16);
 #[test]
 #[ignore = "needs a guest: run make guest-test"]
 fn the_server_outlives_signals_that_the_ranks_handle() {
-    // HUP, INT, QUIT, ABRT, USR1, USR2, PIPE, ALRM, TERM, URG, XCPU and a real-time signal.
-    let signals = "1 2 3 6 10 12 13 14 15 23 24 40";
+    // HUP, INT, QUIT, ABRT, USR1, USR2, PIPE, ALRM, TERM, TSTP, URG, XCPU and a real-time signal.
+    let signals = "1 2 3 6 10 12 13 14 15 20 23 24 40";
     on_site(|cluster| {
         let running = srun(cluster, "-N2 -n2").program("signals", signals).spawn();
         running.wait_for_lines(2, "expects signal");
@@ -31,10 +33,8 @@ fn the_server_outlives_signals_that_the_ranks_handle() {
 fn a_fence_completes_after_suspend_and_resume() {
     on_site(|cluster| {
         let step = PausedStep::start(cluster, "");
-        let frozen =
-            format!("grep frozen /sys/fs/cgroup$(cut -d: -f3 /proc/{}/cgroup)/cgroup.events", step.rank(1));
         cluster.on("head", &format!("scontrol suspend {}", step.job));
-        wait_for_output("frozen 1", || cluster.on("n1", &frozen));
+        wait_until_frozen(cluster, &step);
         sleep(PAUSE);
         cluster.on("head", &format!("scontrol resume {}", step.job));
         step.finish().assert_ok(2);
@@ -46,11 +46,15 @@ fn a_fence_completes_after_suspend_and_resume() {
 fn a_fence_completes_after_sigstop_and_sigcont() {
     on_site(|cluster| {
         let step = PausedStep::start(cluster, "");
-        let state = format!("ps -o state= -p {}", step.rank(1));
         cluster.run(&format!("scancel --signal=STOP {}.0", step.job));
-        wait_for_output("T", || cluster.on("n1", &state));
-        sleep(PAUSE);
+        wait_until_frozen(cluster, &step);
         cluster.run(&format!("scancel --signal=CONT {}.0", step.job));
         step.finish().assert_ok(2);
     });
+}
+
+/// Slurm stops tasks by freezing their cgroup, also when it is asked for SIGSTOP.
+fn wait_until_frozen(cluster: &Cluster, step: &PausedStep) {
+    let cgroup = format!("/sys/fs/cgroup$(cut -d: -f3 /proc/{}/cgroup)", step.rank(1));
+    wait_for_output("frozen 1", || cluster.on("n1", &format!("grep frozen {cgroup}/cgroup.events")));
 }
