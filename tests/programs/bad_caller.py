@@ -3,7 +3,7 @@
 
 bad_caller.py node|srun INVITATION   the port of this host's node 1, or srun's, of step 1.0
 bad_caller.py forward SOCKET         the socket that Slurm forwards to
-bad_caller.py ranks PORT             the ranks' front door
+bad_caller.py ranks PORT             the ranks' listener
 bad_caller.py claim INVITATION PMIX_MAJOR COUNT CLAIMED SENT
                                      as COUNT proved peers of node 1, starts a frame each
 

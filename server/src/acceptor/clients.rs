@@ -154,8 +154,8 @@ impl Clients {
     /// Returns the line for the user, the first time.
     pub(super) fn note_other_major(&self, client: Version, server: Version) -> Option<String> {
         let text = format!(
-            "the ranks use libpmix {client} and the PMIx server {server}, which breaks groups (MPI Sessions) and can \
-            break spawn; set {LIBRARY_VARIABLE}={} if the site's PMIxLibrary has that version",
+            "the ranks use libpmix {client} and the PMIx server {server}, which can break groups (MPI Sessions) \
+            and spawn; set {LIBRARY_VARIABLE}={} if the site's PMIxLibrary has that version",
             client.major()
         );
         self.other_major.set(text.clone()).ok().map(|()| text)

@@ -33,6 +33,7 @@ use std::{
 
 const LISTENER: Token = Token(0);
 const WAKER: Token = Token(1);
+const GREETING_TIME: Duration = Duration::from_secs(30);
 /// A version that we have not seen may greet in another way. What has come by then is relayed as it is.
 const UNKNOWN_GREETING_TIME: Duration = Duration::from_secs(2);
 /// When descriptors have run out.
@@ -140,7 +141,7 @@ impl Acceptor {
         let (mut events, mut has_backlog) = (Events::with_capacity(256), false);
         loop {
             let greeting_due =
-                self.next_unknown_greeting().map(|(_, at)| at.saturating_duration_since(Instant::now()));
+                self.next_greeting_due().map(|(_, at)| at.saturating_duration_since(Instant::now()));
             let timeout = if has_backlog { Some(ACCEPT_PAUSE) } else { greeting_due };
             match self.poll.poll(&mut events, timeout) {
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
@@ -163,17 +164,20 @@ impl Acceptor {
             if has_backlog {
                 has_backlog = self.accept_some()?;
             }
-            while let Some((token, _)) = self.next_unknown_greeting().filter(|(_, at)| *at <= Instant::now())
-            {
+            while let Some((token, _)) = self.next_greeting_due().filter(|(_, at)| *at <= Instant::now()) {
                 self.admit(token);
             }
             self.close_next();
         }
     }
 
-    fn next_unknown_greeting(&self) -> Option<(Token, Instant)> {
-        let (&token, oldest) = self.callers.first_key_value().filter(|_| !self.version.is_seen())?;
-        Some((token, oldest.since + UNKNOWN_GREETING_TIME))
+    /// The oldest caller, and when its greeting is taken as it is.
+    fn next_greeting_due(&self) -> Option<(Token, Instant)> {
+        let (&token, oldest) = self.callers.first_key_value()?;
+        Some((
+            token,
+            oldest.since + if self.version.is_seen() { GREETING_TIME } else { UNKNOWN_GREETING_TIME },
+        ))
     }
 
     /// Takes a bounded number, so that a flood cannot hold up the ranks. Returns whether to try again after a pause.

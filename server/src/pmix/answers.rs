@@ -58,12 +58,6 @@ impl Server {
         }
         let status = result.as_ref().map_or_else(status_of, |_| sys::PMIX_SUCCESS);
         match callback {
-            Callback::Collecting(callback, receipt) => {
-                if result.is_ok() {
-                    self.repeats.lock().unwrap().confirm(receipt);
-                }
-                answer_modex(callback, context, status, data_of(result));
-            }
             Callback::Modex(callback) => answer_modex(callback, context, status, data_of(result)),
             Callback::OtherStep(callback, namespace) => {
                 if result.is_err() {

@@ -7,7 +7,6 @@ mod environment;
 pub(crate) mod info;
 mod library;
 mod namespace;
-mod repeats;
 mod saves;
 mod server;
 mod tickets;

@@ -2,10 +2,7 @@
 
 use super::info::{self, Infos, MallocText, Value};
 use super::upcalls::{self, SERVER};
-use super::{
-    Libpmix, describe, environment, namespace, repeats::Repeats, saves::Saves, sys, tickets::Tickets,
-    workarounds,
-};
+use super::{Libpmix, describe, environment, namespace, saves::Saves, sys, tickets::Tickets, workarounds};
 use crate::{acceptor::Clients, channel::tell, topology};
 use dashmap::DashSet;
 use fenceline_common::channel::{LocalStep, Notice, StepDescriptor};
@@ -34,7 +31,6 @@ pub struct Server {
     pub(super) survives_losses: bool,
     pub(super) clients: Arc<Clients>,
     pub(super) tickets: Tickets,
-    pub(super) repeats: Mutex<Repeats>,
     pub(super) saves: Mutex<Saves>,
     /// Steps that libpmix has been told to forget.
     pub(super) departed: DashSet<StepId, FxBuildHasher>,
@@ -50,7 +46,6 @@ impl Server {
             survives_losses,
             clients,
             tickets: Tickets::new(),
-            repeats: Mutex::default(),
             saves: Mutex::default(),
             departed: DashSet::default(),
         });

@@ -20,8 +20,6 @@ unsafe impl Send for CallbackData {}
 unsafe impl Sync for CallbackData {}
 
 pub enum Callback {
-    /// A collecting fence, with what it carries.
-    Collecting(sys::pmix_modex_cbfunc_t, super::repeats::Receipt),
     Modex(sys::pmix_modex_cbfunc_t),
     /// A get from another step, with the namespace that it names.
     OtherStep(sys::pmix_modex_cbfunc_t, String),

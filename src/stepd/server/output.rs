@@ -16,7 +16,7 @@ pub struct Output {
     lines_left: usize,
     /// It explains a server that could not even start.
     pub last_line: String,
-    /// libpmix has reported an error.
+    /// libpmix has reported an error in serving a rank's call.
     pub has_error: bool,
 }
 
@@ -45,7 +45,8 @@ impl Output {
     }
 
     fn log_last_line(&mut self) {
-        self.has_error |= self.last_line.contains("PMIX ERROR");
+        // An error names its source file. Those of the unpacking itself also come with calls that work.
+        self.has_error |= self.last_line.contains("PMIX ERROR") && self.last_line.contains("pmix_server");
         if self.lines_left > 0 {
             self.lines_left -= 1;
             log::info!("the PMIx server: {}", self.last_line);

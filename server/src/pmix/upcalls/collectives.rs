@@ -95,16 +95,13 @@ pub unsafe extern "C" fn fence(
             }
             return sys::PMIX_SUCCESS;
         }
-        let mut callback_with_data = Callback::Modex(callback);
-        // Version 6 sends a flag even when it does not collect; nobody needs it.
         if data_length as u64 > limits::COLLECTIVE_BYTES {
             fence.refusal = Some(Failure::TooLarge { bytes: data_length as u64 });
         } else if collect && relative_ranks::can_share_data(server, &fence.procs) {
-            let subset = Some(&fence.procs).filter(|procs| !procs.is_all(server.step.id));
-            let (news, receipt) = server.repeats.lock().unwrap().trim(Bytes::from_owner(blob), subset);
-            (fence.data, callback_with_data) = (news, Callback::Collecting(callback, receipt));
+            // Version 6 sends a flag even when it does not collect; nobody needs it.
+            fence.data = Bytes::from_owner(blob);
         }
-        server.request(callback_with_data, context, Request::Collective(fence))
+        server.request(Callback::Modex(callback), context, Request::Collective(fence))
     })
 }
 

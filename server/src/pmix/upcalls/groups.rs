@@ -55,7 +55,6 @@ pub unsafe extern "C" fn group(
             call.wants_context_id = directives.flag(sys::PMIX_GROUP_ASSIGN_CONTEXT_ID)
                 || directives.get(sys::PMIX_GROUP_INFO).is_some();
             call.data = server.member_data(&call, directives);
-            server.repeats.lock().unwrap().forget();
         } else if directives.flag(sys::PMIX_GROUP_LOCAL_ONLY) && server.tickets.holds(context) {
             // libpmix 4.2.3 to 5.0.11 make this upcall twice, and the first has the answer coming.
             return sys::PMIX_SUCCESS;

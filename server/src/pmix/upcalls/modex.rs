@@ -89,7 +89,6 @@ impl Server {
                 .then(|| Bytes::copy_from_slice(unsafe { info::slice(data.cast(), length) }));
             tell(Notice::LocalData { id: id as u64, data });
         }
-        self.repeats.lock().unwrap().forget();
         let proc = namespace::proc(&self.step.namespace, rank.0);
         // SAFETY: libpmix copies the name, and the context is only a number.
         let status = unsafe { self.libpmix.PMIx_server_dmodex_request(&proc, Some(read), id as *mut c_void) };

@@ -3,7 +3,7 @@
 //! rank that is elsewhere.
 //!
 //! Versions: 4.2.0 to 5.0.11. 6.0.0 and 6.1.0 have the bug too, and this has not been checked for them.
-//! Test: @@T1@@.
+//! Test: `lost_rank::a_kill_before_or_in_a_fence`.
 
 use crate::pmix::info::{Infos, Value};
 use crate::pmix::{Server, environment};

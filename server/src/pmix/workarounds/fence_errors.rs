@@ -2,7 +2,7 @@
 //! is told, and ends the step where a rank would take a failed fence for a good one.
 //!
 //! Versions: 4.2.3 to 6.1.0. Only 7 has the fix, so later releases of 4 to 6 are not trusted either.
-//! Test: @@T2@@.
+//! Test: `lost_rank::with_the_rule_off_the_fence_fails_instead`, on trixie.
 
 use fenceline_common::Version;
 

@@ -3,7 +3,7 @@
 //! carries no rank's data then, and direct modex does the work.
 //!
 //! Versions: 4.2.0 to 5.0.11. The numbering belongs to the format of 4 and 5, so it covers all their releases.
-//! Test: @@T3@@.
+//! Test: `several_steps::gets_fences_groups_and_events_cross_steps`.
 
 use crate::pmix::{Server, buffer};
 use fenceline_common::step::ProcList;

@@ -4,7 +4,7 @@
 //! only when libpmix has dealt with the one before. Any other step ends with those ranks anyway.
 //!
 //! Versions: 4.2.0 to 6.1.0.
-//! Test: @@T4@@.
+//! Test: `libpmix_bugs::two_ranks_die_together_in_a_fence_within_their_node`.
 
 use fenceline_common::{Version, channel::LocalStep};
 use std::collections::VecDeque;

@@ -11,7 +11,7 @@
 //! A timer that is armed twice can make libevent loop for ever. There is no way around that, nor around the
 //! crash, so slurmstepd is given the remedy to print.
 //!
-//! Tests: @@T6@@.
+//! Tests: `libpmix_bugs::a_connects_answer_comes_after_libpmix_has_given_up_on_it`, and the others there.
 
 use crate::{channel::tell, pmix::Server};
 use fenceline_common::channel::{KnownBug, Notice};

@@ -3,7 +3,7 @@
 //! copy of the socket shows.
 //!
 //! Versions: 4.2.0 to 7.0.0. There are no copies with any other.
-//! Test: @@T5@@.
+//! Test: `lost_rank::a_death_that_libpmix_sees_together_with_the_last_arrival`.
 
 use crate::pmix::Server;
 use fenceline_common::step::{Proc, ProcList};

@@ -29,7 +29,6 @@ mod other_users;
 mod packages;
 mod query;
 mod recovery;
-mod repeats;
 mod root;
 mod scale;
 mod server_faults;

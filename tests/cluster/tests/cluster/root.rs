@@ -20,7 +20,7 @@ fn links_are_not_followed_when_directories_are_made_or_removed() {
     let planted = "/tmp/spmix_appdir_65534_1.0";
     cluster.on("n0", &format!("ln -s /run/guarded {planted}; chown -h nobody {planted}"));
     cluster.srun("-n1 true").run().assert_failed().assert_report(&["cannot create", planted]);
-    cluster.on("n0", &format!("rm {planted}"));
+    cluster.assert_clean();
 
     for script in [
         "ln -s /run/guarded $d/link; mkdir -p $d/a/b; ln -s /run/guarded/file $d/a/b/link; chmod 0 $d/a/b $d/a",

@@ -107,7 +107,7 @@ fn the_forward_socket() {
 
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
-fn the_ranks_front_door() {
+fn the_ranks_listener() {
     let cluster = start();
     let (job, _) = pause(&cluster);
     let arguments = format!("ranks {}", job.ranks_port(1));

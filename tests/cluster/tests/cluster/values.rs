@@ -22,3 +22,12 @@ fn data_may_be_packed_as_in_a_debug_build() {
     let cluster = Cluster::builder(2).mpi_conf("PMIxEnv=PMIX_MCA_bfrops_base_default_type=2").start();
     cluster.srun("-N2 --ntasks-per-node=2").program("values", "2").run().assert_ok(4);
 }
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_value_may_return_to_an_earlier_one() {
+    let cluster = Cluster::start(4);
+    for ranks in [4, 12] {
+        cluster.srun(&format!("-N4 -n{ranks}")).program("repeats", "").run().assert_ok(ranks);
+    }
+}
