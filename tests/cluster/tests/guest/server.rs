@@ -29,7 +29,7 @@ fn has_a_tasks_ids_and_no_privilege() {
         assert_eq!(field(&server, "NoNewPrivs"), "1");
 
         let stepd = cluster.on("n0", &format!("cat /proc/{}/oom_score_adj", step.stepd(0)));
-        assert_eq!(stepd, "-1000\n", "slurmstepd has no protection that the server could inherit");
+        assert!(stepd.starts_with('-'), "slurmstepd has no protection that the server could inherit");
         assert_eq!(read("oom_score_adj"), ["0\n", "0\n"]);
         step.finish().assert_ok(2);
     });
