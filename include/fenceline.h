@@ -67,6 +67,8 @@ typedef struct {
 	bool (*allocation)(uint32_t job_id, fenceline_node_visitor *visit, void *context);
 	/* Opens the job's mount namespace, for the caller to close. Returns -1 if its tasks stay in slurmstepd's. */
 	int (*open_job_mounts)(void);
+	/* Whether slurmstepd is done with the tasks, which it may never have forked. It does not block. */
+	bool (*tasks_are_over)(void);
 } fenceline_host;
 
 /* An environment that the library may change. A NULL value removes the variable. */

@@ -194,6 +194,11 @@ static bool allocation(uint32_t job_id, fenceline_node_visitor *visit, void *con
 	return true;
 }
 
+static bool tasks_are_over(void)
+{
+	return __atomic_load_n(&served->state, __ATOMIC_ACQUIRE) == SLURMSTEPD_STEP_ENDING;
+}
+
 static bool binds_tasks(void)
 {
 	return slurm_conf.task_plugin && xstrcmp(slurm_conf.task_plugin, "task/none");
@@ -235,4 +240,5 @@ const fenceline_host slurm_host = {
 	.binds_tasks = binds_tasks,
 	.allocation = allocation,
 	.open_job_mounts = open_job_mounts,
+	.tasks_are_over = tasks_are_over,
 };

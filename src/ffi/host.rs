@@ -106,6 +106,11 @@ impl Slurm for Host {
         }
     }
 
+    fn tasks_are_over(&self) -> bool {
+        // SAFETY: the function has no conditions.
+        self.0.tasks_are_over.is_some_and(|ask| unsafe { ask() })
+    }
+
     fn kill_step(&self) {
         // SAFETY: the function has no conditions.
         self.0.kill_step.inspect(|kill| unsafe { kill() });

@@ -34,12 +34,14 @@ pub struct RunningStep {
     pub tasks: Vec<u32>,
 }
 
-/// All but `task` may block, and are called off the loop.
+/// All but `task` and `tasks_are_over` may block, and are called off the loop.
 pub trait Slurm: Send + Sync {
     fn address(&self, node: &str) -> Option<IpAddr>;
     /// Delivers `data` to the socket of that name in the node's spool directory.
     fn forward(&self, node: &str, socket: &str, data: &[u8]) -> Result<(), ForwardError>;
     fn task(&self, rank: Rank) -> TaskRecord;
+    /// Whether slurmstepd is done with the tasks, which it may never have forked.
+    fn tasks_are_over(&self) -> bool;
     fn kill_step(&self);
     /// Whether Slurm has ended the step or is ending it.
     fn step_is_over(&self) -> bool;

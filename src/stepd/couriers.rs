@@ -254,6 +254,9 @@ mod tests {
         fn step_is_over(&self) -> bool {
             unreachable!()
         }
+        fn tasks_are_over(&self) -> bool {
+            unreachable!()
+        }
         fn binds_tasks(&self) -> bool {
             unreachable!()
         }

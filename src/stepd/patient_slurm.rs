@@ -49,6 +49,10 @@ impl Slurm for PatientSlurm {
         self.slurm.task(rank)
     }
 
+    fn tasks_are_over(&self) -> bool {
+        self.slurm.tasks_are_over()
+    }
+
     fn binds_tasks(&self) -> bool {
         self.slurm.binds_tasks()
     }

@@ -17,7 +17,7 @@ use std::{
 };
 
 const GATE_TIME: Duration = Duration::from_secs(30);
-/// For a kernel without pidfds, and for a status that Slurm took first.
+/// For a kernel without pidfds, for a status that Slurm took first, and until a task reaches the gate.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// A client that has gone is usually the task itself, whose exit status tells more.
 const WAIT_FOR_EXIT: Duration = Duration::from_millis(300);
@@ -112,7 +112,7 @@ impl Tasks {
                 waits_for_children,
                 running: ranks.len(),
                 has_server: true,
-                next_look: None,
+                next_look: Some(Instant::now() + POLL_INTERVAL),
                 unsettled: 0,
                 unnamed_until: None,
                 events,
@@ -135,6 +135,10 @@ impl Tasks {
         self.tasks.keys().any(|&rank| self.slurm.task(rank).signalled)
     }
 
+    fn are_watched(&self) -> bool {
+        self.tasks.values().any(|task| task.pidfd.is_some() || task.polled || task.exited)
+    }
+
     pub fn is_gate(&self, token: Token) -> bool {
         self.gate_token == Some(token)
     }
@@ -142,7 +146,7 @@ impl Tasks {
     /// At the first knock: starts to watch every task, has `prepare` see their CPUs, and lets them go.
     pub fn knocked(&mut self, registry: &Registry, now: Instant, prepare: impl FnOnce(&[(Rank, String)])) {
         let _ = (&self.gate).read_to_end(&mut self.knocks);
-        if self.tasks.values().any(|task| task.pidfd.is_some() || task.polled || task.exited) {
+        if self.are_watched() {
             return;
         }
         let mut bindings = Vec::new();
@@ -184,6 +188,9 @@ impl Tasks {
 
     /// Finds exits that the loop has yet to be told of.
     pub fn check_all(&mut self, now: Instant) {
+        if !self.are_watched() {
+            return self.look(now);
+        }
         for rank in self.tasks.keys().copied().collect::<Vec<_>>() {
             self.check(rank, now, false);
         }
@@ -302,6 +309,15 @@ impl Tasks {
     pub fn look(&mut self, now: Instant) {
         self.unnamed_until = self.unnamed_until.filter(|&until| now < until);
         self.next_look = self.unnamed_until;
+        // Slurm may fail to fork the tasks, or they may all die before the gate. It then waits for the server to go.
+        if !self.are_watched() {
+            if self.slurm.tasks_are_over()
+                || self.tasks.keys().all(|&rank| self.slurm.task(rank).exit.is_some())
+            {
+                return self.all_ended(now);
+            }
+            return self.look_by(now + POLL_INTERVAL);
+        }
         for rank in self.tasks.keys().copied().collect::<Vec<_>>() {
             if self.tasks[&rank].polled {
                 self.check(rank, now, false);

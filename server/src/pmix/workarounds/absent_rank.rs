@@ -3,7 +3,7 @@
 //! rank that is elsewhere.
 //!
 //! Versions: 4.2.0 to 5.0.11. 6.0.0 and 6.1.0 have the bug too, and this has not been checked for them.
-//! Test: `lost_rank::a_kill_before_or_in_a_fence`.
+//! Test: `lost_rank::the_child_of_a_wrapper_that_runs_on`, on trixie.
 
 use crate::pmix::info::{Infos, Value};
 use crate::pmix::{Server, environment};

@@ -2,6 +2,7 @@
 //! private `/tmp` and `/dev/shm` for each job. `make guest-test` runs these tests in a QEMU guest.
 
 mod ending;
+mod failed_launch;
 mod jobs;
 mod private_tmp;
 mod server;
