@@ -6,7 +6,8 @@ use crate::engine;
 use crate::net::{self, Herald, Identity, Slurm, guarded};
 use crate::step::{NodeId, Peer, Rank, Secret, StepCard, StepId, hostlist, settings, slots};
 use crate::stepd::{
-    Directories, Gate, Node, NodeConfig, Programs, Running, Server, cached_topology, server::ServerConfig,
+    Directories, Gate, Node, NodeConfig, Programs, Running, Server, UNPRIVILEGED_PORTS, cached_topology,
+    server::ServerConfig,
 };
 use crate::wire::{self, Invitation, LauncherRequest, Report, SpawnPlan, handshake::Dialect};
 use fenceline_common::channel::LocalStep;
@@ -36,7 +37,6 @@ static SERVING: Mutex<Option<(Running, Directories)>> = Mutex::new(None);
 
 /// However short the job's timeout, the server gets this long to start.
 const LEAST_START_TIME: Duration = Duration::from_secs(60);
-const UNPRIVILEGED_PORTS: std::ops::RangeInclusive<u16> = 1024..=u16::MAX;
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fenceline_step_start(

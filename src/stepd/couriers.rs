@@ -198,8 +198,10 @@ impl Couriers {
                 command.args(["send", &request.host, &request.port.to_string()]);
                 let _ = programs::run(command, &reply, STATUS_TIME);
             }
-            (None, Some(launcher)) => drop(send_status(SocketAddr::new(launcher.ip(), request.port), &reply)),
-            (None, None) => {}
+            (None, Some(launcher)) if super::UNPRIVILEGED_PORTS.contains(&request.port) => {
+                drop(send_status(SocketAddr::new(launcher.ip(), request.port), &reply))
+            }
+            (None, _) => {}
         });
     }
 }

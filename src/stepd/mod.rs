@@ -19,3 +19,6 @@ pub use runner::Running;
 pub use server::Server;
 pub use tasks::Gate;
 pub use topology::cached_topology;
+
+/// Where a job names a port on srun's host, root connects to no other.
+pub const UNPRIVILEGED_PORTS: std::ops::RangeInclusive<u16> = 1024..=u16::MAX;

@@ -52,13 +52,14 @@ pub struct Watchdog {
     state: State,
     stall_report: Option<Duration>,
     timeout: Duration,
-    /// From then on, a known bug makes CPU time no sign of progress.
-    may_spin_from: Option<Instant>,
+    /// The first and last times at which a known bug may start an endless loop. From the first until libpmix
+    /// answers after the last, CPU time is no sign of progress.
+    spin_starts: Option<(Instant, Instant)>,
 }
 
 impl Watchdog {
     pub fn new(stall_report: Option<Duration>, timeout: Duration) -> Self {
-        Self { state: State::Idle, stall_report, timeout, may_spin_from: None }
+        Self { state: State::Idle, stall_report, timeout, spin_starts: None }
     }
 
     /// libpmix has work, or somebody waits for this node.
@@ -71,14 +72,16 @@ impl Watchdog {
     }
 
     pub fn may_spin_from(&mut self, at: Instant) {
-        self.may_spin_from = Some(self.may_spin_from.map_or(at, |earlier| earlier.min(at)));
+        self.spin_starts =
+            Some(self.spin_starts.map_or((at, at), |(first, last)| (first.min(at), last.max(at))));
     }
 
     pub fn may_spin(&self, now: Instant) -> bool {
-        self.may_spin_from.is_some_and(|at| at <= now)
+        self.spin_starts.is_some_and(|(first, _)| first <= now)
     }
 
     pub fn answered(&mut self, now: Instant) {
+        self.spin_starts.take_if(|(_, last)| *last + SAMPLE_INTERVAL < now);
         if let State::Waiting(wait) = &self.state {
             self.state = if wait.has_new_cause { State::ProbeDue(now + PROBE_DELAY) } else { State::Idle };
         }
@@ -192,6 +195,15 @@ mod tests {
         let (mut watchdog, start) = (watchdog(), Instant::now());
         watchdog.may_spin_from(start + Duration::from_secs(10));
         assert_eq!(findings(watchdog, start, |_| Sample::Runnable), [(17, Finding::Stuck)]);
+    }
+
+    #[test]
+    fn an_answer_after_that_time_shows_that_it_has_not() {
+        let (mut watchdog, start) = (watchdog(), Instant::now());
+        watchdog.may_spin_from(start);
+        let later = start + Duration::from_secs(5);
+        watchdog.answered(later);
+        assert_eq!(findings(watchdog, later, |_| Sample::Runnable)[0], (30, Finding::Slow("busy", REPORT)));
     }
 
     #[test]
