@@ -62,7 +62,7 @@ fn a_killed_server_ends_the_step_with_one_line() {
 /// Slurm sleeps for a second if it finds a process in the step's cgroup once the tasks have ended.
 #[test]
 #[ignore = "needs a guest: run make guest-test"]
-fn slurm_does_not_have_to_wait_for_the_server() {
+fn the_server_can_be_gone_before_slurm_waits_for_it() {
     on_site(|cluster| {
         cluster.run("salloc -Q --no-shell -N1 -w n0");
         let job = job_id(cluster);
