@@ -1,8 +1,11 @@
 //! The server's end of its socket pair with slurmstepd.
 
 use fenceline_common::channel::{self, Command, Decoder, FrameError, Notice};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 use std::{
     io::{self, IoSlice, Write},
+    os::fd::AsFd,
     os::unix::net::UnixStream,
     sync::{Mutex, OnceLock},
 };
@@ -21,6 +24,14 @@ impl Commands {
         let sender = socket.try_clone()?;
         SENDER.get_or_init(|| Mutex::new(sender));
         Ok(Self { socket, decoder: Decoder::default() })
+    }
+
+    /// Waits until a command begins to come or `other` is readable, and returns whether it is.
+    pub fn is_preceded_by(&self, other: impl AsFd) -> bool {
+        let timeout = self.decoder.holds_bytes().then(Timespec::default);
+        let mut sources = [PollFd::new(&other, PollFlags::IN), PollFd::new(&self.socket, PollFlags::IN)];
+        let _ = retry_on_intr(|| poll(&mut sources, timeout.as_ref()));
+        !sources[0].revents().is_empty()
     }
 
     /// Waits for the next command. The process ends if slurmstepd has gone.

@@ -22,16 +22,20 @@ pub fn serve() -> Result<(), String> {
     }));
     let Command::Start(start) = commands.receive() else { return Err("the step was not described".into()) };
     let (server, acceptor) = start_up(*start).unwrap_or_else(|reason| channel::fail(reason));
-    let mut acceptor = Some(acceptor);
+    let (mut acceptor, mut has_bindings) = (Some(acceptor), false);
     loop {
+        // libpmix gives a rank the step's description when it connects, and never again, so the bindings come first.
+        // A step that does not use PMIx is spared the acceptor's thread.
+        let has_caller =
+            |acceptor: &mut Acceptor| has_bindings && commands.is_preceded_by(acceptor.listener());
+        if let Some(Err(error)) = acceptor.take_if(has_caller).map(Acceptor::start) {
+            channel::fail(format!("it cannot accept ranks: {error}"));
+        }
         match commands.receive() {
             Command::Start(_) => channel::fail("it was started twice".into()),
             Command::Bindings(cpus) => {
                 server.set_bindings(&cpus);
-                // libpmix gives a rank the step's description when it connects, and never again.
-                if let Some(Err(error)) = acceptor.take().map(Acceptor::start) {
-                    channel::fail(format!("it cannot accept ranks: {error}"));
-                }
+                has_bindings = true;
             }
             Command::Answer(ticket, result) => server.answer(ticket, result),
             Command::ReadLocal { id, rank, last_chance } => server.read_local(id, rank, last_chance),

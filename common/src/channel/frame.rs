@@ -79,6 +79,10 @@ impl<T: Framed> Decoder<T> {
         Ok(Some((header_end, header_end + data as usize)))
     }
 
+    pub fn holds_bytes(&self) -> bool {
+        self.start < self.buffer.len()
+    }
+
     fn drop_taken(&mut self) {
         self.buffer.drain(..self.start);
         self.start = 0;

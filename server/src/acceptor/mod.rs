@@ -115,6 +115,10 @@ impl Acceptor {
         })
     }
 
+    pub fn listener(&self) -> &TcpListener {
+        &self.listener
+    }
+
     pub fn clients(&self) -> Arc<Clients> {
         self.clients.clone()
     }

@@ -4,12 +4,10 @@ use super::info::{self, Infos, MallocText, Value};
 use super::upcalls::{self, SERVER};
 use super::{Libpmix, describe, environment, namespace, saves::Saves, sys, tickets::Tickets, workarounds};
 use crate::{acceptor::Clients, channel::tell, topology};
-use dashmap::DashSet;
 use fenceline_common::channel::{LocalStep, Notice, StepDescriptor};
 use fenceline_common::step::{Rank, StepId};
-use rustc_hash::FxBuildHasher;
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     path::PathBuf,
     ptr,
     sync::{Arc, Mutex, mpsc},
@@ -33,7 +31,7 @@ pub struct Server {
     pub(super) tickets: Tickets,
     pub(super) saves: Mutex<Saves>,
     /// Steps that libpmix has been told to forget.
-    pub(super) departed: DashSet<StepId, FxBuildHasher>,
+    pub(super) departed: Mutex<HashSet<StepId>>,
 }
 
 impl Server {
@@ -47,7 +45,7 @@ impl Server {
             clients,
             tickets: Tickets::new(),
             saves: Mutex::default(),
-            departed: DashSet::default(),
+            departed: Mutex::default(),
         });
         let (loaded, xml) = topology::load(libpmix, topology)?;
         let path = || Value::Text(directory.to_string_lossy().into());

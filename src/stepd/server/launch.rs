@@ -12,6 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink, socket_with, sockopt};
 use std::{
     collections::VecDeque,
+    fs::File,
     io,
     net::{Ipv4Addr, TcpListener},
     os::fd::{AsFd, AsRawFd, OwnedFd},
@@ -73,8 +74,10 @@ impl Server {
         if settings.debug > 0 {
             command.env("PMIX_DEBUG", settings.debug.to_string()).env("PMIX_OUTPUT_STDERR_FD", "2");
         }
+        let (process, _) = Process::spawn(command)?;
         let mut server = Self {
-            process: Process::spawn(command)?.0,
+            _network: File::open(format!("/proc/{}/ns/net", process.id)).ok(),
+            process,
             channel: Channel::new(socket),
             output: Output::new(output, settings.debug > 0),
             crash_pipe,

@@ -19,6 +19,7 @@ use mio::{Interest, Registry, Token, unix::SourceFd};
 use output::Output;
 use std::{
     collections::VecDeque,
+    fs::File,
     io::{self, PipeReader, Read},
     os::fd::{AsFd, AsRawFd},
     time::{Duration, Instant},
@@ -58,6 +59,8 @@ enum State {
 
 pub struct Server {
     process: Process,
+    /// Taking a network namespace apart costs a millisecond of CPU, which this puts off until the step is over.
+    _network: Option<File>,
     channel: Channel,
     output: Output,
     crash_pipe: PipeReader,

@@ -25,7 +25,7 @@ pub unsafe extern "C" fn direct_modex(
         };
         let callback = if proc.step == server.step.id {
             Callback::Modex(callback)
-        } else if server.departed.contains(&proc.step) {
+        } else if server.departed.lock().unwrap().contains(&proc.step) {
             return sys::PMIX_ERR_NOT_FOUND;
         } else if server.tickets.holds(context) {
             // Told of a step, libpmix repeats the gets that wait for it, yet frees each at its first answer.
@@ -47,7 +47,7 @@ impl Server {
     pub fn forget_step(&'static self, step: StepId, name: String) {
         unsafe extern "C" fn forgotten(_: sys::pmix_status_t, _: *mut c_void) {}
         self.on_progress_thread(move |_| {
-            self.departed.insert(step);
+            self.departed.lock().unwrap().insert(step);
             for (callback, context) in self.tickets.take_gets_from(&name) {
                 answer_modex(callback, context, sys::PMIX_ERR_UNREACH, Bytes::new());
             }
