@@ -52,6 +52,8 @@ type Topics = HashSet<[u8; 32]>;
 #[derive(Default)]
 pub(super) struct Ending {
     stage: Stage,
+    /// The line for a server that seemed to die of a cancel, in case the ranks run on.
+    killed_server: Option<String>,
     said: Topics,
     printed: Topics,
 }
@@ -109,16 +111,14 @@ impl Engine {
         self.end(Report::once(text), 1);
     }
 
+    /// Slurm's kill may reach the server before the ranks, which then exit with errors of their own.
     pub(super) fn server_failed(&mut self, line: String, maybe_cancelled: bool) {
-        match self.ending.stage {
-            Stage::Running if maybe_cancelled => {
-                self.ending.stage = Stage::Doubting { report: Report::once(line), code: 1, vague: true };
-                self.timers.set_by(Timer::Ending, self.now + GRACE);
-            }
-            Stage::Cancelled { .. } if maybe_cancelled => self.end_or_withhold(Report::once(line)),
-            _ if maybe_cancelled => {}
-            _ => self.fault(line),
+        if !maybe_cancelled {
+            return self.fault(line);
         }
+        self.ending.killed_server = Some(line);
+        let proc = Proc { step: self.me.step, rank: self.world.own().layout.ranks_on(self.me.node)[0] };
+        self.spread(Notice::Cancelled { sign: CancelSign::Death(proc), victim: None });
     }
 
     pub(super) fn end(&mut self, report: Report, code: u8) {
@@ -169,6 +169,9 @@ impl Engine {
 
     /// Slurm's kill has missed this node. Or it sent only a SIGTERM, perhaps long ago, and the death has another cause.
     fn outlive_cancel(&mut self, dead: Proc, withheld: Option<Report>) {
+        if let Some(line) = self.ending.killed_server.take() {
+            return self.fault(line);
+        }
         if self.loss_ends_step() {
             let text = format!(
                 "{} was killed by SIGKILL after a signal from Slurm, and other ranks ran on",

@@ -248,6 +248,10 @@ impl Tasks {
         self.unsettled > 0 && self.tasks.values().any(awaits)
     }
 
+    pub fn has_unconfirmed_exit(&self) -> bool {
+        self.tasks.values().any(|task| matches!(task.unsettled, Some(Unsettled::Exited { .. })))
+    }
+
     /// The ranks for a probe.
     pub fn ask_about_exits(&mut self) -> Vec<Rank> {
         let mut ranks = Vec::new();

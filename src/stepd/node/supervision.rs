@@ -54,13 +54,16 @@ impl Node {
 
     fn server_failed(&mut self, failure: Failure, line: String, now: Instant) {
         self.tasks.check_all(now);
+        let maybe_cancelled = failure == Failure::Killed && self.tasks.any_signalled();
+        // An exit that libpmix has not seen most likely came after the server's end.
+        let ranks_outlived_it =
+            !self.tasks.have_all_exited() || (maybe_cancelled && self.tasks.has_unconfirmed_exit());
         self.tasks.server_gone(self.server.is_behind());
         // A rank's death can crash libpmix, and is then the better reason. After a kill, it is the effect.
         if failure == Failure::Crashed {
             self.pass_on_rank_events(now);
         }
-        if !self.tasks.have_all_exited() {
-            let maybe_cancelled = failure == Failure::Killed && self.tasks.any_signalled();
+        if ranks_outlived_it {
             self.engine.handle(now, Input::ServerFailed { line, maybe_cancelled });
         } else if failure != Failure::Killed {
             // Slurm itself kills the server after the last task, under some tracking plugins.

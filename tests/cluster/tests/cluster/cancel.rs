@@ -92,3 +92,16 @@ fn scancel_of_a_job_that_recovers_from_losses() {
     }
     cluster.assert_clean();
 }
+
+#[test]
+#[ignore = "needs root and Slurm: run make test"]
+fn a_cancel_that_reaches_the_server_before_the_ranks() {
+    let cluster = Cluster::start(1);
+    // The ranks outlive Slurm's signal, and then exit by themselves for want of their server.
+    let deaf = cluster.write("deaf", "#!/bin/sh\ntrap '' TERM\nexec \"$@\"\n");
+    let job = PausedJob::start(&cluster, cluster.srun("-n3").arg(&deaf), 3);
+    cluster.run("scancel --signal=TERM 1.0; sleep 1");
+    cluster.on("n0", &format!("kill -KILL {}; touch go", cluster.server("n0")));
+    job.running.wait().assert_failed().assert_unreported();
+    cluster.assert_clean();
+}
