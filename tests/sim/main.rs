@@ -4,6 +4,7 @@ mod cancel_stories;
 mod checks;
 mod generate;
 mod limits;
+mod outcomes;
 mod seeds;
 mod service_checks;
 mod service_stories;

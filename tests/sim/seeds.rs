@@ -9,7 +9,7 @@ const SEEDS: Range<u64> = 0..5000;
 const LISTED_FAILURES: usize = 10;
 
 /// `SEEDS` in the environment is one seed, or a range such as `0..1000000`.
-fn chosen_seeds() -> Range<u64> {
+pub fn chosen_seeds() -> Range<u64> {
     let Ok(text) = env::var("SEEDS") else { return SEEDS };
     let number = |part: &str| part.parse().unwrap_or_else(|_| panic!("SEEDS={text}: it takes N or FROM..TO"));
     let seeds = match text.split_once("..") {

@@ -5,7 +5,7 @@ use bytes::BytesMut;
 use fenceline::engine::Input;
 use fenceline::step::NodeId;
 use fenceline::wire::{Frame, Inbox, Message, Outbox, encode};
-use rand::Rng;
+use rand::{Rng, rngs::SmallRng};
 use std::time::Duration;
 
 /// How long the real links take to be sure that a peer has gone.
@@ -35,25 +35,27 @@ impl Cluster {
     }
 
     /// The network's whole model of time.
-    fn transit(&mut self) -> Duration {
-        self.plan.weather.longest_delay.mul_f64(self.rng.random::<f64>().powi(2))
+    fn transit(&self, rng: &mut SmallRng) -> Duration {
+        self.plan.weather.longest_delay.mul_f64(rng.random::<f64>().powi(2))
     }
 
     pub(super) fn hold(&mut self, node: NodeId, other: NodeId) {
         self.link(node, other).held = true;
-        let delay = self.transit();
+        let mut rng = self.chance(("call", node, other));
+        let delay = self.transit(&mut rng);
         self.agenda.after(delay, Event::Link { from: other, to: node, event: LinkEvent::Up });
         self.notice_if_gone(node, other);
     }
 
     pub(super) fn send(&mut self, from: NodeId, to: NodeId, message: Message) {
         let bulk = message.is_bulk();
+        let mut rng = self.chance(("reset", from, to, std::mem::discriminant(&message)));
         let body = message.into_body().expect("the engine's messages are within the limits");
         self.link(from, to).outbox.push(body, bulk);
         self.flush(from, to);
         self.notice_if_gone(from, to);
-        if self.rng.random_bool(self.plan.weather.resets) {
-            let delay = self.transit();
+        if rng.random_bool(self.plan.weather.resets) {
+            let delay = self.transit(&mut rng);
             self.agenda.after(delay, Event::Reset(from, to));
         }
     }
@@ -62,10 +64,12 @@ impl Cluster {
         loop {
             let Link { outbox, inbox, connection, .. } = self.link(from, to);
             let (Some(frame), connection) = (outbox.next_frame(inbox), *connection) else { return };
+            let kind = frame.body.pieces().first().map(|header| header[4]);
+            let mut rng = self.chance(("frame", from, to, kind));
             let pieces = frame.into_pieces();
-            for _ in 0..=u8::from(self.rng.random_bool(self.plan.weather.duplicates)) {
+            for _ in 0..=u8::from(rng.random_bool(self.plan.weather.duplicates)) {
                 let event = LinkEvent::Frame { connection, bytes: pieces.joined().into() };
-                let delay = self.transit();
+                let delay = self.transit(&mut rng);
                 self.agenda.after(delay, Event::Link { from, to, event });
             }
         }
@@ -94,7 +98,9 @@ impl Cluster {
 
     fn notice_if_gone(&mut self, node: NodeId, other: NodeId) {
         let delay = match self.history.fates[other.index()] {
-            Fate::Crashed => ms(self.rng.random_range(1..=GONE_AFTER.as_millis() as u64)),
+            Fate::Crashed => {
+                ms(self.chance(("gone", node, other)).random_range(1..=GONE_AFTER.as_millis() as u64))
+            }
             Fate::Finished { .. } => GONE_AFTER,
             _ => return,
         };
@@ -107,20 +113,21 @@ impl Cluster {
 
     /// A peer that has proved itself may still send anything that decodes.
     fn garble(&mut self, from: NodeId, to: NodeId, frame: &Frame) {
-        if self.plan.weather.garbles == 0.0 || !self.rng.random_bool(self.plan.weather.garbles) {
+        let mut rng = self.chance(("garble", from, to));
+        if !rng.random_bool(self.plan.weather.garbles) {
             return;
         }
         let garbled = (0..20).find_map(|_| {
             let mut body = frame.body.joined().to_vec();
             let mut header = u32::from_be_bytes(*body.first_chunk().unwrap()) as usize;
-            for _ in 0..self.rng.random_range(0..3) {
-                let at = 4 + self.rng.random_range(0..header);
+            for _ in 0..rng.random_range(0..3) {
+                let at = 4 + rng.random_range(0..header);
                 // The largest numbers of 32 and of 64 bits, or a small one.
-                let number = match self.rng.random_range(0..6) {
+                let number = match rng.random_range(0..6) {
                     0 => encode(&u32::MAX),
                     1 => encode(&u64::MAX),
-                    2 => vec![self.rng.random_range(0..24)],
-                    _ => vec![self.rng.random_range(0..4)],
+                    2 => vec![rng.random_range(0..24)],
+                    _ => vec![rng.random_range(0..4)],
                 };
                 header += number.len() - 1;
                 body.splice(at..=at, number);
@@ -129,7 +136,7 @@ impl Cluster {
             Message::from_body(body.into()).ok()
         });
         if let Some(message) = garbled {
-            let (input, delay) = (Input::Message(self.plan.peer(from), message), self.transit());
+            let (input, delay) = (Input::Message(self.plan.peer(from), message), self.transit(&mut rng));
             self.agenda.after(delay, Event::Node(to, NodeEvent::Input(input)));
         }
     }

@@ -1,6 +1,7 @@
 //! Carries out a [`Plan`] with one real engine a node, and returns the [`History`]. It judges nothing.
 
 mod agenda;
+mod dice;
 pub mod history;
 mod links;
 mod plan;
@@ -11,15 +12,17 @@ pub use history::{Call, Fate, History};
 pub use plan::{Fault, Fence, Op, Plan, Weather, ms, node_name, secs};
 
 use agenda::Agenda;
+use dice::Dice;
 use fenceline::collective::Shape;
 use fenceline::engine::{Config, Engine, Input, Output, Reply};
 use fenceline::step::{App, Exit, Layout, NodeId, Peer, Proc, Rank, Secret, StepCard, StepId, settings};
 use links::{Link, LinkEvent};
-use rand::{SeedableRng, rngs::SmallRng};
+use rand::rngs::SmallRng;
 use ranks::Ranks;
 use std::{
     collections::{BTreeMap, HashSet},
     fmt::Debug,
+    hash::Hash,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -94,7 +97,7 @@ struct Node {
 
 struct Cluster {
     plan: Plan,
-    rng: SmallRng,
+    dice: Dice,
     /// The engines' clocks read this at virtual time zero.
     origin: Instant,
     agenda: Agenda<Event>,
@@ -147,7 +150,7 @@ impl Cluster {
         }
         let history = History { fates, ..History::default() };
         Self {
-            rng: SmallRng::seed_from_u64(plan.seed),
+            dice: Dice::new(plan.seed),
             plan,
             origin,
             agenda,
@@ -170,6 +173,10 @@ impl Cluster {
             }
         }
         self
+    }
+
+    fn chance(&mut self, subject: impl Hash) -> SmallRng {
+        self.dice.throw(self.agenda.now(), subject)
     }
 
     fn note(&mut self, node: NodeId, direction: &str, what: &impl Debug) {

@@ -50,8 +50,8 @@ impl Cluster {
             if self.plan.starts[node.index()] > self.agenda.now() {
                 self.history.fates[node.index()] = Fate::NeverStarted;
             }
-            self.agenda
-                .after(ms(self.rng.random_range(1..100)), Event::Node(node, NodeEvent::SlurmSignals(9)));
+            let delay = ms(self.chance(("kill", node)).random_range(1..100));
+            self.agenda.after(delay, Event::Node(node, NodeEvent::SlurmSignals(9)));
         }
     }
 
@@ -91,7 +91,8 @@ impl Cluster {
     }
 
     fn give_through_slurm(&mut self, node: NodeId, input: Input) {
-        self.agenda.after(ms(self.rng.random_range(1..20)), Event::Node(node, NodeEvent::Input(input)));
+        let delay = ms(self.chance(("forward", node)).random_range(1..20));
+        self.agenda.after(delay, Event::Node(node, NodeEvent::Input(input)));
     }
 
     pub(super) fn ask_if_over(&mut self, node: NodeId) {
