@@ -1,13 +1,13 @@
 //! Properties of the codec, the handshake, sets, trees and schedules, on inputs from a fixed seed.
 
 use bytes::{Bytes, BytesMut};
-use fenceline::collective::{Exchange, Members, Shape, Team, schedule};
+use fenceline::collective::{Exchange, Members, Shape, TreeView, schedule};
 use fenceline::step::{
-    Algorithm, Key, Kind, NodeId, Payload, Peer, Proc, ProcList, ProcSet, Rank, RankSet, RoundId, Secret,
-    StepId, Tally, limits,
+    Algorithm, Contribution, Kind, NodeId, Payload, Peer, Proc, ProcList, ProcSet, Rank, RankSet, RoundId,
+    Secret, Signature, StepId, limits,
 };
-use fenceline::wire::handshake::{self, Dialect, Hello, Refusal};
-use fenceline::wire::{self, Frame, Inbox, Message, Snapshot, Verdict, Want, WireError};
+use fenceline::wire::handshake::{self, Hello, Protocol, Refusal};
+use fenceline::wire::{self, Frame, GetRequest, Inbox, Message, Release, Snapshot, WireError};
 use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -24,12 +24,13 @@ fn ranges() -> impl Strategy<Value = Vec<(u32, u32)>> {
 fn message() -> impl Strategy<Value = Message> {
     (ranges(), any::<u64>(), vec(any::<u8>(), 0..200), ".{0,9}", 0..7).prop_map(
         |(ranks, id, data, name, which)| {
-            let key = Key { kind: Kind::Construct(name.into()), set: ProcSet::of(STEP, ranks.into()) };
+            let signature =
+                Signature { kind: Kind::Construct(name.into()), set: ProcSet::of(STEP, ranks.into()) };
             let (bytes, node) = (Bytes::from(data), peer(id as u32));
             let data = Payload::from(bytes.clone());
             match which {
                 0 => {
-                    let tally = Tally {
+                    let contribution = Contribution {
                         collecting: Some(node),
                         not_collecting: None,
                         wants_context_id: true,
@@ -38,21 +39,19 @@ fn message() -> impl Strategy<Value = Message> {
                         waited: Duration::from_nanos(id),
                         last_to_arrive: node,
                     };
-                    Message::Arrive { key, serial: id, tally }
+                    Message::Arrive { signature, serial: id, contribution }
                 }
-                1 => Message::Commit { serial: id, verdict: Verdict::Result { context_id: Some(id), data } },
-                2 => {
-                    Message::Parcel { round: RoundId { root: node, number: id }, spans: vec![(id, 1)], data }
-                }
+                1 => Message::Release { serial: id, release: Release::Result { context_id: Some(id), data } },
+                2 => Message::Chunk { round: RoundId { root: node, number: id }, spans: vec![(id, 1)], data },
                 3 => Message::Fetched { id, result: Ok(Snapshot { epoch: id, data }) },
                 4 => {
                     let proc = Proc { step: STEP, rank: Rank(id as u32) };
                     Message::Fetch {
                         id,
-                        want: Want { proc, packed_key: Some(bytes), epoch: id, fresh: true },
+                        want: GetRequest { proc, packed_key: Some(bytes), epoch: id, fresh: true },
                     }
                 }
-                5 => Message::Withdraw { key, serial: id },
+                5 => Message::Withdraw { signature, serial: id },
                 _ => Message::Ping,
             }
         },
@@ -61,19 +60,19 @@ fn message() -> impl Strategy<Value = Message> {
 
 fn hello() -> impl Strategy<Value = Hello> {
     any::<(u16, u64, u32, u32, u32, [u8; 16])>().prop_map(|(port, shape, job, from, to, nonce)| {
-        let dialect = Dialect { wire: wire::VERSION, pmix_major: 5, shape };
-        Hello { dialect, job, from: peer(from), to: peer(to), port, nonce }
+        let protocol = Protocol { wire: wire::VERSION, pmix_major: 5, shape };
+        Hello { protocol, job, from: peer(from), to: peer(to), port, nonce }
     })
 }
 
 /// Every member's view of one collective, in tree order.
-fn teams() -> impl Strategy<Value = Vec<Team>> {
+fn teams() -> impl Strategy<Value = Vec<TreeView>> {
     let table = |values: u32| prop_oneof![Just(Vec::new()), vec(0..values, 64)];
     (vec(0..64_u32, 1..50), 2..6_usize, table(6), table(64)).prop_map(
         |(nodes, width, switch_of, ring_turn)| {
             let shape = Shape { width, switch_of, ring_turn };
             let members = Arc::new(Members::new(nodes.into_iter().map(peer).collect(), &shape));
-            members.peers().iter().map(|&me| Team::new(members.clone(), me).unwrap()).collect()
+            members.peers().iter().map(|&me| TreeView::new(members.clone(), me).unwrap()).collect()
         },
     )
 }
@@ -174,12 +173,12 @@ proptest! {
     #[test]
     fn members_agree_on_one_tree_that_spans_them(teams in teams()) {
         prop_assert_eq!((teams[0].parent(), &teams[0].place.subtree), (None, &(0..teams.len())));
-        for team in &teams {
-            let below = team.place.children.iter().cloned().flatten();
-            prop_assert!(below.eq(team.place.subtree.clone().skip(1)));
-            for subtree in &team.place.children {
+        for tree in &teams {
+            let below = tree.place.children.iter().cloned().flatten();
+            prop_assert!(below.eq(tree.place.subtree.clone().skip(1)));
+            for subtree in &tree.place.children {
                 let child = &teams[subtree.start];
-                prop_assert_eq!((child.parent(), &child.place.subtree), (Some(team.me()), subtree));
+                prop_assert_eq!((child.parent(), &child.place.subtree), (Some(tree.me()), subtree));
             }
         }
     }
@@ -187,9 +186,9 @@ proptest! {
     #[test]
     fn a_schedule_brings_each_block_to_each_other_member_once(teams in teams(), algorithm in algorithm()) {
         let mut blocks: Vec<_> = (0..teams.len()).map(|own| vec![own]).collect();
-        for team in &teams {
-            for transfer in schedule::transfers(algorithm, team) {
-                prop_assert!(schedule::sources(algorithm, &teams[transfer.to]).contains(&team.position()));
+        for tree in &teams {
+            for transfer in schedule::transfers(algorithm, tree) {
+                prop_assert!(schedule::sources(algorithm, &teams[transfer.to]).contains(&tree.position()));
                 blocks[transfer.to].extend(transfer.blocks.into_iter().flatten());
             }
         }
@@ -203,14 +202,14 @@ proptest! {
     fn an_exchange_completes_in_any_order(teams in teams(), algorithm in algorithm(), sizes in vec(0..4_usize, 50), order: Index) {
         let block = |member: usize| Bytes::from(vec![member as u8; sizes[member]]);
         let offsets: Vec<_> = (0..=teams.len()).map(|end| sizes[..end].iter().sum::<usize>() as u64).collect();
-        let start = |team: &Team| Exchange::new(algorithm, team, &offsets, block(team.position()), false).unwrap();
+        let start = |tree: &TreeView| Exchange::new(algorithm, tree, &offsets, block(tree.position()), false).unwrap();
         let mut exchanges: Vec<_> = teams.iter().map(start).collect();
-        let mut in_flight: Vec<_> = exchanges.iter_mut().flat_map(Exchange::drain_parcels).collect();
+        let mut in_flight: Vec<_> = exchanges.iter_mut().flat_map(Exchange::drain_chunks).collect();
         while !in_flight.is_empty() {
-            let (to, parcel) = in_flight.swap_remove(order.index(in_flight.len()));
+            let (to, chunk) = in_flight.swap_remove(order.index(in_flight.len()));
             let exchange = &mut exchanges[teams[0].members.position(to).unwrap()];
-            exchange.receive(&parcel);
-            in_flight.extend(exchange.drain_parcels());
+            exchange.receive(&chunk);
+            in_flight.extend(exchange.drain_chunks());
         }
         let whole: Payload = (0..teams.len()).map(block).collect();
         for exchange in exchanges {

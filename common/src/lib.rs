@@ -12,6 +12,6 @@ mod version;
 
 pub use names::{Client, Lookup, Name, NameId, NameRequest, Persistence, Range};
 pub use report::{Report, Stream};
-pub use request::{Collective, EventBody, Presence, Reply, Request, TaskInfo, Ticket};
+pub use request::{Collective, EventBody, RankState, Reply, Request, TaskInfo, Ticket};
 pub use spawn::{Program, SpawnPlan, Spawned};
 pub use version::Version;

@@ -73,5 +73,5 @@ pub struct Lookup {
 pub enum NameRequest {
     Publish(Vec<Name>),
     Lookup(Client, Lookup),
-    Retire(Vec<NameId>),
+    Remove(Vec<NameId>),
 }

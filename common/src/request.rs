@@ -122,13 +122,13 @@ pub struct EventBody {
 pub struct TaskInfo {
     pub rank: Rank,
     pub pid: Option<i32>,
-    pub presence: Presence,
+    pub state: RankState,
     pub command: Option<String>,
 }
 
 /// What is known of a rank that a collective waits for, gravest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Presence {
+pub enum RankState {
     Exited(Loss),
     /// Nothing has ever come from its node.
     NotStarted,
@@ -140,7 +140,7 @@ pub enum Presence {
     Connected,
 }
 
-impl fmt::Display for Presence {
+impl fmt::Display for RankState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Exited(_) => "exited",

@@ -3,8 +3,8 @@
 
 use bytes::{Bytes, BytesMut};
 use fenceline::step::{NodeId, Peer, Secret, StepId};
-use fenceline::wire::handshake::{self, Dialect, Hello, NONCE_BYTES};
-use fenceline::wire::{self, Frame, Inbox, Invitation, LauncherRequest, Message, NodeStatus, Outbox};
+use fenceline::wire::handshake::{self, Protocol, Hello, NONCE_BYTES};
+use fenceline::wire::{self, Frame, Inbox, Bootstrap, LauncherRequest, Message, NodeStatus, Outbox};
 
 const SECRET: Secret = Secret([7; 32]);
 const JOB: u32 = 1;
@@ -20,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             let _ = wire::decode::<LauncherRequest>(bytes);
             let _ = wire::decode::<wire::StatusRequest>(bytes);
             let _ = wire::decode::<NodeStatus>(bytes);
-            let _ = Invitation::from_text(&String::from_utf8_lossy(bytes));
+            let _ = Bootstrap::from_text(&String::from_utf8_lossy(bytes));
         }
     }
 });
@@ -48,8 +48,8 @@ fn stream(bytes: &[u8]) {
 
 /// The bytes are tried as they are, and as changes to a genuine hello.
 fn greeting(bytes: &[u8]) {
-    let (dialect, nonce) = (Dialect { wire: wire::VERSION, pmix_major: 4, shape: 0 }, [1; NONCE_BYTES]);
-    let hello = Hello { dialect, job: JOB, from: ME, to: ME, port: 0, nonce }.seal(&SECRET);
+    let (protocol, nonce) = (Protocol { wire: wire::VERSION, pmix_major: 4, shape: 0 }, [1; NONCE_BYTES]);
+    let hello = Hello { protocol, job: JOB, from: ME, to: ME, port: 0, nonce }.seal(&SECRET);
     let mut changed = hello.clone();
     changed.iter_mut().zip(bytes).for_each(|(byte, change)| *byte ^= change);
     assert_eq!(Hello::open(&changed, &SECRET, JOB, ME).is_ok(), changed == hello);

@@ -176,12 +176,12 @@ fn fan_out(descendants: usize, width: usize) -> usize {
 
 /// A collective's members, as one of them sees them.
 #[derive(Debug)]
-pub struct Team {
+pub struct TreeView {
     pub members: Arc<Members>,
     pub place: Place,
 }
 
-impl Team {
+impl TreeView {
     /// `None` if `me` is no member.
     pub fn new(members: Arc<Members>, me: Peer) -> Option<Self> {
         let place = members.place(members.position(me)?);

@@ -8,8 +8,8 @@ mod registry;
 mod round;
 pub mod schedule;
 
-pub use exchange::{Exchange, Parcel};
-pub use members::{Members, Place, Shape, Team};
+pub use exchange::{Chunk, Exchange};
+pub use members::{Members, Place, Shape, TreeView};
 pub use registry::Registry;
 pub use round::{Arrival, Call, Phase, Round};
 

@@ -1,12 +1,12 @@
 use super::{Phase, Round};
-use crate::step::{Key, Peer, limits};
+use crate::step::{Peer, Signature, limits};
 use rustc_hash::FxHashMap;
 use std::{collections::BTreeMap, time::Instant};
 
 #[derive(Debug)]
 struct Entry {
     round: Round,
-    /// Its key in `alarms`.
+    /// Its signature in `alarms`.
     alarm: Option<(Instant, u64)>,
     /// What it holds, if this node has not entered it.
     early_bytes: Option<u64>,
@@ -17,9 +17,9 @@ struct Entry {
 /// A round is taken out to be changed, and put back; that keeps the indexes right.
 #[derive(Debug, Default)]
 pub struct Registry {
-    entries: FxHashMap<Key, Entry>,
-    alarms: BTreeMap<(Instant, u64), Key>,
-    by_serial: FxHashMap<u64, Key>,
+    entries: FxHashMap<Signature, Entry>,
+    alarms: BTreeMap<(Instant, u64), Signature>,
+    by_serial: FxHashMap<u64, Signature>,
     alarms_set: u64,
     early_rounds: usize,
     early_bytes: u64,
@@ -30,24 +30,25 @@ impl Registry {
         self.entries.is_empty()
     }
 
-    pub fn get(&self, key: &Key) -> Option<&Round> {
-        self.entries.get(key).map(|entry| &entry.round)
+    pub fn get(&self, signature: &Signature) -> Option<&Round> {
+        self.entries.get(signature).map(|entry| &entry.round)
     }
 
     /// In the order of their keys, so that runs repeat.
-    pub fn rounds(&self) -> Vec<(&Key, &Round)> {
-        let mut rounds: Vec<_> = self.entries.iter().map(|(key, entry)| (key, &entry.round)).collect();
-        rounds.sort_unstable_by_key(|(key, _)| *key);
+    pub fn rounds(&self) -> Vec<(&Signature, &Round)> {
+        let mut rounds: Vec<_> =
+            self.entries.iter().map(|(signature, entry)| (signature, &entry.round)).collect();
+        rounds.sort_unstable_by_key(|(signature, _)| *signature);
         rounds
     }
 
     /// The collective whose arrival went up under `serial`, and has not been answered.
-    pub fn sent_as(&self, serial: u64) -> Option<Key> {
+    pub fn sent_as(&self, serial: u64) -> Option<Signature> {
         self.by_serial.get(&serial).cloned()
     }
 
     pub fn awaits_verdict_from(&self, root: Peer) -> bool {
-        self.by_serial.values().any(|key| self.entries[key].round.team.root() == root)
+        self.by_serial.values().any(|signature| self.entries[signature].round.tree.root() == root)
     }
 
     /// Whether another early round, holding `bytes`, is within the limits.
@@ -55,8 +56,8 @@ impl Registry {
         self.early_rounds < limits::EARLY_ROUNDS && self.early_bytes + bytes as u64 <= limits::EARLY_BYTES
     }
 
-    pub fn take(&mut self, key: &Key) -> Option<Round> {
-        let entry = self.entries.remove(key)?;
+    pub fn take(&mut self, signature: &Signature) -> Option<Round> {
+        let entry = self.entries.remove(signature)?;
         if let Some(alarm) = entry.alarm {
             self.alarms.remove(&alarm);
         }
@@ -71,24 +72,24 @@ impl Registry {
     }
 
     /// Keeps the round, unless it is idle, and arms the sweep for it.
-    pub fn put(&mut self, key: Key, round: Round, alarm: Option<Instant>) {
+    pub fn put(&mut self, signature: Signature, round: Round, alarm: Option<Instant>) {
         if round.is_idle() {
             return;
         }
         self.alarms_set += 1;
         let alarm = alarm.map(|at| (at, self.alarms_set));
         if let Some(alarm) = alarm {
-            self.alarms.insert(alarm, key.clone());
+            self.alarms.insert(alarm, signature.clone());
         }
         if let Phase::Sent { serial, .. } = round.phase {
-            self.by_serial.insert(serial, key.clone());
+            self.by_serial.insert(serial, signature.clone());
         }
-        let early_bytes = round.calls.is_empty().then(|| (key.weight() + round.weight()) as u64);
+        let early_bytes = round.calls.is_empty().then(|| (signature.weight() + round.weight()) as u64);
         if let Some(bytes) = early_bytes {
             self.early_rounds += 1;
             self.early_bytes += bytes;
         }
-        self.entries.insert(key, Entry { round, alarm, early_bytes });
+        self.entries.insert(signature, Entry { round, alarm, early_bytes });
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -96,7 +97,7 @@ impl Registry {
     }
 
     /// The collectives whose alarms have passed.
-    pub fn due(&self, now: Instant) -> Vec<Key> {
-        self.alarms.range(..=(now, u64::MAX)).map(|(_, key)| key.clone()).collect()
+    pub fn due(&self, now: Instant) -> Vec<Signature> {
+        self.alarms.range(..=(now, u64::MAX)).map(|(_, signature)| signature.clone()).collect()
     }
 }

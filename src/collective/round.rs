@@ -1,5 +1,5 @@
-use super::{Team, Ticket};
-use crate::step::{Failure, Payload, Peer, Tally};
+use super::{Ticket, TreeView};
+use crate::step::{Contribution, Failure, Payload, Peer};
 use bytes::Bytes;
 use std::{
     collections::VecDeque,
@@ -25,7 +25,7 @@ pub struct Call {
 pub struct Arrival {
     /// The child's own name for this attempt, which the answer repeats.
     pub serial: u64,
-    pub tally: Tally,
+    pub contribution: Contribution,
     pub since: Instant,
     pub leaving: bool,
 }
@@ -43,7 +43,7 @@ pub enum Phase {
 /// The next round of one collective, at one member.
 #[derive(Debug)]
 pub struct Round {
-    pub team: Arc<Team>,
+    pub tree: Arc<TreeView>,
     /// Only the first call is in this round; the others wait for later ones.
     pub calls: VecDeque<Call>,
     /// One slot for each child.
@@ -54,9 +54,9 @@ pub struct Round {
 }
 
 impl Round {
-    pub fn new(team: Arc<Team>) -> Self {
-        let arrivals = team.children().map(|_| None).collect();
-        Self { team, calls: VecDeque::new(), arrivals, phase: Phase::Gathering, watched: false }
+    pub fn new(tree: Arc<TreeView>) -> Self {
+        let arrivals = tree.children().map(|_| None).collect();
+        Self { tree, calls: VecDeque::new(), arrivals, phase: Phase::Gathering, watched: false }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -73,11 +73,11 @@ impl Round {
     }
 
     pub fn slot_of(&self, child: Peer) -> Option<usize> {
-        self.team.children().position(|peer| peer == child)
+        self.tree.children().position(|peer| peer == child)
     }
 
     pub fn late_children(&self) -> impl Iterator<Item = Peer> + '_ {
-        self.team
+        self.tree
             .children()
             .zip(&self.arrivals)
             .filter(|(_, arrival)| arrival.is_none())
@@ -101,52 +101,54 @@ impl Round {
     /// How long the first node that is known to be in the round has waited.
     pub fn waited(&self, now: Instant) -> Option<Duration> {
         let own = self.calls.front().map(|call| now - call.since);
-        let below = self.arrived().map(|arrival| (now - arrival.since).saturating_add(arrival.tally.waited));
+        let below =
+            self.arrived().map(|arrival| (now - arrival.since).saturating_add(arrival.contribution.waited));
         own.into_iter().chain(below).max()
     }
 
     /// The memory that other nodes' arrivals hold here.
     pub fn weight(&self) -> usize {
-        self.arrived().map(|arrival| arrival.tally.weight()).sum()
+        self.arrived().map(|arrival| arrival.contribution.weight()).sum()
     }
 
     /// Adds up a complete subtree. Its data comes along if it is at most `inline_limit`.
-    pub fn tally(&self, now: Instant, inline_limit: u64) -> Tally {
-        let (call, me) = (&self.calls[0], self.team.me());
+    pub fn contribution(&self, now: Instant, inline_limit: u64) -> Contribution {
+        let (call, me) = (&self.calls[0], self.tree.me());
         let latest =
             self.arrived().filter(|arrival| arrival.since > call.since).max_by_key(|arrival| arrival.since);
-        let mut tally = Tally {
+        let mut contribution = Contribution {
             collecting: call.collect.then_some(me),
             not_collecting: (!call.collect).then_some(me),
             wants_context_id: call.wants_context_id,
             sizes: Vec::new(),
             data: call.data.clone().into(),
             waited: self.waited(now).unwrap_or_default(),
-            last_to_arrive: latest.map_or(me, |arrival| arrival.tally.last_to_arrive),
+            last_to_arrive: latest.map_or(me, |arrival| arrival.contribution.last_to_arrive),
         };
-        let any_data = !call.data.is_empty() || self.arrived().any(|arrival| !arrival.tally.sizes.is_empty());
+        let any_data =
+            !call.data.is_empty() || self.arrived().any(|arrival| !arrival.contribution.sizes.is_empty());
         if any_data {
-            tally.sizes.push(call.data.len() as u64);
+            contribution.sizes.push(call.data.len() as u64);
         }
-        for (Arrival { tally: below, .. }, subtree) in self.arrived().zip(&self.team.place.children) {
-            tally.collecting = tally.collecting.or(below.collecting);
-            tally.not_collecting = tally.not_collecting.or(below.not_collecting);
-            tally.wants_context_id |= below.wants_context_id;
-            tally.data.append(&below.data);
+        for (Arrival { contribution: below, .. }, subtree) in self.arrived().zip(&self.tree.place.children) {
+            contribution.collecting = contribution.collecting.or(below.collecting);
+            contribution.not_collecting = contribution.not_collecting.or(below.not_collecting);
+            contribution.wants_context_id |= below.wants_context_id;
+            contribution.data.append(&below.data);
             if any_data {
-                tally.sizes.extend(&below.sizes);
-                tally.sizes.resize(subtree.end - self.team.position(), 0);
+                contribution.sizes.extend(&below.sizes);
+                contribution.sizes.resize(subtree.end - self.tree.position(), 0);
             }
         }
-        if tally.total() > inline_limit || !tally.carries_all_data() {
-            tally.data = Payload::default();
+        if contribution.total() > inline_limit || !contribution.carries_all_data() {
+            contribution.data = Payload::default();
         }
-        tally
+        contribution
     }
 
     /// Ends the round: returns its call and each child's serial, and leaves the next round open.
     pub fn close(&mut self) -> (Option<Call>, Vec<(Peer, u64)>) {
-        let arrivals = self.team.children().zip(&mut self.arrivals);
+        let arrivals = self.tree.children().zip(&mut self.arrivals);
         let serials = arrivals.filter_map(|(child, arrival)| Some((child, arrival.take()?.serial))).collect();
         (self.phase, self.watched) = (Phase::Gathering, false);
         (self.calls.pop_front(), serials)

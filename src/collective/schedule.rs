@@ -1,6 +1,6 @@
 //! Who sends which members' blocks to whom. Each schedule is a pure function of the members.
 
-use super::{Place, Team};
+use super::{Place, TreeView};
 use crate::step::{Algorithm, Settings};
 use std::ops::Range;
 
@@ -9,9 +9,9 @@ pub const INLINE_BYTES: u64 = 320 << 10;
 /// Up to this total and this many nodes, the tree's few messages over open links outweigh its uneven load.
 const TREE_BYTES: u64 = 1280 << 10;
 const TREE_NODES: u64 = 256;
-const LARGEST_PARCEL: u64 = 256 << 10;
+const LARGEST_CHUNK: u64 = 256 << 10;
 /// The ring takes a message for each block. From this mean size, Bruck's exchange needs as many.
-const RING_BLOCK_BYTES: u64 = LARGEST_PARCEL;
+const RING_BLOCK_BYTES: u64 = LARGEST_CHUNK;
 /// From this mean size, the ring's even load outweighs the few steps of a tree over the switches.
 const RING_BLOCK_BYTES_WITH_SWITCHES: u64 = 32 << 10;
 
@@ -20,7 +20,7 @@ const RING_BLOCK_BYTES_WITH_SWITCHES: u64 = 32 << 10;
 pub struct Transfer {
     pub to: usize,
     pub blocks: Vec<Range<usize>>,
-    /// Pass on whatever has come, because the rest may depend on it. Otherwise gather a full parcel.
+    /// Pass on whatever has come, because the rest may depend on it. Otherwise gather a full chunk.
     pub eager: bool,
 }
 
@@ -33,9 +33,9 @@ pub fn inline_limit(settings: &Settings) -> u64 {
 }
 
 /// The root's choice for data that did not ride with the arrivals.
-pub fn choose(settings: &Settings, team: &Team, total: u64) -> Algorithm {
-    let nodes = team.members.peers().len() as u64;
-    let (few_steps, ring_from) = if team.members.has_hierarchy() {
+pub fn choose(settings: &Settings, tree: &TreeView, total: u64) -> Algorithm {
+    let nodes = tree.members.peers().len() as u64;
+    let (few_steps, ring_from) = if tree.members.has_hierarchy() {
         (Algorithm::SwitchTree, RING_BLOCK_BYTES_WITH_SWITCHES)
     } else if total <= TREE_BYTES && nodes <= TREE_NODES {
         (Algorithm::Tree, RING_BLOCK_BYTES)
@@ -45,22 +45,22 @@ pub fn choose(settings: &Settings, team: &Team, total: u64) -> Algorithm {
     settings.algorithm.unwrap_or(if total / nodes >= ring_from { Algorithm::Ring } else { few_steps })
 }
 
-/// Large data moves in parcels of about this size, so that it pipelines and others can pass. A deep tree
-/// delays each parcel at every level, so it needs many.
-pub fn parcel_bytes(algorithm: Algorithm, total: u64) -> usize {
+/// Large data moves in chunks of about this size, so that it pipelines and others can pass. A deep tree
+/// delays each chunk at every level, so it needs many.
+pub fn chunk_bytes(algorithm: Algorithm, total: u64) -> usize {
     match algorithm {
-        Algorithm::SwitchTree => (total / 64).clamp(LARGEST_PARCEL / 8, LARGEST_PARCEL) as usize,
-        _ => LARGEST_PARCEL as usize,
+        Algorithm::SwitchTree => (total / 64).clamp(LARGEST_CHUNK / 8, LARGEST_CHUNK) as usize,
+        _ => LARGEST_CHUNK as usize,
     }
 }
 
 /// What this member sends. Together the members' transfers bring each block to each other member once.
-pub fn transfers(algorithm: Algorithm, team: &Team) -> Vec<Transfer> {
-    let (me, count) = (team.position(), team.members.peers().len());
+pub fn transfers(algorithm: Algorithm, tree: &TreeView) -> Vec<Transfer> {
+    let (me, count) = (tree.position(), tree.members.peers().len());
     let all_but = |held: &Range<usize>| vec![0..held.start, held.end..count];
     match algorithm {
         Algorithm::Tree | Algorithm::SwitchTree => {
-            let Place { parent, subtree, children } = place(algorithm, team);
+            let Place { parent, subtree, children } = place(algorithm, tree);
             let up = parent.map(|to| Transfer { to, blocks: Vec::from([subtree]), eager: false });
             let down =
                 |child: &Range<usize>| Transfer { to: child.start, blocks: all_but(child), eager: false };
@@ -68,7 +68,7 @@ pub fn transfers(algorithm: Algorithm, team: &Team) -> Vec<Transfer> {
         }
         Algorithm::Ring if count == 1 => Vec::new(),
         Algorithm::Ring => {
-            let to = team.members.ring_next(me);
+            let to = tree.members.ring_next(me);
             vec![Transfer { to, blocks: all_but(&(to..to + 1)), eager: true }]
         }
         Algorithm::Bruck => doublings(count)
@@ -82,23 +82,23 @@ pub fn transfers(algorithm: Algorithm, team: &Team) -> Vec<Transfer> {
 }
 
 /// The members that send to this one.
-pub fn sources(algorithm: Algorithm, team: &Team) -> Vec<usize> {
-    let (me, count) = (team.position(), team.members.peers().len());
+pub fn sources(algorithm: Algorithm, tree: &TreeView) -> Vec<usize> {
+    let (me, count) = (tree.position(), tree.members.peers().len());
     match algorithm {
         Algorithm::Tree | Algorithm::SwitchTree => {
-            let place = place(algorithm, team);
+            let place = place(algorithm, tree);
             place.parent.into_iter().chain(place.children.iter().map(|child| child.start)).collect()
         }
-        Algorithm::Ring => vec![team.members.ring_previous(me)],
+        Algorithm::Ring => vec![tree.members.ring_previous(me)],
         Algorithm::Bruck => doublings(count).map(|distance| (me + distance) % count).collect(),
     }
 }
 
-fn place(tree: Algorithm, team: &Team) -> Place {
-    if tree == Algorithm::SwitchTree {
-        team.members.place_at_width(team.position(), 2)
+fn place(algorithm: Algorithm, tree: &TreeView) -> Place {
+    if algorithm == Algorithm::SwitchTree {
+        tree.members.place_at_width(tree.position(), 2)
     } else {
-        team.place.clone()
+        tree.place.clone()
     }
 }
 

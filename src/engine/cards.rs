@@ -2,8 +2,8 @@
 //! A node asks its parent, so only those that need a step ever hear of it.
 
 use super::{Engine, Output, Request, Ticket, Timer};
-use crate::step::{Failure, Peer, Rank, StepCard, StepId, limits};
-use crate::wire::{Message, Notice};
+use crate::step::{Failure, Peer, Rank, StepDescriptor, StepId, limits};
+use crate::wire::{Broadcast, Message};
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
@@ -18,8 +18,13 @@ impl Parked {
     /// What a peer has made this node hold.
     fn weight(&self) -> u64 {
         match self {
-            Self::Message(_, Message::Arrive { key, tally, .. }) => (key.weight() + tally.weight()) as u64,
-            Self::Message(_, Message::Nudge { key, .. } | Message::Ask { key, .. }) => key.weight() as u64,
+            Self::Message(_, Message::Arrive { signature, contribution, .. }) => {
+                (signature.weight() + contribution.weight()) as u64
+            }
+            Self::Message(
+                _,
+                Message::StallNotice { signature, .. } | Message::StallProbe { signature, .. },
+            ) => signature.weight() as u64,
             _ => 0,
         }
     }
@@ -73,7 +78,7 @@ impl Engine {
     pub(super) fn first_unknown(&self, steps: impl IntoIterator<Item = StepId>) -> Option<StepId> {
         steps
             .into_iter()
-            .find(|&step| self.world.card(step).is_none() && !self.cards.gone.contains_key(&step))
+            .find(|&step| self.world.descriptor(step).is_none() && !self.cards.gone.contains_key(&step))
     }
 
     pub(super) fn park(&mut self, step: StepId, parked: Parked) {
@@ -83,26 +88,26 @@ impl Engine {
         }
         (self.cards.parked_count, self.cards.parked_bytes) = (self.cards.parked_count + 1, bytes);
         // This node waits for its parent, and must not be taken for the silent one.
-        if let (Parked::Message(from, Message::Ask { key, wave, .. }), true) =
+        if let (Parked::Message(from, Message::StallProbe { signature, probe, .. }), true) =
             (&parked, self.cards.parked.contains_key(&step))
         {
-            self.blame_nobody(*from, key.clone(), *wave);
+            self.blame_nobody(*from, signature.clone(), *probe);
         }
         let waiting = self.cards.parked.entry(step).or_default();
         waiting.push(parked);
         if waiting.len() == 1 {
             self.ask_who_is(step);
-            self.timers.set_by(Timer::WhoIs, self.now + self.look_interval());
+            self.timers.set_by(Timer::FindStep, self.now + self.look_interval());
         }
     }
 
     /// Nothing else watches the parent while a call waits for its answer.
     pub(super) fn who_is_timer(&mut self) {
         let Some((parent, step)) = self.routes.parent().zip(self.cards.wanted().next()) else { return };
-        self.timers.set(Timer::WhoIs, self.now + self.look_interval());
+        self.timers.set(Timer::FindStep, self.now + self.look_interval());
         let silence = self.silence_of(parent);
         if silence >= self.settings.timeout && self.settings.recover {
-            self.spread(Notice::NodeLost { peer: parent, had_finished: false });
+            self.spread(Broadcast::NodeLost { peer: parent, had_finished: false });
         } else if silence >= self.settings.timeout {
             let (seconds, node) = (silence.as_secs(), self.world.node(parent));
             self.fault(format!(
@@ -113,7 +118,7 @@ impl Engine {
 
     fn ask_who_is(&mut self, step: StepId) {
         match self.routes.parent() {
-            Some(parent) => self.send(parent, Message::WhoIs(step)),
+            Some(parent) => self.send(parent, Message::FindStep(step)),
             None => self.look_for_steps(),
         }
     }
@@ -123,21 +128,21 @@ impl Engine {
     }
 
     pub(super) fn who_is(&mut self, from: Peer, step: StepId) {
-        self.send(from, Message::StepIs(step, self.world.card(step).cloned()));
+        self.send(from, Message::StepFound(step, self.world.descriptor(step).cloned()));
     }
 
-    pub(super) fn step_is(&mut self, step: StepId, card: Option<Arc<StepCard>>) {
+    pub(super) fn step_is(&mut self, step: StepId, descriptor: Option<Arc<StepDescriptor>>) {
         if self.first_unknown([step]).is_some() && !self.cards.has_too_many_gone() {
-            match card.filter(|card| card.id == step) {
-                Some(card) if !self.world.has_room_for(&card) => {
+            match descriptor.filter(|descriptor| descriptor.id == step) {
+                Some(descriptor) if !self.world.has_room_for(&descriptor) => {
                     let (node, limit) = (self.world.node(self.me), limits::OTHER_STEPS_BYTES);
                     return self.fault(format!(
                         "{node} is past its limit of {limit} bytes for the descriptions of other steps"
                     ));
                 }
-                Some(card) => {
-                    self.outputs.push_back(Output::Describe(card.clone()));
-                    self.world.learn(card);
+                Some(descriptor) => {
+                    self.outputs.push_back(Output::Describe(descriptor.clone()));
+                    self.world.learn(descriptor);
                 }
                 None => _ = self.cards.gone.insert(step, false),
             }
@@ -176,22 +181,22 @@ impl Engine {
         {
             return false;
         }
-        let card = self.world.card(step).cloned();
-        if let Some(card) = &card {
+        let descriptor = self.world.descriptor(step).cloned();
+        if let Some(descriptor) = &descriptor {
             self.cards.parted.insert(step);
             self.drop_dealings(step, clean);
             self.fail_rounds_with(step, clean);
             self.fail_fetches_from(step);
-            self.close_ports_of(card);
+            self.close_ports_of(descriptor);
             if !clean {
-                self.tell_survivors(step, self.not_yet_lost(step, (0..card.layout.size()).map(Rank)));
+                self.tell_survivors(step, self.not_yet_lost(step, (0..descriptor.layout.size()).map(Rank)));
             }
-            self.outputs.extend(card.layout.nodes().map(|node| Output::Forget(Peer { step, node })));
-            self.outputs.push_back(Output::Undescribe(card.clone()));
+            self.outputs.extend(descriptor.layout.nodes().map(|node| Output::DropLink(Peer { step, node })));
+            self.outputs.push_back(Output::Undescribe(descriptor.clone()));
             self.world.forget(step);
             self.liveness.forget_step(step);
         }
         self.unpark(step);
-        card.is_some()
+        descriptor.is_some()
     }
 }

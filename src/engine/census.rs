@@ -2,7 +2,7 @@
 
 use super::{Engine, Reply, Ticket, Timer};
 use crate::step::{Peer, Rank};
-use crate::wire::{Errand, Presence, TaskInfo};
+use crate::wire::{RankState, Routed, TaskInfo};
 use std::{
     collections::{BTreeMap, BTreeSet},
     time::Duration,
@@ -11,7 +11,7 @@ use std::{
 /// Ranks of nodes that have not answered by then are listed as silent.
 const CENSUS_TIME: Duration = Duration::from_secs(5);
 
-pub(super) struct Census {
+pub(super) struct ProcTable {
     ticket: Ticket,
     awaited: BTreeSet<Peer>,
     tasks: BTreeMap<Rank, TaskInfo>,
@@ -25,9 +25,9 @@ impl Engine {
         let id = self.next_number();
         let nodes = self.world.own().layout.nodes().map(|node| Peer { step: self.me.step, node });
         let awaited: BTreeSet<_> = nodes.filter(|&peer| !self.routes.is_dead(peer)).collect();
-        awaited.iter().for_each(|&peer| self.route(peer, Errand::Census { id }));
-        self.censuses.insert(id, Census { ticket, awaited, tasks: BTreeMap::new() });
-        self.timers.set(Timer::Census(id), self.now + CENSUS_TIME);
+        awaited.iter().for_each(|&peer| self.route(peer, Routed::ProcTable { id }));
+        self.censuses.insert(id, ProcTable { ticket, awaited, tasks: BTreeMap::new() });
+        self.timers.set(Timer::ProcTable(id), self.now + CENSUS_TIME);
     }
 
     pub(super) fn local_tasks(&self) -> Vec<TaskInfo> {
@@ -42,11 +42,11 @@ impl Engine {
                 .map(String::from)
         };
         let describe =
-            |presence, rank| TaskInfo { rank, pid: self.ranks.pid(rank), presence, command: program(rank) };
-        let groups = self.ranks.by_presence(self.world.everyone());
+            |state, rank| TaskInfo { rank, pid: self.ranks.pid(rank), state, command: program(rank) };
+        let groups = self.ranks.by_state(self.world.everyone());
         let mut tasks: Vec<_> = groups
             .iter()
-            .flat_map(|(presence, ranks)| ranks.iter().map(|rank| describe(*presence, rank)))
+            .flat_map(|(state, ranks)| ranks.iter().map(|rank| describe(*state, rank)))
             .collect();
         tasks.sort_by_key(|task| task.rank);
         tasks
@@ -63,10 +63,10 @@ impl Engine {
     }
 
     pub(super) fn close_census(&mut self, id: u64) {
-        let Some(Census { ticket, mut tasks, .. }) = self.censuses.remove(&id) else { return };
-        self.timers.cancel(&Timer::Census(id));
+        let Some(ProcTable { ticket, mut tasks, .. }) = self.censuses.remove(&id) else { return };
+        self.timers.cancel(&Timer::ProcTable(id));
         let unknown =
-            |rank| TaskInfo { rank, pid: None, presence: Presence::Silent(CENSUS_TIME), command: None };
+            |rank| TaskInfo { rank, pid: None, state: RankState::Silent(CENSUS_TIME), command: None };
         let table = (0..self.world.own().layout.size())
             .map(Rank)
             .map(|rank| tasks.remove(&rank).unwrap_or_else(|| unknown(rank)));

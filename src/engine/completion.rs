@@ -3,7 +3,7 @@
 
 use super::{Engine, Output, Timer};
 use crate::step::{Failure, Peer};
-use crate::wire::{Message, Notice};
+use crate::wire::{Broadcast, Message};
 use std::{collections::BTreeSet, time::Duration};
 
 const FIRST_LOOK: Duration = Duration::from_secs(1);
@@ -52,7 +52,7 @@ impl Engine {
             return;
         }
         match self.routes.parent() {
-            None => self.spread(Notice::Over),
+            None => self.spread(Broadcast::Over),
             Some(parent) if self.completion.told_parent.replace(parent) != Some(parent) => {
                 self.send(parent, Message::Done)
             }
@@ -80,11 +80,14 @@ impl Engine {
     /// that is cut off: it leaves, and says so, lest it be taken for lost.
     fn give_up_on(&mut self, silent: &[Peer], hears_nobody: bool) {
         for &peer in silent {
-            self.spread(Notice::NodeLost { peer, had_finished: false });
+            self.spread(Broadcast::NodeLost { peer, had_finished: false });
         }
         if hears_nobody && std::mem::replace(&mut self.completion.has_been_alone, true) {
             for neighbour in self.routes.neighbours().collect::<Vec<_>>() {
-                self.send(neighbour, Message::Notice(Notice::NodeLost { peer: self.me, had_finished: true }));
+                self.send(
+                    neighbour,
+                    Message::Broadcast(Broadcast::NodeLost { peer: self.me, had_finished: true }),
+                );
             }
             self.completion.step_is_over = true;
         }

@@ -2,8 +2,8 @@
 //! have published for all.
 
 use super::{Engine, Timer};
-use crate::step::{Failure, Peer, StepCard, StepId, limits, open_mpi};
-use crate::wire::{Client, Dispatch, Errand, Lookup, Name, NameId, NameRequest, Persistence, Range};
+use crate::step::{Failure, Peer, StepDescriptor, StepId, limits, open_mpi};
+use crate::wire::{Client, HeadMessage, Lookup, Name, NameId, NameRequest, Persistence, Range, Routed};
 use bytes::Bytes;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -70,7 +70,7 @@ fn request_weight(request: &NameRequest) -> usize {
     match request {
         NameRequest::Publish(names) => names.iter().map(weight).sum(),
         NameRequest::Lookup(client, lookup) => lookup_weight(client, lookup),
-        NameRequest::Retire(_) => 0,
+        NameRequest::Remove(_) => 0,
     }
 }
 
@@ -174,14 +174,14 @@ impl Engine {
     pub(super) fn name_request(&mut self, from: Peer, id: u64, request: NameRequest) {
         let asker = (from, id);
         if let Some(result) = self.directory.answers.by_asker.get(&asker).cloned() {
-            return self.route(from, Errand::NameReply { id, result });
+            return self.route(from, Routed::NameReply { id, result });
         }
         // A request that comes again takes the place of the first.
         self.directory.drop_request(asker);
         let range = match &request {
             NameRequest::Publish(names) => names.first().map_or(Range::Step, |name| name.range),
             NameRequest::Lookup(_, lookup) => lookup.range,
-            NameRequest::Retire(_) => Range::Step,
+            NameRequest::Remove(_) => Range::Step,
         };
         if !self.directory.has_room_to_wait(&request) {
             return self.reply_to(asker, Err(Failure::TooManyRequests(self.me)));
@@ -200,7 +200,7 @@ impl Engine {
                 self.reply_to(asker, result.map(|()| Vec::new()));
                 self.serve_waiting_lookups();
             }
-            NameRequest::Retire(ids) => {
+            NameRequest::Remove(ids) => {
                 self.retire_own(&ids);
                 self.reply_to(asker, Ok(Vec::new()));
             }
@@ -223,7 +223,7 @@ impl Engine {
     fn reply_to(&mut self, (to, id): Asker, result: Outcome) {
         self.directory.answers.remember((to, id), &result);
         self.timers.cancel(&Timer::Lookup((to, id)));
-        self.route(to, Errand::NameReply { id, result });
+        self.route(to, Routed::NameReply { id, result });
     }
 
     fn add_names(&mut self, mut names: Vec<Name>) -> Result<(), Failure> {
@@ -237,7 +237,7 @@ impl Engine {
         names.iter().for_each(|name| self.directory.insert(name.clone()));
         names.retain(|name| name.range.crosses_steps() && self.directory.names.contains_key(&name.id));
         if !names.is_empty() {
-            self.tell_other_steps(&Dispatch::Published(names));
+            self.tell_other_steps(&HeadMessage::Published(names));
         }
         Ok(())
     }
@@ -246,7 +246,7 @@ impl Engine {
         let retired = ids.iter().filter_map(|&id| self.directory.retire(id));
         let shared: Vec<_> = retired.filter(|name| name.range.crosses_steps()).map(|name| name.id).collect();
         if !shared.is_empty() {
-            self.tell_other_steps(&Dispatch::Retired(shared));
+            self.tell_other_steps(&HeadMessage::Removed(shared));
         }
     }
 
@@ -274,18 +274,18 @@ impl Engine {
         if publisher.step != self.me.step {
             self.directory.remove(id);
             self.directory.read.insert(id);
-            self.tell_step(publisher.step, Dispatch::NameRead(id));
+            self.tell_step(publisher.step, HeadMessage::NameRead(id));
         } else if self.directory.names.contains_key(&id) {
             self.retire_own(&[id]);
-            self.route(publisher, Errand::NameRead(id));
+            self.route(publisher, Routed::NameRead(id));
         }
     }
 
-    pub(super) fn close_ports_of(&mut self, card: &StepCard) {
+    pub(super) fn close_ports_of(&mut self, descriptor: &StepDescriptor) {
         if self.routes.head() == self.me {
             self.directory
                 .closed_ports
-                .extend(open_mpi::job_numbers(&card.namespace).map(|job| (job, card.id)));
+                .extend(open_mpi::job_numbers(&descriptor.namespace).map(|job| (job, descriptor.id)));
             self.serve_waiting_lookups();
         }
     }

@@ -1,8 +1,8 @@
 //! Ending a step before its time: the reason is printed first, and then the step is killed.
 
-use super::{Delivery, Engine, Output, Timer};
+use super::{EndOutcome, Engine, Output, Timer};
 use crate::step::{Exit, Failure, Loss, Peer, Proc, Rank, text::one_line};
-use crate::wire::{CancelSign, Message, Notice, Report};
+use crate::wire::{Broadcast, CancelSign, Message, Report};
 use sha2::{Digest, Sha256};
 use std::{collections::HashSet, time::Duration};
 
@@ -71,10 +71,10 @@ impl Ending {
         matches!(self.stage, Stage::Cancelled { .. })
     }
 
-    pub fn notice_of_loss(&self, proc: Proc, loss: Loss) -> Notice {
+    pub fn notice_of_loss(&self, proc: Proc, loss: Loss) -> Broadcast {
         match self.stage {
-            Stage::Cancelled { sign, .. } => Notice::Cancelled { sign, victim: Some((proc, loss)) },
-            _ => Notice::RankLost(proc, loss),
+            Stage::Cancelled { sign, .. } => Broadcast::Cancelled { sign, victim: Some((proc, loss)) },
+            _ => Broadcast::RankLost(proc, loss),
         }
     }
 
@@ -93,7 +93,7 @@ fn is_new(topics: &mut Topics, report: &Report) -> bool {
 impl Engine {
     pub(super) fn say(&mut self, report: Report) {
         if !self.ending.has_begun() && !self.ending.is_cancelled() && is_new(&mut self.ending.said, &report) {
-            self.outputs.push_back(Output::Say(report));
+            self.outputs.push_back(Output::Report(report));
         }
     }
 
@@ -118,7 +118,7 @@ impl Engine {
         }
         self.ending.killed_server = Some(line);
         let proc = Proc { step: self.me.step, rank: self.world.own().layout.ranks_on(self.me.node)[0] };
-        self.spread(Notice::Cancelled { sign: CancelSign::Death(proc), victim: None });
+        self.spread(Broadcast::Cancelled { sign: CancelSign::Death(proc), victim: None });
     }
 
     pub(super) fn end(&mut self, report: Report, code: u8) {
@@ -149,7 +149,7 @@ impl Engine {
     /// Other ranks may outlive a SIGTERM, so where that would end the step, the controller is asked.
     pub(super) fn task_signalled(&mut self, proc: Proc, exit: Exit) {
         if exit == Exit::Signal(SIGKILL) || (exit == Exit::Signal(SIGTERM) && !self.loss_ends_step()) {
-            self.spread(Notice::Cancelled { sign: CancelSign::Death(proc), victim: None });
+            self.spread(Broadcast::Cancelled { sign: CancelSign::Death(proc), victim: None });
         }
     }
 
@@ -217,16 +217,16 @@ impl Engine {
         self.outputs.push_back(Output::End { report, code, unless_cancelled });
     }
 
-    pub(super) fn end_reported(&mut self, delivery: Delivery) {
+    pub(super) fn end_reported(&mut self, delivery: EndOutcome) {
         let Stage::Reporting { report, by_exit } = &self.ending.stage else { return };
         match delivery {
-            Delivery::Printed if *by_exit => self.kill_step_soon(),
-            Delivery::Printed => self.kill_step(),
-            Delivery::Cancelled => {
+            EndOutcome::Printed if *by_exit => self.kill_step_soon(),
+            EndOutcome::Printed => self.kill_step(),
+            EndOutcome::Cancelled => {
                 self.ending.stage = Stage::Running;
-                self.spread(Notice::Cancelled { sign: CancelSign::Controller, victim: None });
+                self.spread(Broadcast::Cancelled { sign: CancelSign::Controller, victim: None });
             }
-            Delivery::Unheard => {
+            EndOutcome::Undelivered => {
                 self.pass_to_printer(Report::on("the step's end", &report.text), false);
                 self.kill_step_soon();
             }
@@ -252,7 +252,7 @@ impl Engine {
 
     fn kill_step(&mut self) {
         self.outputs.push_back(Output::KillStep);
-        self.spread(Notice::Abort);
+        self.spread(Broadcast::Abort);
     }
 
     pub(super) fn hear_abort(&mut self) -> bool {

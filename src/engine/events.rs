@@ -2,7 +2,7 @@
 
 use super::{Engine, Output, Reply, Ticket};
 use crate::step::{Peer, StepId};
-use crate::wire::{Dispatch, Errand, Event, EventBody, Notice};
+use crate::wire::{Broadcast, EventBody, HeadMessage, Notification, Routed};
 use std::collections::{BTreeSet, VecDeque};
 
 /// An event comes twice only while the tree closes around a dead node, so a short memory will do.
@@ -14,20 +14,20 @@ pub(super) struct Events {
     seen: BTreeSet<(Peer, u64)>,
     recent: VecDeque<(Peer, u64)>,
     /// At the head: for the job's steps that are being looked for, each with those that have had it.
-    unexported: Vec<(Event, Vec<StepId>)>,
+    unexported: Vec<(Notification, Vec<StepId>)>,
 }
 
 impl Engine {
     pub(super) fn notify(&mut self, ticket: Ticket, body: EventBody, whole_job: bool) {
-        let event = Event { id: (self.me, self.next_number()), body };
+        let event = Notification { id: (self.me, self.next_number()), body };
         if whole_job {
-            self.tell_head(Errand::Export(event.clone()));
+            self.tell_head(Routed::NotifyJob(event.clone()));
         }
-        self.spread(Notice::Event(event));
+        self.spread(Broadcast::Event(event));
         self.answer(ticket, Ok(Reply::Done));
     }
 
-    pub(super) fn hear_event(&mut self, event: &Event) -> bool {
+    pub(super) fn hear_event(&mut self, event: &Notification) -> bool {
         if !self.events.seen.insert(event.id) {
             return false;
         }
@@ -42,8 +42,8 @@ impl Engine {
         true
     }
 
-    pub(super) fn export_event(&mut self, event: Event) {
-        self.tell_other_steps(&Dispatch::Event(event.clone()));
+    pub(super) fn export_event(&mut self, event: Notification) {
+        self.tell_other_steps(&HeadMessage::Event(event.clone()));
         if self.look_for_new_steps() && self.events.unexported.len() < MOST_UNEXPORTED {
             self.events.unexported.push((event, self.steps.met()));
         }
@@ -52,7 +52,7 @@ impl Engine {
     pub(super) fn export_waiting_events(&mut self) {
         for (event, told) in std::mem::take(&mut self.events.unexported) {
             for step in self.steps.met().into_iter().filter(|step| !told.contains(step)) {
-                self.tell_step(step, Dispatch::Event(event.clone()));
+                self.tell_step(step, HeadMessage::Event(event.clone()));
             }
         }
     }

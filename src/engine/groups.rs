@@ -3,7 +3,7 @@
 //! A set always has the same root, and an id holds its root's name, so ids differ across the whole job
 //! without any exchange, and overlapping constructions cannot hold each other up.
 
-use crate::step::{Failure, Key, Kind, Peer, ProcSet};
+use crate::step::{Failure, Kind, Peer, ProcSet, Signature};
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
@@ -28,7 +28,7 @@ impl Groups {
     /// The root's part in a group's construction or destruction. Returns a new group's context id.
     pub fn decide(
         &mut self,
-        key: &Key,
+        key: &Signature,
         root: Peer,
         nodes: usize,
         most: usize,

@@ -1,5 +1,5 @@
 use super::{Reply, Request, Ticket};
-use crate::step::{Exit, Failure, Peer, Rank, RankSet, StepCard, StepId};
+use crate::step::{Exit, Failure, Peer, Rank, RankSet, StepDescriptor, StepId};
 use crate::wire::{EventBody, Introduction, Message, Report, RoundRecord, SpawnPlan, Spawned};
 use bytes::Bytes;
 use std::sync::Arc;
@@ -37,9 +37,9 @@ pub enum Input {
     /// Something outside the engine makes it impossible to go on.
     Fault(String),
     Warning(Report),
-    /// No launcher took this [`Output::Say`].
-    Unheard(Report),
-    EndReported(Delivery),
+    /// No launcher took this [`Output::Report`].
+    Undelivered(Report),
+    EndReported(EndOutcome),
     /// The outcome of an [`Output::Log`] or an [`Output::AskTimeLeft`].
     Served(Ticket, Result<Reply, Failure>),
     Spawned {
@@ -77,9 +77,9 @@ pub enum RankEvent {
 
 /// What became of an [`Output::End`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Delivery {
+pub enum EndOutcome {
     Printed,
-    Unheard,
+    Undelivered,
     /// Slurm is ending the step itself, so its ranks' deaths are no news.
     Cancelled,
 }
@@ -89,9 +89,9 @@ pub enum Output {
     Send(Peer, Message),
     Answer(Ticket, Result<Reply, Failure>),
     /// Keep a link to this peer up, and tell if it goes.
-    Hold(Peer),
+    KeepLink(Peer),
     /// The peer is dead; drop what is kept for it.
-    Forget(Peer),
+    DropLink(Peer),
     /// Get what a local rank has committed. Unless `last_chance`, wait for its first commit.
     ReadLocal {
         id: u64,
@@ -99,12 +99,12 @@ pub enum Output {
         last_chance: bool,
     },
     /// Tell libpmix of another step, or that it has ended.
-    Describe(Arc<StepCard>),
-    Undescribe(Arc<StepCard>),
+    Describe(Arc<StepDescriptor>),
+    Undescribe(Arc<StepDescriptor>),
     /// Give an event to the local ranks.
     Raise(EventBody),
     /// Tell the local ranks that these ranks of that step have failed.
-    Lost(Arc<StepCard>, RankSet),
+    Lost(Arc<StepDescriptor>, RankSet),
     /// Print a rank's texts. [`Input::Served`] follows.
     Log(Ticket, Vec<Report>),
     AskTimeLeft(Ticket),
@@ -114,13 +114,13 @@ pub enum Output {
         rank: Rank,
         plan: SpawnPlan,
     },
-    /// Send the card to the job's running steps, but for those known. [`Input::IntroductionsSent`] follows.
+    /// Send the descriptor to the job's running steps, but for those known. [`Input::IntroductionsSent`] follows.
     Introduce {
-        card: Arc<StepCard>,
+        descriptor: Arc<StepDescriptor>,
         known: Vec<StepId>,
     },
     /// Have the launcher print this.
-    Say(Report),
+    Report(Report),
     /// Print this from here, where tasks still run.
     Print(Report),
     Record(RoundRecord),

@@ -1,9 +1,9 @@
-use crate::step::{Key, limits};
+use crate::step::{Signature, limits};
 use std::{collections::BTreeMap, ops::Deref};
 
 /// State for collectives that peers name, within the limits on early rounds.
 pub(super) struct KeyMap<V> {
-    entries: BTreeMap<Key, V>,
+    entries: BTreeMap<Signature, V>,
     key_bytes: u64,
 }
 
@@ -14,7 +14,7 @@ impl<V> Default for KeyMap<V> {
 }
 
 impl<V> Deref for KeyMap<V> {
-    type Target = BTreeMap<Key, V>;
+    type Target = BTreeMap<Signature, V>;
 
     fn deref(&self) -> &Self::Target {
         &self.entries
@@ -22,22 +22,22 @@ impl<V> Deref for KeyMap<V> {
 }
 
 impl<V> KeyMap<V> {
-    pub fn has_room_for(&self, key: &Key) -> bool {
+    pub fn has_room_for(&self, key: &Signature) -> bool {
         self.len() < limits::EARLY_ROUNDS && self.key_bytes + key.weight() as u64 <= limits::EARLY_BYTES
     }
 
-    pub fn get_mut(&mut self, key: &Key) -> Option<&mut V> {
+    pub fn get_mut(&mut self, key: &Signature) -> Option<&mut V> {
         self.entries.get_mut(key)
     }
 
-    pub fn get_or_insert_with(&mut self, key: &Key, make: impl FnOnce() -> V) -> &mut V {
+    pub fn get_or_insert_with(&mut self, key: &Signature, make: impl FnOnce() -> V) -> &mut V {
         self.entries.entry(key.clone()).or_insert_with(|| {
             self.key_bytes += key.weight() as u64;
             make()
         })
     }
 
-    pub fn remove(&mut self, key: &Key) -> Option<V> {
+    pub fn remove(&mut self, key: &Signature) -> Option<V> {
         let (key, value) = self.entries.remove_entry(key)?;
         self.key_bytes -= key.weight() as u64;
         Some(value)
@@ -52,7 +52,7 @@ mod tests {
     #[test]
     fn large_keys_fill_it_long_before_their_number_does() {
         let kind = Kind::Construct("g".repeat(16 << 20).into());
-        let key = |step| Key { kind: kind.clone(), set: ProcSet::of(StepId(step), (0..1).into()) };
+        let key = |step| Signature { kind: kind.clone(), set: ProcSet::of(StepId(step), (0..1).into()) };
         let mut map = KeyMap::default();
         while map.has_room_for(&key(0)) {
             map.get_or_insert_with(&key(map.len() as u32), || ());

@@ -1,8 +1,8 @@
 //! Whether peers answer. They are asked only while something waits for them.
 
 use super::Engine;
-use crate::step::{Key, Peer, StepId};
-use crate::wire::{Absence, Findings, Message, Notice, Presence, Report};
+use crate::step::{Peer, Signature, StepId};
+use crate::wire::{Broadcast, Message, MissingNode, RankState, Report, StallReport};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::time::{Duration, Instant};
 
@@ -61,26 +61,29 @@ impl Engine {
     }
 
     /// All that can be said of a peer that does not answer.
-    pub(super) fn silent_absence(&self, peer: Peer, key: &Key) -> Absence {
-        let presence = match self.liveness.heard.contains(&peer) {
-            true => Presence::Silent(self.liveness.silence(peer, self.now)),
-            false => Presence::NotStarted,
+    pub(super) fn silent_missing(&self, peer: Peer, signature: &Signature) -> MissingNode {
+        let state = match self.liveness.heard.contains(&peer) {
+            true => RankState::Silent(self.liveness.silence(peer, self.now)),
+            false => RankState::NotStarted,
         };
-        Absence { peer, ranks: self.world.members_on(peer, &key.set), presence, waits_in: Vec::new() }
+        MissingNode { peer, ranks: self.world.members_on(peer, &signature.set), state, waits_in: Vec::new() }
     }
 
     /// Checks on a peer that a collective depends on, where the root cannot.
-    pub(super) fn mind(&mut self, peer: Peer, key: &Key) {
+    pub(super) fn mind(&mut self, peer: Peer, signature: &Signature) {
         let silence = self.silence_of(peer);
         if silence.is_zero() {
             return;
         }
-        let findings =
-            Findings { waited: Some(silence), absent: vec![self.silent_absence(peer, key)], unlisted: 0 };
+        let stall = StallReport {
+            waited: Some(silence),
+            missing: vec![self.silent_missing(peer, signature)],
+            unlisted: 0,
+        };
         if silence >= self.settings.timeout {
-            self.time_out(key, &findings, None);
+            self.time_out(signature, &stall, None);
         } else if self.settings.stall_report.is_some_and(|stall| silence >= stall) {
-            self.say(Report::on(self.silence_topic(peer), self.world.stalled(key, &findings, None)));
+            self.say(Report::on(self.silence_topic(peer), self.world.stalled(signature, &stall, None)));
         }
     }
 
@@ -90,11 +93,16 @@ impl Engine {
     }
 
     /// Under recovery a silent node is lost, and the step goes on. Otherwise the step ends.
-    pub(super) fn time_out(&mut self, key: &Key, findings: &Findings, cycle: Option<&[crate::wire::Wait]>) {
-        let is_silent = |absence: &&Absence| matches!(absence.presence, Presence::Silent(silence) if silence >= self.settings.timeout);
-        match findings.absent.iter().find(is_silent).filter(|_| self.settings.recover) {
-            Some(silent) => self.spread(Notice::NodeLost { peer: silent.peer, had_finished: false }),
-            None => self.fault(self.world.timed_out(key, self.settings.timeout, findings, cycle)),
+    pub(super) fn time_out(
+        &mut self,
+        signature: &Signature,
+        stall: &StallReport,
+        cycle: Option<&[crate::wire::Wait]>,
+    ) {
+        let is_silent = |missing: &&MissingNode| matches!(missing.state, RankState::Silent(silence) if silence >= self.settings.timeout);
+        match stall.missing.iter().find(is_silent).filter(|_| self.settings.recover) {
+            Some(silent) => self.spread(Broadcast::NodeLost { peer: silent.peer, had_finished: false }),
+            None => self.fault(self.world.timed_out(signature, self.settings.timeout, stall, cycle)),
         }
     }
 }

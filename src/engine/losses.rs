@@ -1,9 +1,9 @@
 //! Lost ranks and nodes: whether they end the step, and which collectives they fail.
 
 use super::{Engine, Output, RankEvent, Timer, key_map::KeyMap};
-use crate::collective::{Phase, Team};
-use crate::step::{Exit, Failure, Key, Loss, Peer, Proc, ProcSet, Rank, RankSet, StepId};
-use crate::wire::{Message, Notice, Report};
+use crate::collective::{Phase, TreeView};
+use crate::step::{Exit, Failure, Loss, Peer, Proc, ProcSet, Rank, RankSet, Signature, StepId};
+use crate::wire::{Broadcast, Message, Report};
 use std::{
     collections::{BTreeMap, BTreeSet},
     time::Duration,
@@ -11,7 +11,7 @@ use std::{
 
 /// A step that does not use PMIx is mostly over by then, and has sent nothing.
 const ANNOUNCE_NEVER_CONNECTED_AFTER: Duration = Duration::from_millis(500);
-/// The news that a parent's step has ended may overtake the parent's verdict.
+/// The news that a parent's step has ended may overtake the parent's release.
 const LAST_VERDICT_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -25,14 +25,14 @@ pub(super) struct Losses {
     /// Ranks whose loss the local ranks have heard of.
     told: BTreeMap<StepId, RankSet>,
     /// The step is ending because libpmix dropped a rank from this. The next exit may tell which.
-    incomplete: Option<Key>,
+    incomplete: Option<Signature>,
     /// Failed rounds, and whether this node has yet to enter and be told.
     refusals: KeyMap<Option<Failure>>,
 }
 
 impl Losses {
-    pub fn forget_refusal(&mut self, key: &Key) {
-        self.refusals.remove(key);
+    pub fn forget_refusal(&mut self, signature: &Signature) {
+        self.refusals.remove(signature);
     }
 }
 
@@ -49,8 +49,10 @@ impl Engine {
         };
         match loss {
             Loss::Finished(_) => {
-                if let Some(key) = self.losses.incomplete.take_if(|key| key.set.contains(proc)) {
-                    self.lose(Failure::RankLost(proc, loss), Some(&key));
+                if let Some(signature) =
+                    self.losses.incomplete.take_if(|signature| signature.set.contains(proc))
+                {
+                    self.lose(Failure::RankLost(proc, loss), Some(&signature));
                 }
             }
             Loss::NeverConnected(exit) if !self.ranks.any_connected() && !self.origin.fails_parent(exit) => {
@@ -68,7 +70,7 @@ impl Engine {
 
     pub(super) fn announce_never_connected(&mut self) {
         if let Some(Failure::RankLost(proc, Loss::NeverConnected(exit))) = self.losses.dormant {
-            self.spread(Notice::NeverConnected(proc, exit));
+            self.spread(Broadcast::NeverConnected(proc, exit));
         }
     }
 
@@ -93,10 +95,12 @@ impl Engine {
     }
 
     /// Acts on a lost rank, node or step as the settings ask.
-    pub(super) fn lose(&mut self, failure: Failure, needed_by: Option<&Key>) {
+    pub(super) fn lose(&mut self, failure: Failure, needed_by: Option<&Signature>) {
         let cause = self.world.cause(&failure);
         let report = match needed_by {
-            Some(key) => Report::on(&cause, format!("{cause}; {} needs it", self.world.collective(key))),
+            Some(signature) => {
+                Report::on(&cause, format!("{cause}; {} needs it", self.world.collective(signature)))
+            }
             None => Report::once(cause),
         };
         if self.loss_ends_step() && !self.ending.is_cancelled() {
@@ -119,15 +123,16 @@ impl Engine {
         if !matches!(loss, Loss::Finished(_)) {
             self.tell_survivors(proc.step, [proc.rank].into_iter().collect());
         }
-        for key in self.open_keys(|key, _| key.set.contains(proc)) {
-            self.leave(&key, &Failure::RankLost(proc, loss));
+        for signature in self.open_keys(|signature, _| signature.set.contains(proc)) {
+            self.leave(&signature, &Failure::RankLost(proc, loss));
         }
         true
     }
 
     /// A rank's loss, its node's and its step's may all be heard, in any order.
     pub(super) fn tell_survivors(&mut self, step: StepId, ranks: RankSet) {
-        let Some(card) = self.world.card(step).filter(|_| self.settings.recover && self.ranks.any_running())
+        let Some(descriptor) =
+            self.world.descriptor(step).filter(|_| self.settings.recover && self.ranks.any_running())
         else {
             return;
         };
@@ -135,46 +140,48 @@ impl Engine {
         let untold: RankSet = ranks.iter().filter(|&rank| !told.contains(rank)).collect();
         if !untold.is_empty() {
             *told = RankSet::join([std::mem::take(told), ranks]);
-            self.outputs.push_back(Output::Lost(card.clone(), untold));
+            self.outputs.push_back(Output::Lost(descriptor.clone(), untold));
         }
     }
 
     /// Another step has ended. If it ended well, it may have done its part in a round that others are
-    /// still finishing, so the verdict and the data are awaited from those.
+    /// still finishing, so the release and the data are awaited from those.
     pub(super) fn fail_rounds_with(&mut self, step: StepId, clean: bool) {
-        let includes = |key: &Key| key.set.steps().any(|other| other == step);
-        for key in self.open_keys(|key, _| includes(key)) {
-            match self.registry.get(&key).filter(|round| clean && round.phase != Phase::Gathering) {
+        let includes = |signature: &Signature| signature.set.steps().any(|other| other == step);
+        for signature in self.open_keys(|signature, _| includes(signature)) {
+            match self.registry.get(&signature).filter(|round| clean && round.phase != Phase::Gathering) {
                 Some(round)
                     if round
-                        .team
+                        .tree
                         .parent()
                         .is_some_and(|parent| self.cards.ended_well(parent.step).is_none()) => {}
-                Some(_) => self.timers.set_by(Timer::Orphan(key, step), self.now + LAST_VERDICT_TIME),
-                None => self.fail_round_with(&key, step),
+                Some(_) => self.timers.set_by(Timer::Orphan(signature, step), self.now + LAST_VERDICT_TIME),
+                None => self.fail_round_with(&signature, step),
             }
         }
-        self.break_exchanges(|_, key, _| (!clean && includes(key)).then_some(Failure::StepGone(step)));
+        self.break_exchanges(|_, signature, _| {
+            (!clean && includes(signature)).then_some(Failure::StepGone(step))
+        });
     }
 
-    pub(super) fn fail_round_with(&mut self, key: &Key, step: StepId) {
-        let call = self.registry.get(key).and_then(|round| round.calls.front());
+    pub(super) fn fail_round_with(&mut self, signature: &Signature, step: StepId) {
+        let call = self.registry.get(signature).and_then(|round| round.calls.front());
         let failure = call.and_then(|call| call.leaving.clone()).unwrap_or(Failure::StepGone(step));
         if call.is_some() {
-            self.say(self.world.collective_failed(key, &failure));
+            self.say(self.world.collective_failed(signature, &failure));
         }
-        self.break_round(key, &failure);
+        self.break_round(signature, &failure);
     }
 
     pub(super) fn peer_gone(&mut self, peer: Peer) {
         if peer.step != self.me.step {
             return self.foreign_peer_gone(peer);
         }
-        self.spread(Notice::NodeLost { peer, had_finished: self.completion.is_done(peer) });
+        self.spread(Broadcast::NodeLost { peer, had_finished: self.completion.is_done(peer) });
     }
 
     pub(super) fn hear_node_lost(&mut self, peer: Peer, had_finished: bool) -> bool {
-        if self.world.card(peer.step).is_none() {
+        if self.world.descriptor(peer.step).is_none() {
             return false;
         } else if peer == self.me {
             self.fault(format!("the other nodes have given up on {}", self.world.node(peer)));
@@ -184,7 +191,7 @@ impl Engine {
         if !self.routes.bury(peer) {
             return false;
         }
-        self.outputs.push_back(Output::Forget(peer));
+        self.outputs.push_back(Output::DropLink(peer));
         self.foreign_peer_gone(peer);
         if had_finished {
             self.losses.finished_nodes.insert(peer);
@@ -204,11 +211,11 @@ impl Engine {
         {
             self.greet(neighbour);
         }
-        for key in self.open_keys(|_, team| team.includes(peer)) {
-            self.lose(Failure::NodeLost(peer), Some(&key));
-            self.break_round(&key, &Failure::NodeLost(peer));
+        for signature in self.open_keys(|_, tree| tree.includes(peer)) {
+            self.lose(Failure::NodeLost(peer), Some(&signature));
+            self.break_round(&signature, &Failure::NodeLost(peer));
         }
-        self.break_exchanges(|engine, _, team| engine.dead_member(team));
+        self.break_exchanges(|engine, _, tree| engine.dead_member(tree));
         self.repeat_name_requests(self.routes.head() != old_head);
         if self.routes.head() != old_head {
             self.part_from_other_steps();
@@ -221,28 +228,28 @@ impl Engine {
 
     /// A new neighbour may have missed what was spreading through the dead node.
     fn greet(&mut self, neighbour: Peer) {
-        self.outputs.push_back(Output::Hold(neighbour));
+        self.outputs.push_back(Output::KeepLink(neighbour));
         let node_lost =
-            |peer| Notice::NodeLost { peer, had_finished: self.losses.finished_nodes.contains(&peer) };
-        let ranks = self.losses.ranks.iter().map(|(proc, loss)| Notice::RankLost(*proc, *loss));
-        let abort = self.ending.is_aborted().then_some(Notice::Abort);
+            |peer| Broadcast::NodeLost { peer, had_finished: self.losses.finished_nodes.contains(&peer) };
+        let ranks = self.losses.ranks.iter().map(|(proc, loss)| Broadcast::RankLost(*proc, *loss));
+        let abort = self.ending.is_aborted().then_some(Broadcast::Abort);
         for notice in self.routes.dead().map(node_lost).chain(ranks).chain(abort).collect::<Vec<_>>() {
-            self.send(neighbour, Message::Notice(notice));
+            self.send(neighbour, Message::Broadcast(notice));
         }
     }
 
     /// Fails a collective's current round in every step that has a part in it.
-    pub(super) fn refuse(&mut self, key: &Key, failure: &Failure) {
-        let notice = Notice::Refused(key.clone(), failure.clone());
-        for host in self.hosts_in_other_steps(key) {
-            self.send(host, Message::Notice(notice.clone()));
+    pub(super) fn refuse(&mut self, signature: &Signature, failure: &Failure) {
+        let notice = Broadcast::Refused(signature.clone(), failure.clone());
+        for host in self.hosts_in_other_steps(signature) {
+            self.send(host, Message::Broadcast(notice.clone()));
         }
         self.spread(notice);
     }
 
     /// One member node of each.
-    fn hosts_in_other_steps(&self, key: &Key) -> Vec<Peer> {
-        let parts = key.set.parts().iter().filter(|(step, _)| *step != self.me.step);
+    fn hosts_in_other_steps(&self, signature: &Signature) -> Vec<Peer> {
+        let parts = signature.set.parts().iter().filter(|(step, _)| *step != self.me.step);
         let host = |(step, ranks): &(StepId, RankSet)| {
             let hosts = ranks.iter().map_while(|rank| self.world.host_of(Proc { step: *step, rank }));
             hosts.into_iter().find(|&host| !self.routes.is_dead(host))
@@ -250,68 +257,72 @@ impl Engine {
         parts.filter_map(host).collect()
     }
 
-    pub(super) fn hear_refusal(&mut self, key: &Key, failure: &Failure) -> bool {
-        if self.losses.refusals.contains_key(key) || !self.losses.refusals.has_room_for(key) {
+    pub(super) fn hear_refusal(&mut self, signature: &Signature, failure: &Failure) -> bool {
+        if self.losses.refusals.contains_key(signature) || !self.losses.refusals.has_room_for(signature) {
             return false;
         }
-        let entered = self.registry.get(key).is_some_and(|round| !round.calls.is_empty());
+        let entered = self.registry.get(signature).is_some_and(|round| !round.calls.is_empty());
         let is_origin = *failure == Failure::Incomplete(self.me);
-        let yet_to_enter = !entered && !is_origin && !self.world.members_on(self.me, &key.set).is_empty();
-        self.losses.refusals.get_or_insert_with(key, || yet_to_enter.then(|| failure.clone()));
+        let yet_to_enter =
+            !entered && !is_origin && !self.world.members_on(self.me, &signature.set).is_empty();
+        self.losses.refusals.get_or_insert_with(signature, || yet_to_enter.then(|| failure.clone()));
         let memory = if yet_to_enter { self.settings.timeout } else { super::survey::FIRST_LOOK };
-        self.timers.set(Timer::Refusal(key.clone()), self.now + memory);
-        self.leave(key, failure);
+        self.timers.set(Timer::Refusal(signature.clone()), self.now + memory);
+        self.leave(signature, failure);
         // Those who sent arrivals may count this step as gone, and will not take them back.
-        let is_gathering = self.registry.get(key).is_some_and(|round| round.phase == Phase::Gathering);
+        let is_gathering = self.registry.get(signature).is_some_and(|round| round.phase == Phase::Gathering);
         if is_gathering && matches!(failure, Failure::StepGone(_)) {
-            self.break_round(key, failure);
+            self.break_round(signature, failure);
         }
         true
     }
 
     /// Why this node's call cannot join the collective, if it cannot.
-    pub(super) fn obstacle(&mut self, key: &Key, incomplete: bool) -> Option<Failure> {
+    pub(super) fn obstacle(&mut self, signature: &Signature, incomplete: bool) -> Option<Failure> {
         // After a death libpmix completes later fences without the dead rank, and says nothing.
-        let local = self.ranks.first_gone(&key.set).map(|(proc, loss)| Failure::RankLost(proc, loss));
-        if let Some(failure) = self.known_loss(&key.set).or(local) {
-            self.lose(failure.clone(), Some(key));
+        let local = self.ranks.first_gone(&signature.set).map(|(proc, loss)| Failure::RankLost(proc, loss));
+        if let Some(failure) = self.known_loss(&signature.set).or(local) {
+            self.lose(failure.clone(), Some(signature));
             return Some(failure);
         }
         if incomplete {
             let failure = Failure::Incomplete(self.me);
-            self.lose(failure.clone(), Some(key));
+            self.lose(failure.clone(), Some(signature));
             if self.ending.is_expected() {
-                self.losses.incomplete = Some(key.clone());
+                self.losses.incomplete = Some(signature.clone());
             } else {
-                self.refuse(key, &failure);
+                self.refuse(signature, &failure);
             }
             return Some(failure);
         }
-        let refusal = self.losses.refusals.get_mut(key)?.take()?;
-        self.losses.refusals.remove(key);
+        let refusal = self.losses.refusals.get_mut(signature)?.take()?;
+        self.losses.refusals.remove(signature);
         Some(refusal)
     }
 
     /// A lost node comes first, since only that also stops data that is on its way.
-    fn notice_of_known_loss(&self, key: &Key) -> Option<Notice> {
-        let node = self.lost_node_in(&key.set);
-        node.map(|peer| Notice::NodeLost { peer, had_finished: self.losses.finished_nodes.contains(&peer) })
-            .or_else(|| {
-                self.lost_rank_in(&key.set).map(|(proc, loss)| self.ending.notice_of_loss(proc, loss))
-            })
+    fn notice_of_known_loss(&self, signature: &Signature) -> Option<Broadcast> {
+        let node = self.lost_node_in(&signature.set);
+        node.map(|peer| Broadcast::NodeLost {
+            peer,
+            had_finished: self.losses.finished_nodes.contains(&peer),
+        })
+        .or_else(|| {
+            self.lost_rank_in(&signature.set).map(|(proc, loss)| self.ending.notice_of_loss(proc, loss))
+        })
     }
 
     /// Notices stay within a step, so a collective's members in other steps hear of its loss this way.
-    pub(super) fn share_loss(&mut self, key: &Key) {
-        if key.set.parts().len() < 2 {
+    pub(super) fn share_loss(&mut self, signature: &Signature) {
+        if signature.set.parts().len() < 2 {
             return;
         }
-        let Some(notice) = self.notice_of_known_loss(key) else { return };
-        let Ok(team) = self.world.team(&key.set) else { return };
+        let Some(notice) = self.notice_of_known_loss(signature) else { return };
+        let Ok(tree) = self.world.tree(&signature.set) else { return };
         // Neighbours that have finished the round would not pass it on.
-        let others = self.hosts_in_other_steps(key);
-        for neighbour in team.parent().into_iter().chain(team.children()).chain(others) {
-            self.send(neighbour, Message::Notice(notice.clone()));
+        let others = self.hosts_in_other_steps(signature);
+        for neighbour in tree.parent().into_iter().chain(tree.children()).chain(others) {
+            self.send(neighbour, Message::Broadcast(notice.clone()));
         }
     }
 
@@ -339,12 +350,15 @@ impl Engine {
         self.routes.dead().find(|&peer| !self.world.members_on(peer, set).is_empty())
     }
 
-    pub(super) fn dead_member(&self, team: &Team) -> Option<Failure> {
-        self.routes.dead().find(|&peer| team.includes(peer)).map(Failure::NodeLost)
+    pub(super) fn dead_member(&self, tree: &TreeView) -> Option<Failure> {
+        self.routes.dead().find(|&peer| tree.includes(peer)).map(Failure::NodeLost)
     }
 
-    fn open_keys(&self, wanted: impl Fn(&Key, &Team) -> bool) -> Vec<Key> {
+    fn open_keys(&self, wanted: impl Fn(&Signature, &TreeView) -> bool) -> Vec<Signature> {
         let rounds = self.registry.rounds().into_iter();
-        rounds.filter(|(key, round)| wanted(key, &round.team)).map(|(key, _)| key.clone()).collect()
+        rounds
+            .filter(|(signature, round)| wanted(signature, &round.tree))
+            .map(|(signature, _)| signature.clone())
+            .collect()
     }
 }

@@ -32,12 +32,12 @@ mod wording;
 mod world;
 
 pub use fenceline_common::{Collective, Reply, Request, Ticket};
-pub use io::{Delivery, Input, Output, RankEvent};
+pub use io::{EndOutcome, Input, Output, RankEvent};
 pub use timers::Timers;
 
-use crate::collective::{Members, Registry, Shape, Team};
-use crate::step::{Failure, Key, NodeId, Peer, RoundId, Settings, StepCard, StepId};
-use crate::wire::{Message, Notice, Report};
+use crate::collective::{Members, Registry, Shape, TreeView};
+use crate::step::{Failure, NodeId, Peer, RoundId, Settings, Signature, StepDescriptor, StepId};
+use crate::wire::{Broadcast, Message, Report};
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
@@ -45,7 +45,7 @@ use std::{
 };
 
 pub struct Config {
-    pub card: Arc<StepCard>,
+    pub descriptor: Arc<StepDescriptor>,
     pub node: NodeId,
     pub settings: Arc<Settings>,
     pub shape: Arc<Shape>,
@@ -56,25 +56,28 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn members(card: &StepCard, shape: &Shape) -> Arc<Members> {
-        Arc::new(Members::new(card.layout.nodes().map(|node| Peer { step: card.id, node }).collect(), shape))
+    pub fn members(descriptor: &StepDescriptor, shape: &Shape) -> Arc<Members> {
+        Arc::new(Members::new(
+            descriptor.layout.nodes().map(|node| Peer { step: descriptor.id, node }).collect(),
+            shape,
+        ))
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Timer {
-    Vigil(Key),
-    Wave(Key),
-    Refusal(Key),
-    Orphan(Key, StepId),
+    Vigil(Signature),
+    Wave(Signature),
+    Refusal(Signature),
+    Orphan(Signature, StepId),
     Exchange(RoundId),
     Fetch(Ticket),
     Name(u64),
     Lookup(directory::Asker),
-    Census(u64),
+    ProcTable(u64),
     Search,
-    WhoIs,
-    Farewell(StepId, bool),
+    FindStep,
+    StepExit(StepId, bool),
     Snapshots,
     NeverConnected,
     StartUp,
@@ -111,7 +114,7 @@ pub struct Engine {
     names: names::Names,
     directory: directory::Directory,
     events: events::Events,
-    censuses: BTreeMap<u64, census::Census>,
+    censuses: BTreeMap<u64, census::ProcTable>,
     cards: cards::Cards,
     steps: steps::Steps,
     origin: spawn::Origin,
@@ -128,16 +131,16 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(config: Config, now: Instant) -> Self {
-        let me = Peer { step: config.card.id, node: config.node };
-        let team = Arc::new(Team::new(config.members, me).expect("a node is a member of its step"));
+        let me = Peer { step: config.descriptor.id, node: config.node };
+        let tree = Arc::new(TreeView::new(config.members, me).expect("a node is a member of its step"));
         let mut engine = Self {
             me,
             now,
             settings: config.settings,
             fence_errors_reach_all: config.fence_errors_reach_all,
-            ranks: ranks::Ranks::new(me.step, config.card.layout.ranks_on(me.node)),
-            routes: routes::Routes::new(team.clone()),
-            world: world::World::new(config.card, config.shape, team),
+            ranks: ranks::Ranks::new(me.step, config.descriptor.layout.ranks_on(me.node)),
+            routes: routes::Routes::new(tree.clone()),
+            world: world::World::new(config.descriptor, config.shape, tree),
             registry: Registry::default(),
             exchanges: Default::default(),
             vigils: Default::default(),
@@ -163,7 +166,7 @@ impl Engine {
             loopback: VecDeque::new(),
             outputs: VecDeque::new(),
         };
-        engine.outputs.extend(engine.routes.neighbours().map(Output::Hold));
+        engine.outputs.extend(engine.routes.neighbours().map(Output::KeepLink));
         engine
     }
 
@@ -191,7 +194,7 @@ impl Engine {
             Input::ServerFailed { line, maybe_cancelled } => self.server_failed(line, maybe_cancelled),
             Input::Fault(text) => self.fault(text),
             Input::Warning(report) => self.say(report),
-            Input::Unheard(report) => self.pass_to_printer(report, false),
+            Input::Undelivered(report) => self.pass_to_printer(report, false),
             Input::EndReported(delivery) => self.end_reported(delivery),
             Input::Served(ticket, result) => self.answer(ticket, result),
             Input::Spawned { ticket, rank, result } => self.spawned(ticket, rank, result),
@@ -200,7 +203,7 @@ impl Engine {
             Input::Introduced(introduction) => self.introduced(introduction),
             Input::IntroductionsSent(reached) => self.introductions_sent(reached),
             Input::TasksEnded => self.tasks_ended(),
-            Input::StepOver => self.spread(Notice::Over),
+            Input::StepOver => self.spread(Broadcast::Over),
             Input::Tick => self.sweep(),
         }
         while let Some(message) = self.loopback.pop_front() {
@@ -244,8 +247,8 @@ impl Engine {
         self.world.node(peer)
     }
 
-    pub fn card(&self, step: StepId) -> Option<&Arc<StepCard>> {
-        self.world.card(step)
+    pub fn descriptor(&self, step: StepId) -> Option<&Arc<StepDescriptor>> {
+        self.world.descriptor(step)
     }
 
     fn serve(&mut self, ticket: Ticket, request: Request) {
@@ -293,10 +296,10 @@ impl Engine {
         if self.cards.ended_well(from.step).is_some()
             && !matches!(
                 message,
-                Message::Dispatch(_)
-                    | Message::Commit { .. }
-                    | Message::Parcel { .. }
-                    | Message::Ask { .. }
+                Message::HeadMessage(_)
+                    | Message::Release { .. }
+                    | Message::Chunk { .. }
+                    | Message::StallProbe { .. }
                     | Message::Ping
             )
         {
@@ -309,44 +312,48 @@ impl Engine {
             Message::Ping if self.has_given_up_on(from.step) => self.turn_away(from),
             Message::Ping => self.send(from, Message::Pong),
             Message::Pong => {}
-            Message::Notice(notice @ (Notice::Refused(..) | Notice::RankLost(..))) => {
+            Message::Broadcast(notice @ (Broadcast::Refused(..) | Broadcast::RankLost(..))) => {
                 self.notice_from(from, notice)
             }
-            Message::Notice(notice @ Notice::NodeLost { peer, .. }) if peer != self.me => {
+            Message::Broadcast(notice @ Broadcast::NodeLost { peer, .. }) if peer != self.me => {
                 self.notice_from(from, notice)
             }
             // The cancel is that step's own, but its loss is news here too.
-            Message::Notice(Notice::Cancelled { victim: Some((proc, loss)), .. })
+            Message::Broadcast(Broadcast::Cancelled { victim: Some((proc, loss)), .. })
                 if from.step != self.me.step =>
             {
-                self.notice_from(from, Notice::RankLost(proc, loss))
+                self.notice_from(from, Broadcast::RankLost(proc, loss))
             }
-            Message::Notice(_) | Message::Done | Message::Routed { .. } | Message::StepIs(..)
+            Message::Broadcast(_) | Message::Done | Message::Routed { .. } | Message::StepFound(..)
                 if from.step != self.me.step => {}
-            Message::Notice(notice) => self.notice_from(from, notice),
+            Message::Broadcast(notice) => self.notice_from(from, notice),
             Message::Done => self.child_done(from),
             Message::Print { report, descending } => self.pass_to_printer(report, descending),
-            Message::Ask { key, wave, .. } if self.ending.has_begun() => self.blame_nobody(from, key, wave),
-            _ if self.ending.has_begun() => {}
-            Message::Arrive { key, serial, tally } => self.arrive(from, key, serial, tally),
-            Message::Withdraw { key, serial } => self.withdraw(from, key, serial),
-            Message::Withdrawn { serial } => self.withdrawn(from, serial),
-            Message::Commit { serial, verdict } => self.commit(from, serial, verdict),
-            Message::Parcel { round, spans, data } => {
-                self.parcel(round, crate::collective::Parcel { spans, data })
+            Message::StallProbe { signature, probe, .. } if self.ending.has_begun() => {
+                self.blame_nobody(from, signature, probe)
             }
-            Message::Nudge { key, news } => self.nudged(key, news),
-            Message::Ask { key, wave, budget } => self.asked(from, key, wave, budget),
-            Message::Found { key, wave, findings } => self.found(from, key, wave, findings),
-            Message::Chase { path, wave, next } => self.chase(path, wave, next),
-            Message::Cycle { key, cycle } => self.cycle_found(key, cycle),
-            Message::Routed { from, to, hops, errand } => self.routed(from, to, hops, errand),
-            Message::Dispatch(dispatch) => self.dispatch(from, dispatch),
-            Message::WhoIs(step) => self.who_is(from, step),
-            Message::StepIs(step, card) => self.step_is(step, card),
+            _ if self.ending.has_begun() => {}
+            Message::Arrive { signature, serial, contribution } => {
+                self.arrive(from, signature, serial, contribution)
+            }
+            Message::Withdraw { signature, serial } => self.withdraw(from, signature, serial),
+            Message::Withdrawn { serial } => self.withdrawn(from, serial),
+            Message::Release { serial, release } => self.commit(from, serial, release),
+            Message::Chunk { round, spans, data } => {
+                self.chunk(round, crate::collective::Chunk { spans, data })
+            }
+            Message::StallNotice { signature, news } => self.nudged(signature, news),
+            Message::StallProbe { signature, probe, budget } => self.asked(from, signature, probe, budget),
+            Message::StallReply { signature, probe, stall } => self.found(from, signature, probe, stall),
+            Message::CycleProbe { path, probe, next } => self.chase(path, probe, next),
+            Message::Cycle { signature, cycle } => self.cycle_found(signature, cycle),
+            Message::Routed { from, to, hops, message: errand } => self.routed(from, to, hops, errand),
+            Message::HeadMessage(dispatch) => self.dispatch(from, dispatch),
+            Message::FindStep(step) => self.who_is(from, step),
+            Message::StepFound(step, descriptor) => self.step_is(step, descriptor),
             Message::Fetch { id, want } => self.fetch_for(from, id, want),
             Message::Fetched { id, result } => self.fetched(id, result),
-            Message::Trace { proc, waited, failed } => self.trace(proc, waited, failed),
+            Message::SlowGet { proc, waited, failed } => self.trace(proc, waited, failed),
         }
     }
 
@@ -359,18 +366,18 @@ impl Engine {
                 Timer::Ending => self.ending_timer(),
                 Timer::Linger => self.linger(),
                 _ if self.ending.has_begun() => {}
-                Timer::Vigil(key) => self.vigil_timer(key),
-                Timer::Wave(key) => self.close_wave(key),
-                Timer::Refusal(key) => self.losses.forget_refusal(&key),
-                Timer::Orphan(key, step) => self.fail_round_with(&key, step),
+                Timer::Vigil(signature) => self.vigil_timer(signature),
+                Timer::Wave(signature) => self.close_probe(signature),
+                Timer::Refusal(signature) => self.losses.forget_refusal(&signature),
+                Timer::Orphan(signature, step) => self.fail_round_with(&signature, step),
                 Timer::Exchange(round) => self.exchange_timer(round),
                 Timer::Fetch(ticket) => self.fetch_timer(ticket),
                 Timer::Name(id) => self.name_timer(id),
                 Timer::Lookup(asker) => self.lookup_timer(asker),
-                Timer::Census(id) => self.close_census(id),
-                Timer::WhoIs => self.who_is_timer(),
+                Timer::ProcTable(id) => self.close_census(id),
+                Timer::FindStep => self.who_is_timer(),
                 Timer::Search => self.search_timer(),
-                Timer::Farewell(step, clean) => self.farewell_timer(step, clean),
+                Timer::StepExit(step, clean) => self.farewell_timer(step, clean),
                 Timer::Snapshots => self.modex.forget_snapshots(),
                 Timer::StartUp => self.start_up_timer(),
                 Timer::NeverConnected => self.announce_never_connected(),
@@ -379,28 +386,28 @@ impl Engine {
     }
 
     /// Applies a notice here, and sends it to every other node.
-    fn spread(&mut self, notice: Notice) {
+    fn spread(&mut self, notice: Broadcast) {
         self.notice_from(self.me, notice);
     }
 
-    fn notice_from(&mut self, from: Peer, notice: Notice) {
+    fn notice_from(&mut self, from: Peer, notice: Broadcast) {
         let is_news = match &notice {
-            Notice::NeverConnected(proc, exit) => self.hear_never_connected(*proc, *exit),
-            Notice::RankLost(proc, loss) => self.hear_rank_lost(*proc, *loss),
-            Notice::NodeLost { peer, had_finished } => self.hear_node_lost(*peer, *had_finished),
-            Notice::Refused(key, failure) => self.hear_refusal(key, failure),
-            Notice::Event(event) => self.hear_event(event),
-            Notice::StepEnded { step, clean } => self.hear_step_ended(*step, *clean),
-            Notice::Cancelled { sign, victim } => {
+            Broadcast::NeverConnected(proc, exit) => self.hear_never_connected(*proc, *exit),
+            Broadcast::RankLost(proc, loss) => self.hear_rank_lost(*proc, *loss),
+            Broadcast::NodeLost { peer, had_finished } => self.hear_node_lost(*peer, *had_finished),
+            Broadcast::Refused(signature, failure) => self.hear_refusal(signature, failure),
+            Broadcast::Event(event) => self.hear_event(event),
+            Broadcast::StepEnded { step, clean } => self.hear_step_ended(*step, *clean),
+            Broadcast::Cancelled { sign, victim } => {
                 self.hear_cancelled(*sign)
                     | victim.is_some_and(|(proc, loss)| self.hear_rank_lost(proc, loss))
             }
-            Notice::Abort => self.hear_abort(),
-            Notice::Over => self.completion.hear_over(),
+            Broadcast::Abort => self.hear_abort(),
+            Broadcast::Over => self.completion.hear_over(),
         };
         if is_news {
             for neighbour in self.routes.neighbours().filter(|&peer| peer != from).collect::<Vec<_>>() {
-                self.send(neighbour, Message::Notice(notice.clone()));
+                self.send(neighbour, Message::Broadcast(notice.clone()));
             }
         }
     }

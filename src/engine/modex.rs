@@ -3,7 +3,7 @@
 
 use super::{Engine, Output, Reply, ServerState, Ticket, Timer, routes::Routes, saved::NotSaved};
 use crate::step::{Failure, Peer, Proc, Rank, StepId, limits};
-use crate::wire::{Message, Notice, Report, Snapshot, Want};
+use crate::wire::{Broadcast, GetRequest, Message, Report, Snapshot};
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use std::{
@@ -24,11 +24,11 @@ enum Asker {
 /// One request that has gone on to the next hop, or to the local libpmix.
 struct Errand {
     asker: Asker,
-    want: Want,
+    want: GetRequest,
     via: Peer,
     since: Instant,
     /// Later requests, which take the answer if it suits them.
-    followers: Vec<(Asker, Want)>,
+    followers: Vec<(Asker, GetRequest)>,
 }
 
 struct LocalWait {
@@ -72,7 +72,7 @@ impl Modex {
 }
 
 /// Whether a snapshot that was not taken for this request still answers it.
-fn suits(snapshot: &Snapshot, want: &Want) -> bool {
+fn suits(snapshot: &Snapshot, want: &GetRequest) -> bool {
     let holds = |key: &Bytes| memchr::memmem::find(&snapshot.data.joined(), key).is_some();
     !want.fresh && snapshot.epoch >= want.epoch && want.packed_key.as_ref().is_some_and(holds)
 }
@@ -91,16 +91,16 @@ impl Engine {
         let next_look = self.now + self.look_interval();
         self.modex.local.insert(ticket, LocalWait { proc, since: self.now, deadline });
         self.timers.set(Timer::Fetch(ticket), deadline.map_or(next_look, |deadline| deadline.min(next_look)));
-        self.pursue(Asker::Local(ticket), Want { proc, packed_key, epoch: self.modex.epoch, fresh });
+        self.pursue(Asker::Local(ticket), GetRequest { proc, packed_key, epoch: self.modex.epoch, fresh });
     }
 
-    pub(super) fn fetch_for(&mut self, from: Peer, id: u64, mut want: Want) {
+    pub(super) fn fetch_for(&mut self, from: Peer, id: u64, mut want: GetRequest) {
         // The key only lets a kept snapshot answer, and a waiting request must stay small.
         want.packed_key.take_if(|key| key.len() > LONGEST_PACKED_KEY);
         self.pursue(Asker::Remote(from, id), want);
     }
 
-    fn pursue(&mut self, asker: Asker, mut want: Want) {
+    fn pursue(&mut self, asker: Asker, mut want: GetRequest) {
         let host = match self.world.host_of(want.proc) {
             None => return self.deliver(asker, Err(Failure::NotFound)),
             Some(host) if self.routes.is_dead(host) => {
@@ -197,7 +197,9 @@ impl Engine {
         self.deliver(asker, result.clone());
         for (asker, want) in followers {
             match &result {
-                Ok(snapshot) if !suits(snapshot, &want) => self.pursue(asker, Want { fresh: true, ..want }),
+                Ok(snapshot) if !suits(snapshot, &want) => {
+                    self.pursue(asker, GetRequest { fresh: true, ..want })
+                }
                 _ => self.deliver(asker, result.clone()),
             }
         }
@@ -302,9 +304,9 @@ impl Engine {
             // The hop was first pinged a look or two after the get began.
             let head_start = if failed { 3 * self.look_interval() } else { Duration::ZERO };
             if !silence.is_zero() && silence + head_start >= self.settings.timeout && self.settings.recover {
-                return self.spread(Notice::NodeLost { peer: hop, had_finished: false });
+                return self.spread(Broadcast::NodeLost { peer: hop, had_finished: false });
             } else if silence < self.look_interval() / 2 {
-                return self.send(hop, Message::Trace { proc, waited, failed });
+                return self.send(hop, Message::SlowGet { proc, waited, failed });
             }
         }
         let is_unread = hop.is_none() && self.server_is_behind();

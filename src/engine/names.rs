@@ -3,7 +3,7 @@
 
 use super::{Engine, Reply, Ticket, Timer};
 use crate::step::{Failure, Proc, Rank, limits};
-use crate::wire::{Client, Errand, Lookup, Name, NameId, NameRequest, Notice, Persistence, Range, Report};
+use crate::wire::{Broadcast, Client, Lookup, Name, NameId, NameRequest, Persistence, Range, Report, Routed};
 use bytes::Bytes;
 use std::{
     collections::BTreeMap,
@@ -90,7 +90,7 @@ impl Engine {
         match (ids.is_empty(), keys.is_empty()) {
             (true, true) => self.answer(ticket, Ok(Reply::Done)),
             (true, false) => self.answer(ticket, Err(Failure::NotFound)),
-            (false, _) => self.ask_head(Some(ticket), NameRequest::Retire(ids)),
+            (false, _) => self.ask_head(Some(ticket), NameRequest::Remove(ids)),
         }
     }
 
@@ -98,21 +98,21 @@ impl Engine {
         let ids =
             self.names.take(|name| name.owner.proc.rank == rank && name.persistence == Persistence::Process);
         if !ids.is_empty() {
-            self.ask_head(None, NameRequest::Retire(ids));
+            self.ask_head(None, NameRequest::Remove(ids));
         }
         // A waiting lookup of a dead rank would use up a name that lasts until its first read.
         let is_theirs = |pending: &Pending| matches!(&pending.request, NameRequest::Lookup(asker, _) if asker.proc.rank == rank);
         let waiting: Vec<_> =
             self.names.pending.iter().filter(|(_, pending)| is_theirs(pending)).map(|(&id, _)| id).collect();
         for id in waiting {
-            self.tell_head(Errand::Name { id, request: NameRequest::Retire(Vec::new()) });
+            self.tell_head(Routed::Name { id, request: NameRequest::Remove(Vec::new()) });
             self.name_reply(id, Err(Failure::NotFound));
         }
     }
 
     fn ask_head(&mut self, ticket: Option<Ticket>, request: NameRequest) {
         let id = self.next_number();
-        self.tell_head(Errand::Name { id, request: request.clone() });
+        self.tell_head(Routed::Name { id, request: request.clone() });
         self.names.pending.insert(id, Pending { ticket, request, since: self.now });
         self.timers.set(Timer::Name(id), self.now + self.look_interval());
     }
@@ -155,7 +155,7 @@ impl Engine {
             .names
             .pending
             .iter()
-            .map(|(&id, pending)| Errand::Name { id, request: pending.request.clone() });
+            .map(|(&id, pending)| Routed::Name { id, request: pending.request.clone() });
         let pending: Vec<_> = pending.collect();
         if head_changed {
             for name in self.names.published.values().cloned().collect::<Vec<_>>() {
@@ -177,20 +177,20 @@ impl Engine {
             waited.as_secs()
         );
         if silence >= timeout && self.settings.recover {
-            self.spread(Notice::NodeLost { peer: hop, had_finished: false });
+            self.spread(Broadcast::NodeLost { peer: hop, had_finished: false });
         } else if silence >= timeout {
             self.fault(silent);
         } else if self.settings.stall_report.is_some_and(|stall| silence >= stall) {
             self.say(Report::on(self.silence_topic(hop), silent));
         } else {
-            self.route(hop, Errand::NameWaits(waited));
+            self.route(hop, Routed::NameWaits(waited));
         }
     }
 
     pub(super) fn name_timer(&mut self, id: u64) {
         let Some(Pending { request, since, .. }) = self.names.pending.get(&id) else { return };
         // The first repeat may have met a node that had not yet heard of the death.
-        let repeat = self.routes.dead().next().map(|_| Errand::Name { id, request: request.clone() });
+        let repeat = self.routes.dead().next().map(|_| Routed::Name { id, request: request.clone() });
         let (waited, timeout, hop) =
             (self.now - *since, self.settings.timeout, self.routes.next_hop(self.routes.head()));
         let awaited = match request {

@@ -2,7 +2,7 @@
 
 use super::RankEvent;
 use crate::step::{Loss, Proc, ProcSet, Rank, RankSet, StepId};
-use crate::wire::Presence;
+use crate::wire::RankState;
 use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,19 +79,19 @@ impl Ranks {
     }
 
     /// The set's local members by state, gravest first.
-    pub fn by_presence(&self, set: &ProcSet) -> Vec<(Presence, RankSet)> {
-        let mut groups = BTreeMap::<Presence, Vec<Rank>>::new();
+    pub fn by_state(&self, set: &ProcSet) -> Vec<(RankState, RankSet)> {
+        let mut groups = BTreeMap::<RankState, Vec<Rank>>::new();
         for (&rank, state) in
             self.states.iter().filter(|(rank, _)| set.contains(Proc { step: self.step, rank: **rank }))
         {
-            let presence = match state {
-                State::Started => Presence::NotConnected,
-                State::Connected => Presence::Connected,
-                State::Finalized => Presence::Finalized,
-                State::Gone(loss) => Presence::Exited(*loss),
+            let state = match state {
+                State::Started => RankState::NotConnected,
+                State::Connected => RankState::Connected,
+                State::Finalized => RankState::Finalized,
+                State::Gone(loss) => RankState::Exited(*loss),
             };
-            groups.entry(presence).or_default().push(rank);
+            groups.entry(state).or_default().push(rank);
         }
-        groups.into_iter().map(|(presence, ranks)| (presence, ranks.into_iter().collect())).collect()
+        groups.into_iter().map(|(state, ranks)| (state, ranks.into_iter().collect())).collect()
     }
 }

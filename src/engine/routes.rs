@@ -1,12 +1,12 @@
 //! The tree of all the step's nodes, which carries notices and rare traffic. It closes around dead
 //! nodes: their children move up, and the first live node takes the place of a dead head.
 
-use crate::collective::Team;
+use crate::collective::TreeView;
 use crate::step::{Peer, limits};
 use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
 pub struct Routes {
-    team: Arc<Team>,
+    tree: Arc<TreeView>,
     dead: BTreeSet<Peer>,
     head: Peer,
     parent: Option<Peer>,
@@ -14,9 +14,9 @@ pub struct Routes {
 }
 
 impl Routes {
-    pub fn new(team: Arc<Team>) -> Self {
-        let (head, parent, children) = (team.root(), team.parent(), team.place.children.clone());
-        Self { team, dead: BTreeSet::new(), head, parent, children }
+    pub fn new(tree: Arc<TreeView>) -> Self {
+        let (head, parent, children) = (tree.root(), tree.parent(), tree.place.children.clone());
+        Self { tree, dead: BTreeSet::new(), head, parent, children }
     }
 
     pub fn head(&self) -> Peer {
@@ -28,7 +28,7 @@ impl Routes {
     }
 
     pub fn children(&self) -> impl Iterator<Item = Peer> + '_ {
-        self.children.iter().map(|subtree| self.team.members.peers()[subtree.start])
+        self.children.iter().map(|subtree| self.tree.members.peers()[subtree.start])
     }
 
     pub fn neighbours(&self) -> impl Iterator<Item = Peer> + '_ {
@@ -45,8 +45,8 @@ impl Routes {
 
     /// Nodes of other steps are reached directly.
     pub fn next_hop(&self, target: Peer) -> Peer {
-        let members = &self.team.members;
-        let Some(position) = members.position(target).filter(|_| target != self.team.me()) else {
+        let members = &self.tree.members;
+        let Some(position) = members.position(target).filter(|_| target != self.tree.me()) else {
             return target;
         };
         let below = self.children.iter().find(|subtree| subtree.contains(&position));
@@ -55,19 +55,19 @@ impl Routes {
 
     /// Returns whether this is news.
     pub fn bury(&mut self, peer: Peer) -> bool {
-        let is_one_too_many = self.dead.len() >= limits::PEERS && !self.team.includes(peer);
-        if peer == self.team.me() || is_one_too_many || !self.dead.insert(peer) {
+        let is_one_too_many = self.dead.len() >= limits::PEERS && !self.tree.includes(peer);
+        if peer == self.tree.me() || is_one_too_many || !self.dead.insert(peer) {
             return false;
         }
-        let members = self.team.members.clone();
+        let members = self.tree.members.clone();
         let alive = |position: usize| !self.dead.contains(&members.peers()[position]);
-        let me = self.team.position();
+        let me = self.tree.position();
         let head = (0..me).find(|&position| alive(position)).unwrap_or(me);
         let mut ancestors =
-            std::iter::successors(self.team.place.parent, |&above| members.place(above).parent);
+            std::iter::successors(self.tree.place.parent, |&above| members.place(above).parent);
         let parent = ancestors.find(|&above| alive(above)).or((head != me).then_some(head));
 
-        let mut unsorted = self.team.place.children.clone();
+        let mut unsorted = self.tree.place.children.clone();
         if head == me && me != 0 {
             unsorted.push(0..members.peers().len());
         }

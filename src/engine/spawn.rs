@@ -2,7 +2,7 @@
 
 use super::{Engine, Output, Reply, Request, Ticket};
 use crate::step::{Exit, Failure, Proc, Rank, StepId, limits};
-use crate::wire::{self, Errand, Program, Report, SpawnPlan, Spawned};
+use crate::wire::{self, Program, Report, Routed, SpawnPlan, Spawned};
 
 pub(super) enum Origin {
     Launched,
@@ -54,7 +54,7 @@ impl Engine {
     }
 
     pub(super) fn adopt(&mut self, ticket: Ticket, child: Spawned) {
-        self.tell_head(Errand::Bond { step: child.step, bonded: true });
+        self.tell_head(Routed::Connection { step: child.step, connected: true });
         self.answer(ticket, Ok(Reply::Spawned(child.namespace)));
     }
 

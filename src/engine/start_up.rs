@@ -4,7 +4,7 @@
 //! any step of one node, no collective is seen to wait.
 
 use super::{Engine, Timer};
-use crate::wire::{Presence, Report};
+use crate::wire::{RankState, Report};
 use std::time::{Duration, Instant};
 
 /// A collective's report says more, so it gets time to come first.
@@ -36,8 +36,8 @@ impl Engine {
             return self.timers.set(Timer::StartUp, self.now + DEFERENCE);
         }
         self.set_start_up_timer(since);
-        let groups = self.ranks.by_presence(self.world.everyone());
-        let Some((presence, late)) = groups.iter().find(|group| group.0 == Presence::NotConnected) else {
+        let groups = self.ranks.by_state(self.world.everyone());
+        let Some((state, late)) = groups.iter().find(|group| group.0 == RankState::NotConnected) else {
             return;
         };
         // The root of a collective that waits for them names them itself.
@@ -49,7 +49,7 @@ impl Engine {
             return;
         }
         let (waited, node) = ((self.now - since).saturating_sub(DEFERENCE), self.world.node(self.me));
-        let who = format!("{} on {node} ({presence})", self.world.ranks(self.me.step, late));
+        let who = format!("{} on {node} ({state})", self.world.ranks(self.me.step, late));
         // Nobody may be waiting: the late task may be a helper that has no use for PMIx.
         if waited >= self.settings.timeout && self.settings.timeout_from_job {
             self.fault(format!(

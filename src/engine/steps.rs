@@ -2,8 +2,8 @@
 //! and introduces itself to each; of any two steps that both do so, the later finds the earlier.
 
 use super::{Engine, Output, Timer};
-use crate::step::{Peer, StepCard, StepId};
-use crate::wire::{Dispatch, Errand, Introduction, Message, Notice, Report};
+use crate::step::{Peer, StepDescriptor, StepId};
+use crate::wire::{Broadcast, HeadMessage, Introduction, Message, Report, Routed};
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
@@ -33,7 +33,7 @@ pub(super) struct Steps {
     heads: BTreeMap<StepId, Peer>,
     /// Steps whose names are here.
     welcomed: BTreeSet<StepId>,
-    bonded: BTreeSet<StepId>,
+    connected: BTreeSet<StepId>,
     search: Option<Search>,
     searched_at: Option<Instant>,
     said_farewell: bool,
@@ -76,7 +76,7 @@ impl Engine {
 
     fn introduce(&mut self) {
         let known = self.steps.welcomed.iter().copied().chain([self.me.step]).collect();
-        self.outputs.push_back(Output::Introduce { card: self.world.own().clone(), known });
+        self.outputs.push_back(Output::Introduce { descriptor: self.world.own().clone(), known });
     }
 
     pub(super) fn search_timer(&mut self) {
@@ -112,9 +112,10 @@ impl Engine {
         let Some(search) = self.steps.search.take() else { return };
         self.timers.cancel(&Timer::Search);
         if self.steps.searched_at.replace(self.now).is_none() && self.origin.is_awaited() {
-            // So far only the parent is bonded. If it has not been met, it died during the spawn.
-            for &parent in self.steps.bonded.iter().filter(|&&step| self.world.card(step).is_none()) {
-                self.timers.set_by(Timer::Farewell(parent, false), self.now + PARENT_TIME);
+            // So far only the parent is connected. If it has not been met, it died during the spawn.
+            for &parent in self.steps.connected.iter().filter(|&&step| self.world.descriptor(step).is_none())
+            {
+                self.timers.set_by(Timer::StepExit(parent, false), self.now + PARENT_TIME);
             }
         }
         for step in search.awaited.into_iter().flatten() {
@@ -132,17 +133,17 @@ impl Engine {
 
     pub(super) fn introduced(&mut self, introduction: Introduction) {
         if self.routes.head() != self.me {
-            return self.tell_head(Errand::Introduced(introduction));
+            return self.tell_head(Routed::Introduced(introduction));
         }
-        let Introduction { head, card, .. } = introduction;
-        let step = card.id;
-        self.meet(head, card);
+        let Introduction { head, descriptor, .. } = introduction;
+        let step = descriptor.id;
+        self.meet(head, descriptor);
         self.welcome(step);
     }
 
     /// Returns whether the step is new.
-    fn meet(&mut self, head: Peer, card: Arc<StepCard>) -> bool {
-        let step = card.id;
+    fn meet(&mut self, head: Peer, descriptor: Arc<StepDescriptor>) -> bool {
+        let step = descriptor.id;
         if step == self.me.step || head.step != step {
             return false;
         }
@@ -155,43 +156,43 @@ impl Engine {
         if !self.cards.revive(step) {
             return false;
         }
-        self.timers.cancel(&Timer::Farewell(step, false));
+        self.timers.cancel(&Timer::StepExit(step, false));
         self.steps.heads.insert(step, head);
-        self.outputs.push_back(Output::Hold(head));
-        self.step_is(step, Some(card));
+        self.outputs.push_back(Output::KeepLink(head));
+        self.step_is(step, Some(descriptor));
         true
     }
 
     fn welcome(&mut self, step: StepId) {
         self.tell_step(
             step,
-            Dispatch::Welcome {
-                card: self.world.own().clone(),
+            HeadMessage::Welcome {
+                descriptor: self.world.own().clone(),
                 names: self.directory.shared_by(self.me.step),
             },
         );
         if self.steps.said_farewell {
-            self.tell_step(step, Dispatch::Farewell { clean: self.is_ending_well() });
+            self.tell_step(step, HeadMessage::StepExit { clean: self.is_ending_well() });
         }
     }
 
-    pub(super) fn tell_step(&mut self, step: StepId, dispatch: Dispatch) {
+    pub(super) fn tell_step(&mut self, step: StepId, dispatch: HeadMessage) {
         if let Some(&head) = self.steps.heads.get(&step) {
-            self.send(head, Message::Dispatch(dispatch));
+            self.send(head, Message::HeadMessage(dispatch));
         }
     }
 
-    pub(super) fn tell_other_steps(&mut self, dispatch: &Dispatch) {
+    pub(super) fn tell_other_steps(&mut self, dispatch: &HeadMessage) {
         for step in self.steps.met() {
             self.tell_step(step, dispatch.clone());
         }
     }
 
-    pub(super) fn dispatch(&mut self, from: Peer, dispatch: Dispatch) {
+    pub(super) fn dispatch(&mut self, from: Peer, dispatch: HeadMessage) {
         match dispatch {
-            Dispatch::Welcome { .. } if self.has_given_up_on(from.step) => self.turn_away(from),
-            Dispatch::Welcome { card, names } => {
-                if self.meet(from, card) {
+            HeadMessage::Welcome { .. } if self.has_given_up_on(from.step) => self.turn_away(from),
+            HeadMessage::Welcome { descriptor, names } => {
+                if self.meet(from, descriptor) {
                     self.welcome(from.step);
                 }
                 // A repeated welcome may hold names that have been retired since.
@@ -200,12 +201,12 @@ impl Engine {
                 }
                 self.no_longer_await(from.step);
             }
-            Dispatch::Published(names) => self.copy_names(from.step, names),
-            Dispatch::Retired(ids) => self.retire_copies(from.step, ids),
-            Dispatch::NameRead(id) if id.0.step == self.me.step => self.name_read(id),
-            Dispatch::NameRead(_) => {}
-            Dispatch::Event(event) => self.spread(Notice::Event(event)),
-            Dispatch::Farewell { clean } => self.step_left(from.step, clean),
+            HeadMessage::Published(names) => self.copy_names(from.step, names),
+            HeadMessage::Removed(ids) => self.retire_copies(from.step, ids),
+            HeadMessage::NameRead(id) if id.0.step == self.me.step => self.name_read(id),
+            HeadMessage::NameRead(_) => {}
+            HeadMessage::Event(event) => self.spread(Broadcast::Event(event)),
+            HeadMessage::StepExit { clean } => self.step_left(from.step, clean),
         }
     }
 
@@ -222,21 +223,21 @@ impl Engine {
 
     /// When a head is lost, one step may part from another that lives on and still waits for it.
     pub(super) fn turn_away(&mut self, peer: Peer) {
-        self.send(peer, Message::Dispatch(Dispatch::Farewell { clean: false }));
+        self.send(peer, Message::HeadMessage(HeadMessage::StepExit { clean: false }));
     }
 
     fn step_left(&mut self, step: StepId, clean: bool) {
         self.steps.heads.remove(&step);
         self.directory.drop_step(step);
         self.timers.set_by(
-            Timer::Farewell(step, clean),
+            Timer::StepExit(step, clean),
             self.now + if clean { FAREWELL_DELAY } else { Duration::ZERO },
         );
     }
 
     pub(super) fn farewell_timer(&mut self, step: StepId, clean: bool) {
         self.drop_dealings(step, clean);
-        self.spread(Notice::StepEnded { step, clean });
+        self.spread(Broadcast::StepEnded { step, clean });
         self.no_longer_await(step);
     }
 
@@ -244,21 +245,21 @@ impl Engine {
         self.steps.welcomed.remove(&step);
         self.steps.heads.remove(&step);
         self.directory.drop_step(step);
-        if self.steps.bonded.remove(&step) && !clean {
+        if self.steps.connected.remove(&step) && !clean {
             self.end_with(step);
         }
     }
 
-    pub(super) fn bond(&mut self, step: StepId, bonded: bool) {
-        match (bonded, self.cards.ended_well(step)) {
-            (true, None) => _ = self.steps.bonded.insert(step),
+    pub(super) fn bond(&mut self, step: StepId, connected: bool) {
+        match (connected, self.cards.ended_well(step)) {
+            (true, None) => _ = self.steps.connected.insert(step),
             // A child that ends at once may have left Slurm's list, and still be about to introduce itself.
             (true, Some(false)) if !self.cards.has_parted(step) => {
-                self.steps.bonded.insert(step);
-                self.timers.set_by(Timer::Farewell(step, false), self.now + WELCOME_TIME);
+                self.steps.connected.insert(step);
+                self.timers.set_by(Timer::StepExit(step, false), self.now + WELCOME_TIME);
             }
             (true, Some(false)) => self.end_with(step),
-            _ => _ = self.steps.bonded.remove(&step),
+            _ => _ = self.steps.connected.remove(&step),
         }
     }
 
@@ -272,7 +273,7 @@ impl Engine {
 
     pub(super) fn say_farewell(&mut self) {
         if !std::mem::replace(&mut self.steps.said_farewell, true) {
-            self.tell_other_steps(&Dispatch::Farewell { clean: self.is_ending_well() });
+            self.tell_other_steps(&HeadMessage::StepExit { clean: self.is_ending_well() });
         }
     }
 

@@ -2,10 +2,10 @@
 
 use super::world::World;
 use crate::step::{
-    Exit, Failure, Key, Kind, Loss, Peer, Proc, ProcSet, RankSet, StepId, hostlist, limits,
+    Exit, Failure, Kind, Loss, Peer, Proc, ProcSet, RankSet, Signature, StepId, hostlist, limits,
     text::{counted, one_line},
 };
-use crate::wire::{Absence, Findings, Report, Wait};
+use crate::wire::{MissingNode, Report, StallReport, Wait};
 use std::time::Duration;
 
 const LONGEST_LIST: usize = 200;
@@ -35,7 +35,7 @@ impl World {
         set.parts().iter().map(|(step, ranks)| self.ranks(*step, ranks)).collect::<Vec<_>>().join(" and ")
     }
 
-    pub fn collective(&self, key: &Key) -> String {
+    pub fn collective(&self, key: &Signature) -> String {
         let what = match &key.kind {
             Kind::Fence => "a fence".into(),
             Kind::Connect => "a connect".into(),
@@ -51,7 +51,7 @@ impl World {
     pub fn cause(&self, failure: &Failure) -> String {
         match failure {
             Failure::RankLost(proc, loss) => format!("{} {}", self.proc(*proc), fate(*loss)),
-            Failure::NodeLost(peer) if self.card(peer.step).is_none() => {
+            Failure::NodeLost(peer) if self.descriptor(peer.step).is_none() => {
                 self.cause(&Failure::StepGone(peer.step))
             }
             Failure::NodeLost(peer) => {
@@ -119,28 +119,28 @@ impl World {
     }
 
     /// Its topic is the cause, so a loss that has been reported is not reported again.
-    pub fn collective_failed(&self, key: &Key, failure: &Failure) -> Report {
+    pub fn collective_failed(&self, key: &Signature, failure: &Failure) -> Report {
         let cause = self.cause(failure);
         Report::on(&cause, format!("{} failed: {cause}", self.collective(key)))
     }
 
-    pub fn stalled(&self, key: &Key, findings: &Findings, cycle: Option<&[Wait]>) -> String {
-        let seconds = findings.waited.unwrap_or_default().as_secs();
-        format!("{} has waited {seconds} s for {}", self.collective(key), self.awaited(findings, cycle))
+    pub fn stalled(&self, key: &Signature, stall: &StallReport, cycle: Option<&[Wait]>) -> String {
+        let seconds = stall.waited.unwrap_or_default().as_secs();
+        format!("{} has waited {seconds} s for {}", self.collective(key), self.awaited(stall, cycle))
     }
 
     pub fn timed_out(
         &self,
-        key: &Key,
+        key: &Signature,
         timeout: Duration,
-        findings: &Findings,
+        stall: &StallReport,
         cycle: Option<&[Wait]>,
     ) -> String {
         format!(
             "{} timed out after {} s, waiting for {}",
             self.collective(key),
             timeout.as_secs(),
-            self.awaited(findings, cycle)
+            self.awaited(stall, cycle)
         )
     }
 
@@ -165,21 +165,21 @@ impl World {
         format!("{} has waited {} s for someone to publish \"{key}\"", self.proc(proc), waited.as_secs())
     }
 
-    fn awaited(&self, findings: &Findings, cycle: Option<&[Wait]>) -> String {
-        let alike = |a: &Absence, b: &Absence| {
-            a.peer.step == b.peer.step && a.presence.to_string() == b.presence.to_string()
+    fn awaited(&self, stall: &StallReport, cycle: Option<&[Wait]>) -> String {
+        let alike = |a: &MissingNode, b: &MissingNode| {
+            a.peer.step == b.peer.step && a.state.to_string() == b.state.to_string()
         };
-        let describe = |group: &[Absence]| {
-            let ranks = RankSet::join(group.iter().map(|absence| absence.ranks.clone()));
-            let mut peers: Vec<_> = group.iter().map(|absence| absence.peer).collect();
+        let describe = |group: &[MissingNode]| {
+            let ranks = RankSet::join(group.iter().map(|missing| missing.ranks.clone()));
+            let mut peers: Vec<_> = group.iter().map(|missing| missing.peer).collect();
             peers.sort_unstable();
             let names: Vec<_> = peers.into_iter().map(|peer| self.node(peer)).collect();
             let nodes = hostlist::fold(names.iter().map(String::as_str));
-            format!("{} on {nodes} ({})", self.ranks(group[0].peer.step, &ranks), group[0].presence)
+            format!("{} on {nodes} ({})", self.ranks(group[0].peer.step, &ranks), group[0].state)
         };
-        let mut text = findings.absent.chunk_by(alike).map(describe).collect::<Vec<_>>().join(", ");
-        if findings.unlisted > 0 {
-            text += &format!(" and {}", counted(findings.unlisted as usize, "more node"));
+        let mut text = stall.missing.chunk_by(alike).map(describe).collect::<Vec<_>>().join(", ");
+        if stall.unlisted > 0 {
+            text += &format!(" and {}", counted(stall.unlisted as usize, "more node"));
         }
         cycle.map_or_else(|| text.clone(), |cycle| format!("{text}; likely deadlock: {}", self.cycle(cycle)))
     }

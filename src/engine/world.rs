@@ -1,27 +1,27 @@
 //! The steps that this node knows, and who is where in them.
 
-use crate::collective::{Members, Shape, Team};
+use crate::collective::{Members, Shape, TreeView};
 use crate::step::{
-    Failure, Layout, Peer, Proc, ProcList, ProcSet, RankSet, StepCard, StepId, limits, open_mpi,
+    Failure, Layout, Peer, Proc, ProcList, ProcSet, RankSet, StepDescriptor, StepId, limits, open_mpi,
 };
 use std::{collections::BTreeMap, sync::Arc};
 
 pub struct World {
-    own: Arc<StepCard>,
-    others: BTreeMap<StepId, Arc<StepCard>>,
+    own: Arc<StepDescriptor>,
+    others: BTreeMap<StepId, Arc<StepDescriptor>>,
     shape: Arc<Shape>,
-    /// Nearly every collective is over the whole step, so its set and team are made once.
+    /// Nearly every collective is over the whole step, so its set and tree are made once.
     everyone: ProcSet,
-    whole_team: Arc<Team>,
+    whole_tree: Arc<TreeView>,
 }
 
 impl World {
-    pub fn new(own: Arc<StepCard>, shape: Arc<Shape>, whole_team: Arc<Team>) -> Self {
+    pub fn new(own: Arc<StepDescriptor>, shape: Arc<Shape>, whole_tree: Arc<TreeView>) -> Self {
         let everyone = ProcSet::of(own.id, (0..own.layout.size()).into());
-        Self { own, others: BTreeMap::new(), shape, everyone, whole_team }
+        Self { own, others: BTreeMap::new(), shape, everyone, whole_tree }
     }
 
-    pub fn own(&self) -> &Arc<StepCard> {
+    pub fn own(&self) -> &Arc<StepDescriptor> {
         &self.own
     }
 
@@ -29,17 +29,17 @@ impl World {
         &self.everyone
     }
 
-    pub fn card(&self, step: StepId) -> Option<&Arc<StepCard>> {
+    pub fn descriptor(&self, step: StepId) -> Option<&Arc<StepDescriptor>> {
         if step == self.own.id { Some(&self.own) } else { self.others.get(&step) }
     }
 
-    pub fn has_room_for(&self, card: &StepCard) -> bool {
-        self.others.values().map(|other| other.weight()).sum::<usize>() + card.weight()
+    pub fn has_room_for(&self, descriptor: &StepDescriptor) -> bool {
+        self.others.values().map(|other| other.weight()).sum::<usize>() + descriptor.weight()
             <= limits::OTHER_STEPS_BYTES
     }
 
-    pub fn learn(&mut self, card: Arc<StepCard>) {
-        self.others.insert(card.id, card);
+    pub fn learn(&mut self, descriptor: Arc<StepDescriptor>) {
+        self.others.insert(descriptor.id, descriptor);
     }
 
     pub fn forget(&mut self, step: StepId) {
@@ -51,7 +51,11 @@ impl World {
     }
 
     pub fn namespaces(&self) -> Vec<String> {
-        [&self.own].into_iter().chain(self.others.values()).map(|card| card.namespace.clone()).collect()
+        [&self.own]
+            .into_iter()
+            .chain(self.others.values())
+            .map(|descriptor| descriptor.namespace.clone())
+            .collect()
     }
 
     pub fn knows_open_mpi_job(&self, job: u32) -> bool {
@@ -59,7 +63,7 @@ impl World {
     }
 
     pub fn layout(&self, step: StepId) -> Option<&Layout> {
-        self.card(step).map(|card| &card.layout)
+        self.descriptor(step).map(|descriptor| &descriptor.layout)
     }
 
     pub fn host_of(&self, proc: Proc) -> Option<Peer> {
@@ -78,7 +82,7 @@ impl World {
     /// Whether the set's first rank of this step is on this node.
     pub fn leads_own_part(&self, set: &ProcSet) -> bool {
         let first = set.parts().iter().find(|part| part.0 == self.own.id).and_then(|part| part.1.first());
-        first.and_then(|rank| self.own.layout.node_of(rank)) == Some(self.whole_team.me().node)
+        first.and_then(|rank| self.own.layout.node_of(rank)) == Some(self.whole_tree.me().node)
     }
 
     pub fn resolve(&self, procs: &ProcList) -> Result<ProcSet, Failure> {
@@ -89,13 +93,13 @@ impl World {
     }
 
     /// Checks a set, which may come from a peer, and finds this node's place in it.
-    pub fn team(&self, set: &ProcSet) -> Result<Arc<Team>, Failure> {
+    pub fn tree(&self, set: &ProcSet) -> Result<Arc<TreeView>, Failure> {
         if *set == self.everyone {
-            return Ok(self.whole_team.clone());
+            return Ok(self.whole_tree.clone());
         }
         let mut peers = Vec::new();
         for proc in set.iter() {
-            self.card(proc.step).ok_or(Failure::StepGone(proc.step))?;
+            self.descriptor(proc.step).ok_or(Failure::StepGone(proc.step))?;
             let peer = self.host_of(proc).ok_or(Failure::NoSuchRank(proc))?;
             if peers.last() != Some(&peer) {
                 peers.push(peer);
@@ -105,6 +109,6 @@ impl World {
             [_] => Members::new(peers, &self.shape),
             _ => Members::new(peers, &Shape::ACROSS_STEPS),
         };
-        Team::new(Arc::new(members), self.whole_team.me()).map(Arc::new).ok_or(Failure::NotAMember)
+        TreeView::new(Arc::new(members), self.whole_tree.me()).map(Arc::new).ok_or(Failure::NotAMember)
     }
 }

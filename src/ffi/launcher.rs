@@ -3,7 +3,7 @@
 use super::{abi, convert, entry, host::Host};
 use crate::net::Launcher;
 use crate::step::StepId;
-use crate::wire::Invitation;
+use crate::wire::Bootstrap;
 use std::{
     ffi::c_int,
     sync::{Arc, Mutex, PoisonError},
@@ -49,7 +49,7 @@ pub unsafe extern "C" fn fenceline_launcher_start(
                 }
             }
         };
-        environment.assign_text(Invitation::VARIABLE, Some(&shared.launcher.invitation.to_text()));
+        environment.assign_text(Bootstrap::VARIABLE, Some(&shared.launcher.bootstrap.to_text()));
         *current = Some(Shared { components: shared.components + 1, ..shared });
         Ok(())
     });

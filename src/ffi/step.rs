@@ -4,12 +4,12 @@ use super::{abi, convert::Step, entry, host::Host};
 use crate::collective::Shape;
 use crate::engine;
 use crate::net::{self, Herald, Identity, Slurm, guarded};
-use crate::step::{NodeId, Peer, Rank, Secret, StepCard, StepId, hostlist, settings, slots};
+use crate::step::{NodeId, Peer, Rank, Secret, StepDescriptor, StepId, hostlist, settings, slots};
 use crate::stepd::{
     Directories, Gate, Node, NodeConfig, Programs, Running, Server, UNPRIVILEGED_PORTS, cached_topology,
     server::ServerConfig,
 };
-use crate::wire::{self, Invitation, LauncherRequest, Report, SpawnPlan, handshake::Dialect};
+use crate::wire::{self, Bootstrap, LauncherRequest, Report, SpawnPlan, handshake::Protocol};
 use fenceline_common::channel::LocalStep;
 use sha2::{Digest, Sha256};
 use std::{
@@ -50,17 +50,17 @@ pub unsafe extern "C" fn fenceline_step_start(
         // SAFETY: as above.
         let step = unsafe { Step::copy(step) };
         let cannot_start = format!("cannot start on {}", step.node_name);
-        let text = settings::lookup(&step.job_environment, Invitation::VARIABLE);
+        let text = settings::lookup(&step.job_environment, Bootstrap::VARIABLE);
         let contact = text
-            .and_then(Invitation::from_text_of_any_version)
+            .and_then(Bootstrap::from_text_of_any_version)
             .ok_or_else(|| format!("{cannot_start}: srun did not use Fenceline"))?;
-        let invitation = Invitation::from_text(text.unwrap_or_default())
+        let bootstrap = Bootstrap::from_text(text.unwrap_or_default())
             .map_err(|error| format!("srun's Fenceline sent {error}; install one release on all hosts"));
-        environment.assign_text(Invitation::VARIABLE, None);
+        environment.assign_text(Bootstrap::VARIABLE, None);
         environment.assign_text(net::SPAWNED_VARIABLE, None);
         let (identity, launcher) = introduce(&step, &contact);
         let mut herald = Herald::new(identity, launcher);
-        guarded(|| serve(host, step, &invitation?, (identity, launcher), &mut herald, environment))
+        guarded(|| serve(host, step, &bootstrap?, (identity, launcher), &mut herald, environment))
             .flatten()
             .map_err(|cause| {
                 let text = format!("{cannot_start}: {cause}");
@@ -75,40 +75,40 @@ pub unsafe extern "C" fn fenceline_step_start(
 }
 
 /// Enough to reach the launcher, so that whatever fails later can be told to the user.
-fn introduce(step: &Step, invitation: &Invitation) -> (Identity, Option<SocketAddr>) {
+fn introduce(step: &Step, bootstrap: &Bootstrap) -> (Identity, Option<SocketAddr>) {
     let me = Peer { step: step.id, node: step.node.unwrap_or(NodeId(0)) };
-    let dialect = Dialect { wire: wire::VERSION, pmix_major: 0, shape: 0 };
+    let protocol = Protocol { wire: wire::VERSION, pmix_major: 0, shape: 0 };
     // slurmd writes srun's address into the first variable of just this name. Any other is the job's own.
     let srun = step.job_environment.iter().find(|(name, _)| name == "SLURM_SRUN_COMM_HOST");
-    let port = invitation
+    let port = bootstrap
         .launcher_port
         .filter(|port| step.ports.as_ref().unwrap_or(&UNPRIVILEGED_PORTS).contains(port));
     let launcher = srun.and_then(|(_, address)| Some(SocketAddr::new(address.parse().ok()?, port?)));
-    (Identity { job: step.job, me, secret: invitation.secret, dialect, port: 0 }, launcher)
+    (Identity { job: step.job, me, secret: bootstrap.secret, protocol, port: 0 }, launcher)
 }
 
 fn serve(
     host: Host,
     step: Step,
-    invitation: &Invitation,
+    bootstrap: &Bootstrap,
     (mut identity, launcher): (Identity, Option<SocketAddr>),
     herald: &mut Herald,
     environment: abi::fenceline_environment,
 ) -> Result<(), String> {
     let (mut layout, node) = (step.layout?, step.node.ok_or("the step's node list does not have this node")?);
-    let plan = invitation.plan.clone().map(Arc::new);
+    let plan = bootstrap.plan.clone().map(Arc::new);
     if let Some(plan) = &plan {
         layout = layout.with_apps(plan.apps()).map_err(|error| error.to_string())?;
     }
     let variable = |name| settings::lookup(&step.job_environment, name).unwrap_or_default();
-    let slots = slots::total(variable(slots::VARIABLE)).or(invitation.slots).unwrap_or_default();
+    let slots = slots::total(variable(slots::VARIABLE)).or(bootstrap.slots).unwrap_or_default();
     let spawned = plan.clone().map(|plan| (plan, variable("PATH").to_owned()));
     let settings::Resolved { settings, complaints, .. } =
         settings::resolve(&step.mpi_conf, &step.job_environment);
     // Components may have environments of their own, so the first node of each speaks for it.
     if layout.apps().iter().any(|app| app.ranks.first().and_then(|rank| layout.node_of(rank)) == Some(node)) {
         for complaint in complaints {
-            if herald.call(&LauncherRequest::Say(Report::once(&complaint))).is_none() {
+            if herald.call(&LauncherRequest::Report(Report::once(&complaint))).is_none() {
                 log::error!("{complaint}");
             }
         }
@@ -117,26 +117,36 @@ fn serve(
     let mut room = hostlist::MOST_NAMES;
     let within_room = |names: &Vec<String>| room.checked_sub(names.len()).map(|left| room = left).is_some();
     let switches: Vec<_> =
-        invitation.switches.iter().map_while(|list| hostlist::expand(list)).take_while(within_room).collect();
+        bootstrap.switches.iter().map_while(|list| hostlist::expand(list)).take_while(within_room).collect();
     let shape = Shape::new(&settings, &layout, &switches);
     let digest = Sha256::digest(wire::encode(&(shape.width, &shape.switch_of, &shape.ring_turn)));
-    identity.dialect.shape = digest.iter().take(8).fold(0, |number, &byte| number << 8 | u64::from(byte));
+    identity.protocol.shape = digest.iter().take(8).fold(0, |number, &byte| number << 8 | u64::from(byte));
 
     let Step { job, id, owner, spool, ports, waits_for_children, .. } = step;
-    let namespace = namespace_of(job, id, &invitation.secret);
-    let card =
-        Arc::new(StepCard { id, namespace, layout, secret: invitation.secret, port: invitation.node_port });
+    let namespace = namespace_of(job, id, &bootstrap.secret);
+    let descriptor = Arc::new(StepDescriptor {
+        id,
+        namespace,
+        layout,
+        secret: bootstrap.secret,
+        port: bootstrap.node_port,
+    });
     let programs = Arc::new(Programs::new(own_directory()?, owner, host.job_mounts(), &settings.site_env));
-    let directories =
-        Directories::create((&spool, &step.tmp_fs), &settings, (job, id), &card.namespace, programs.clone())?;
+    let directories = Directories::create(
+        (&spool, &step.tmp_fs),
+        &settings,
+        (job, id),
+        &descriptor.namespace,
+        programs.clone(),
+    )?;
     let topology = cached_topology(&programs, &spool, settings.libraries.first().map(PathBuf::as_path));
     let local_step = LocalStep {
         job,
         id,
-        namespace: card.namespace.clone(),
-        layout: card.layout.clone(),
+        namespace: descriptor.namespace.clone(),
+        layout: descriptor.layout.clone(),
         node,
-        universe: slots.max(card.layout.size()),
+        universe: slots.max(descriptor.layout.size()),
         parent: plan.as_ref().map(|plan| plan.parent.clone()),
         uid: programs.owner.uid,
         gid: programs.owner.gid,
@@ -146,10 +156,10 @@ fn serve(
     };
     let settings = Arc::new(settings);
     let engine = engine::Config {
-        card: card.clone(),
+        descriptor: descriptor.clone(),
         node,
         settings: settings.clone(),
-        members: engine::Config::members(&card, &shape),
+        members: engine::Config::members(&descriptor, &shape),
         shape: Arc::new(shape),
         fence_errors_reach_all: false,
     };
@@ -166,7 +176,7 @@ fn serve(
         );
         let mut server = server.map_err(|error| error.to_string())?;
         let (version, fence_errors_reach_all) = server.wait_until_loaded(deadline)?;
-        config.identity.dialect.pmix_major = version.major();
+        config.identity.protocol.pmix_major = version.major();
         config.engine.fence_errors_reach_all = fence_errors_reach_all;
         let (mut node, gate) = Node::new(config, server, registry).map_err(|error| error.to_string())?;
         let environments = node.server.wait_until_ready(deadline)?;
@@ -178,11 +188,11 @@ fn serve(
     let in_c = |(name, value): (String, String)| CString::new(name).ok().zip(CString::new(value).ok());
     let environments =
         environments.into_iter().map(|variables| variables.into_iter().filter_map(in_c).collect());
-    let environments = card.layout.ranks_on(node).iter().copied().zip(environments).collect();
+    let environments = descriptor.layout.ranks_on(node).iter().copied().zip(environments).collect();
     PREPARED
         .set(Prepared { gate, host, spawned, environments })
         .map_err(|_| "this process has served a step already")?;
-    set_step_variables(environment, &step.job_environment, &settings.site_env, &card);
+    set_step_variables(environment, &step.job_environment, &settings.site_env, &descriptor);
     // MPI_Finalize would fence with the lost ranks, and this libpmix turns that error into the step's end.
     const SKIP_LAST_FENCE: &str = "OMPI_MCA_async_mpi_finalize";
     if settings.recover
@@ -219,11 +229,11 @@ fn set_step_variables(
     environment: abi::fenceline_environment,
     job: &settings::Pairs,
     site: &settings::Pairs,
-    card: &StepCard,
+    descriptor: &StepDescriptor,
 ) {
     const TRANSPORT_KEY: &str = "OMPI_MCA_orte_precondition_transports";
     if settings::lookup(job, TRANSPORT_KEY).is_none() {
-        let key = wire::handshake::sign(&card.secret, "transport key", &[]);
+        let key = wire::handshake::sign(&descriptor.secret, "transport key", &[]);
         environment.assign_text(
             TRANSPORT_KEY,
             Some(&format!("{}-{}", hex::encode(&key[..8]), hex::encode(&key[8..16]))),
@@ -231,7 +241,7 @@ fn set_step_variables(
     }
     environment.assign_text(
         "SLURM_PMIX_MAPPING_SERV",
-        Some(&card.layout.anl_map()).filter(|map| map.len() < 1 << 16).map(String::as_str),
+        Some(&descriptor.layout.anl_map()).filter(|map| map.len() < 1 << 16).map(String::as_str),
     );
     environment.assign_text("FENCELINE_VERSION", Some(env!("CARGO_PKG_VERSION")));
     for (name, value) in site {

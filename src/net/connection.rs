@@ -3,7 +3,7 @@
 use super::random;
 use crate::step::{Payload, Peer, Secret};
 use crate::wire::handshake::{
-    self, CHALLENGE_BYTES, Dialect, HELLO_BYTES, Hello, Nonce, PROOF_BYTES, Refusal,
+    self, CHALLENGE_BYTES, HELLO_BYTES, Hello, Nonce, PROOF_BYTES, Protocol, Refusal,
 };
 use crate::wire::{FRAME_PREFIX, Frame, WireError};
 use bytes::{Buf, Bytes, BytesMut};
@@ -28,7 +28,7 @@ pub struct Identity {
     pub job: u32,
     pub me: Peer,
     pub secret: Secret,
-    pub dialect: Dialect,
+    pub protocol: Protocol,
     pub port: u16,
 }
 
@@ -36,7 +36,7 @@ impl Identity {
     /// `secret` is the callee's.
     pub(super) fn hello(&self, to: Peer, secret: &Secret) -> io::Result<Vec<u8>> {
         Ok(Hello {
-            dialect: self.dialect,
+            protocol: self.protocol,
             job: self.job,
             from: self.me,
             to,

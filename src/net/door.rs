@@ -50,7 +50,7 @@ pub fn accept_some<L: Source, C>(
     accept: fn(&L) -> io::Result<C>,
 ) -> Vec<C> {
     let mut callers = Vec::new();
-    for _ in 0..limits::STRANGERS / 2 {
+    for _ in 0..limits::UNAUTHENTICATED_CONNECTIONS / 2 {
         match accept(listener) {
             Ok(caller) => callers.push(caller),
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
@@ -111,10 +111,10 @@ impl Door {
         }
         let mut proved = Vec::new();
         for (mut stream, address) in accept_some(registry, &mut self.listener, token, TcpListener::accept) {
-            if self.strangers.len() >= limits::STRANGERS {
+            if self.strangers.len() >= limits::UNAUTHENTICATED_CONNECTIONS {
                 self.dismiss_oldest(format_args!(
                     "the limit of {} unproved connections is reached",
-                    limits::STRANGERS
+                    limits::UNAUTHENTICATED_CONNECTIONS
                 ));
             }
             let token = fresh_token();

@@ -108,7 +108,7 @@ fn exchange(mut stream: TcpStream, request: &LauncherRequest) -> io::Result<(Tcp
 mod tests {
     use super::*;
     use crate::step::{NodeId, Secret, StepId};
-    use crate::wire::{Report, handshake::Dialect};
+    use crate::wire::{Report, handshake::Protocol};
     use std::{net::TcpListener, sync::mpsc};
 
     #[test]
@@ -121,10 +121,10 @@ mod tests {
             job: 1,
             me: Peer { step: StepId(0), node: NodeId(0) },
             secret: Secret([0; 32]),
-            dialect: Dialect { wire: wire::VERSION, pmix_major: 0, shape: 0 },
+            protocol: Protocol { wire: wire::VERSION, pmix_major: 0, shape: 0 },
             port: 0,
         };
-        let request = LauncherRequest::Say(Report::once("text"));
+        let request = LauncherRequest::Report(Report::once("text"));
         assert!(Herald::new(identity, Some(address)).insist(&request, [Duration::ZERO; 2]).is_none());
         assert_eq!(calls.try_iter().count(), 3);
     }

@@ -7,8 +7,8 @@ use super::printer::{Printer, diagnose};
 use super::spawner::{ParentLine, Spawner};
 use super::{Slurm, guarded, herald::framed, random, summary::Summary};
 use crate::step::{NodeId, Peer, Secret, StepId, slots};
-use crate::wire::handshake::{Dialect, LAUNCHER};
-use crate::wire::{self, Invitation, LauncherReply, LauncherRequest, SpawnPlan, Spawned};
+use crate::wire::handshake::{LAUNCHER, Protocol};
+use crate::wire::{self, Bootstrap, LauncherReply, LauncherRequest, SpawnPlan, Spawned};
 use mio::{Events, Poll, Token, Waker};
 use std::{
     collections::{HashMap, HashSet},
@@ -27,7 +27,7 @@ use std::{
 pub const DEFAULT_NODE_PORTS: RangeInclusive<u16> = 61000..=65535;
 
 pub struct Launcher {
-    pub invitation: Invitation,
+    pub bootstrap: Bootstrap,
     desk: Option<(Bell, JoinHandle<Option<u8>>)>,
 }
 
@@ -64,7 +64,7 @@ impl Launcher {
     /// For a step that no srun waits for.
     pub fn detached(ports: &PortRange, switches: Vec<String>) -> io::Result<Self> {
         let node_port = pick_port(ports.clone().unwrap_or(DEFAULT_NODE_PORTS))?;
-        let invitation = Invitation {
+        let bootstrap = Bootstrap {
             secret: Secret(random()?),
             node_port,
             launcher_port: None,
@@ -72,7 +72,7 @@ impl Launcher {
             slots: None,
             plan: None,
         };
-        Ok(Self { invitation, desk: None })
+        Ok(Self { bootstrap, desk: None })
     }
 
     pub fn start(
@@ -85,21 +85,21 @@ impl Launcher {
         let poll = Poll::new()?;
         let door = Door::open(poll.registry(), ports.clone().map_or(Ok(0), pick_port)?, ports)?;
         let (parent, plan) = ParentLine::open()?.unzip();
-        let invitation = Invitation {
+        let bootstrap = Bootstrap {
             launcher_port: Some(door.port()),
             plan,
             slots: count_slots(job, &*slurm),
-            ..Self::detached(ports, switches)?.invitation
+            ..Self::detached(ports, switches)?.bootstrap
         };
-        let dialect = Dialect { wire: wire::VERSION, pmix_major: 0, shape: 0 };
+        let protocol = Protocol { wire: wire::VERSION, pmix_major: 0, shape: 0 };
         let (sender, rings) = mpsc::channel();
         let bell = Bell(sender, Arc::new(Waker::new(poll.registry(), fresh_token())?));
         let mut desk = Desk {
             identity: Identity {
                 job,
                 me: Peer { step, node: LAUNCHER },
-                secret: invitation.secret,
-                dialect,
+                secret: bootstrap.secret,
+                protocol,
                 port: door.port(),
             },
             door,
@@ -121,7 +121,7 @@ impl Launcher {
             }
             desk.close()
         })?;
-        Ok(Self { invitation, desk: Some((bell, thread)) })
+        Ok(Self { bootstrap, desk: Some((bell, thread)) })
     }
 
     /// Waits for spawned steps. Returns srun's exit code, if a node ended the step or a child failed.
@@ -202,7 +202,7 @@ impl Desk {
     fn handle(&mut self, token: Token, request: LauncherRequest) -> Option<LauncherReply> {
         match request {
             LauncherRequest::Record(record) => self.summary.add(record),
-            LauncherRequest::Say(report) => self.printer.print(&report),
+            LauncherRequest::Report(report) => self.printer.print(&report),
             LauncherRequest::End { report, code } => {
                 // A step that never started is its parent's to report.
                 let told_parent = self.parent.take().map(|parent| parent.answer(&Err(report.text.clone())));

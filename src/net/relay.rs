@@ -107,7 +107,7 @@ impl Relay {
                 self.refusals.note(format_args!("uid {uid}"), "it is not the job's user");
                 continue;
             }
-            if self.callers.len() >= limits::STRANGERS {
+            if self.callers.len() >= limits::UNAUTHENTICATED_CONNECTIONS {
                 self.dismiss_oldest("too many deliveries are unfinished");
             }
             let token = fresh_token();

@@ -2,9 +2,9 @@
 //! so it runs on threads of its own and comes back as inputs.
 
 use super::programs::{self, Programs};
-use crate::engine::{Delivery, Input, Reply, Ticket};
+use crate::engine::{EndOutcome, Input, Reply, Ticket};
 use crate::net::{Herald, Identity, Lane, Mailbox, Slurm, relay};
-use crate::step::{Failure, Rank, StepCard, StepId, limits};
+use crate::step::{Failure, Rank, StepDescriptor, StepId, limits};
 use crate::wire::{
     self, Introduction, LauncherReply, LauncherRequest, NodeStatus, Report, SpawnPlan, StatusRequest,
 };
@@ -90,7 +90,7 @@ impl Couriers {
             return Err(Failure::TooManyCalls(self.identity.me));
         }
         self.with_herald(move |herald, mailbox| {
-            reports.into_iter().for_each(|report| deliver(herald, mailbox, LauncherRequest::Say(report)));
+            reports.into_iter().for_each(|report| deliver(herald, mailbox, LauncherRequest::Report(report)));
             mailbox.input(Input::Served(ticket, Ok(Reply::Done)));
         });
         Ok(())
@@ -100,12 +100,12 @@ impl Couriers {
         let slurm = self.slurm.clone();
         self.with_herald(move |herald, mailbox| {
             let delivery = if unless_cancelled && is_over_promptly(slurm) {
-                Delivery::Cancelled
+                EndOutcome::Cancelled
             } else {
                 log::info!("{}", report.text);
                 herald
                     .call(&LauncherRequest::End { report, code })
-                    .map_or(Delivery::Unheard, |_| Delivery::Printed)
+                    .map_or(EndOutcome::Undelivered, |_| EndOutcome::Printed)
             };
             mailbox.input(Input::EndReported(delivery));
         });
@@ -136,13 +136,13 @@ impl Couriers {
         Ok(())
     }
 
-    pub fn introduce(&mut self, card: Arc<StepCard>, known: Vec<StepId>) {
+    pub fn introduce(&mut self, descriptor: Arc<StepDescriptor>, known: Vec<StepId>) {
         let (slurm, Identity { job, me, .. }) = (self.slurm.clone(), self.identity);
         self.controller.run(move |mailbox| {
             let data = [
                 Introduction::PREFIX,
                 &wire::VERSION.to_be_bytes(),
-                &wire::encode(&Introduction { job, head: me, card }),
+                &wire::encode(&Introduction { job, head: me, descriptor }),
             ]
             .concat();
             let mut steps = slurm.running_steps(job, false).unwrap_or_else(|| {
@@ -207,8 +207,8 @@ impl Couriers {
 }
 
 fn deliver(herald: &mut Herald, mailbox: &Mailbox, request: LauncherRequest) {
-    if let (None, LauncherRequest::Say(report)) = (herald.call(&request), request) {
-        mailbox.input(Input::Unheard(report));
+    if let (None, LauncherRequest::Report(report)) = (herald.call(&request), request) {
+        mailbox.input(Input::Undelivered(report));
     }
 }
 
@@ -230,7 +230,7 @@ mod tests {
     use super::*;
     use crate::net::{ForwardError, RunningStep, TaskRecord};
     use crate::step::{NodeId, Peer, Secret};
-    use crate::wire::handshake::Dialect;
+    use crate::wire::handshake::Protocol;
     use std::net::IpAddr;
 
     /// Its controller answers when the lock is free.
@@ -275,8 +275,8 @@ mod tests {
         let (poll, slurm) = (mio::Poll::new().unwrap(), Arc::new(SlowSlurm::default()));
         let (mailbox, _tray) = Mailbox::new(mio::Waker::new(poll.registry(), mio::Token(0)).unwrap());
         let me = Peer { step: StepId(0), node: NodeId(0) };
-        let dialect = Dialect { wire: wire::VERSION, pmix_major: 0, shape: 0 };
-        let identity = Identity { job: 1, me, secret: Secret([0; 32]), dialect, port: 0 };
+        let protocol = Protocol { wire: wire::VERSION, pmix_major: 0, shape: 0 };
+        let identity = Identity { job: 1, me, secret: Secret([0; 32]), protocol, port: 0 };
         let mut couriers = Couriers::new(identity, None, slurm.clone(), &mailbox);
         let _busy = slurm.0.lock().unwrap();
         for number in 0..limits::QUEUED_CALLS {

@@ -22,7 +22,7 @@ pub type Nonce = [u8; NONCE_BYTES];
 
 /// What two nodes must share to work together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Dialect {
+pub struct Protocol {
     pub wire: u16,
     /// libpmix's data format differs between major versions.
     pub pmix_major: u16,
@@ -32,7 +32,7 @@ pub struct Dialect {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hello {
-    pub dialect: Dialect,
+    pub protocol: Protocol,
     pub job: u32,
     pub from: Peer,
     pub to: Peer,
@@ -75,9 +75,9 @@ impl Hello {
     /// `secret` is that of the callee's step.
     pub fn seal(&self, secret: &Secret) -> Vec<u8> {
         let mut bytes = MAGIC.to_vec();
-        bytes.put_u16(self.dialect.wire);
-        bytes.put_u16(self.dialect.pmix_major);
-        bytes.put_u64(self.dialect.shape);
+        bytes.put_u16(self.protocol.wire);
+        bytes.put_u16(self.protocol.pmix_major);
+        bytes.put_u64(self.protocol.shape);
         for number in [self.job, self.from.step.0, self.from.node.0, self.to.step.0, self.to.node.0] {
             bytes.put_u32(number);
         }
@@ -103,7 +103,7 @@ impl Hello {
         let peer =
             |fields: &mut &[u8]| Peer { step: StepId(fields.get_u32()), node: NodeId(fields.get_u32()) };
         let mut hello = Self {
-            dialect: Dialect {
+            protocol: Protocol {
                 wire: fields.get_u16(),
                 pmix_major: fields.get_u16(),
                 shape: fields.get_u64(),

@@ -18,7 +18,7 @@ pub struct RoundRecord {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum LauncherRequest {
-    Say(Report),
+    Report(Report),
     /// The step is about to be killed, and srun is to exit with `code`.
     End {
         report: Report,

@@ -1,6 +1,7 @@
-use super::{Dispatch, Errand, Event, Findings, Report, Wait};
+use super::{HeadMessage, Notification, Report, Routed, StallReport, Wait};
 use crate::step::{
-    Algorithm, Exit, Failure, Key, Loss, Payload, Peer, Proc, RoundId, StepCard, StepId, Tally,
+    Algorithm, Contribution, Exit, Failure, Loss, Payload, Peer, Proc, RoundId, Signature, StepDescriptor,
+    StepId,
 };
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -12,23 +13,23 @@ use std::{sync::Arc, time::Duration};
 pub enum Message {
     /// Up a collective's tree: everyone below has entered.
     Arrive {
-        key: Key,
+        signature: Signature,
         serial: u64,
-        tally: Tally,
+        contribution: Contribution,
     },
-    /// Asks to take an arrival back. The answer is `Withdrawn`, or the `Commit` that came first.
+    /// Asks to take an arrival back. The answer is `Withdrawn`, or the `Release` that came first.
     Withdraw {
-        key: Key,
+        signature: Signature,
         serial: u64,
     },
     Withdrawn {
         serial: u64,
     },
-    Commit {
+    Release {
         serial: u64,
-        verdict: Verdict,
+        release: Release,
     },
-    Parcel {
+    Chunk {
         /// A fast node may send for the next round while a slow one is still leaving this one.
         round: RoundId,
         spans: Vec<(u64, u32)>,
@@ -37,30 +38,30 @@ pub enum Message {
     },
 
     /// Up a collective's tree: somebody below has waited long. `news` asks for a survey now.
-    Nudge {
-        key: Key,
+    StallNotice {
+        signature: Signature,
         news: bool,
     },
     /// Down to late children: who is missing? The answer is due within `budget`.
-    Ask {
-        key: Key,
-        wave: u64,
+    StallProbe {
+        signature: Signature,
+        probe: u64,
         budget: Duration,
     },
-    Found {
-        key: Key,
-        wave: u64,
-        findings: Findings,
+    StallReply {
+        signature: Signature,
+        probe: u64,
+        stall: StallReport,
     },
     /// To the root of `next`: the collectives on `path` wait for it. Whom does it wait for?
-    Chase {
+    CycleProbe {
         path: Vec<Wait>,
-        wave: u64,
-        next: Key,
+        probe: u64,
+        next: Signature,
     },
-    /// To the root of `key`: it is on this cycle.
+    /// To the root of `signature`: it is on this cycle.
     Cycle {
-        key: Key,
+        signature: Signature,
         cycle: Arc<[Wait]>,
     },
     Ping,
@@ -69,14 +70,14 @@ pub enum Message {
     /// Direct modex, one hop at a time.
     Fetch {
         id: u64,
-        want: Want,
+        want: GetRequest,
     },
     Fetched {
         id: u64,
         result: Result<Snapshot, Failure>,
     },
     /// Follows a slow get's route. The node where it is stuck knows why, and says so.
-    Trace {
+    SlowGet {
         proc: Proc,
         waited: Duration,
         failed: bool,
@@ -86,15 +87,15 @@ pub enum Message {
         from: Peer,
         to: Peer,
         hops: u8,
-        errand: Errand,
+        message: Routed,
     },
-    Dispatch(Dispatch),
-    /// Up the step's tree, about another step. The answer has no card if that step is gone.
-    WhoIs(StepId),
-    StepIs(StepId, Option<Arc<StepCard>>),
+    HeadMessage(HeadMessage),
+    /// Up the step's tree, about another step. The answer has no descriptor if that step is gone.
+    FindStep(StepId),
+    StepFound(StepId, Option<Arc<StepDescriptor>>),
 
     /// Spreads over the step's tree to every node.
-    Notice(Notice),
+    Broadcast(Broadcast),
     /// Up the step's tree: all tasks below have ended.
     Done,
     /// On its way to the first node that still has tasks, for want of a launcher.
@@ -106,7 +107,7 @@ pub enum Message {
 
 /// The root's decision on a round.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Verdict {
+pub enum Release {
     Result {
         context_id: Option<u64>,
         #[serde(skip)]
@@ -123,7 +124,7 @@ pub enum Verdict {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Notice {
+pub enum Broadcast {
     /// This rank ended without ever connecting, which matters only where PMIx is in use.
     NeverConnected(Proc, Exit),
     RankLost(Proc, Loss),
@@ -132,8 +133,8 @@ pub enum Notice {
         had_finished: bool,
     },
     /// The current round of this collective cannot complete.
-    Refused(Key, Failure),
-    Event(Event),
+    Refused(Signature, Failure),
+    Event(Notification),
     StepEnded {
         step: StepId,
         clean: bool,
@@ -160,7 +161,7 @@ pub enum CancelSign {
 
 /// A request for one rank's data.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Want {
+pub struct GetRequest {
     pub proc: Proc,
     /// The key that the caller is after, as it stands in packed data.
     pub packed_key: Option<Bytes>,
@@ -182,9 +183,9 @@ impl Message {
     /// The rank data, which travels after the encoded message so that it is never copied.
     pub(super) fn payload_mut(&mut self) -> Option<&mut Payload> {
         match self {
-            Self::Arrive { tally: Tally { data, .. }, .. }
-            | Self::Commit { verdict: Verdict::Result { data, .. }, .. }
-            | Self::Parcel { data, .. }
+            Self::Arrive { contribution: Contribution { data, .. }, .. }
+            | Self::Release { release: Release::Result { data, .. }, .. }
+            | Self::Chunk { data, .. }
             | Self::Fetched { result: Ok(Snapshot { data, .. }), .. } => Some(data),
             _ => None,
         }
@@ -193,16 +194,16 @@ impl Message {
     /// The steps that the receiver must know to act on this.
     pub fn steps(&self) -> SmallVec<[StepId; 2]> {
         match self {
-            Self::Arrive { key, .. } | Self::Nudge { key, .. } | Self::Ask { key, .. } => {
-                key.set.steps().collect()
-            }
-            Self::WhoIs(step) => smallvec![*step],
+            Self::Arrive { signature, .. }
+            | Self::StallNotice { signature, .. }
+            | Self::StallProbe { signature, .. } => signature.set.steps().collect(),
+            Self::FindStep(step) => smallvec![*step],
             _ => SmallVec::new(),
         }
     }
 
     /// Bulk messages let all others go first.
     pub fn is_bulk(&self) -> bool {
-        matches!(self, Self::Parcel { .. })
+        matches!(self, Self::Chunk { .. })
     }
 }

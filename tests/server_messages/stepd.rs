@@ -2,7 +2,7 @@
 
 use fenceline::collective::Shape;
 use fenceline::engine::{Config, Engine, Input, Output};
-use fenceline::step::{App, Layout, NodeId, Rank, Secret, Settings, StepCard, StepId};
+use fenceline::step::{App, Layout, NodeId, Rank, Secret, Settings, StepDescriptor, StepId};
 use fenceline::stepd::server::Admission;
 use fenceline_common::channel::{self, Command, Decoder, Notice};
 use std::{sync::Arc, time::Duration, time::Instant};
@@ -17,10 +17,18 @@ fn engine(now: Instant) -> Engine {
         Layout::new(vec!["n0".into(), "n1".into()], [0, 0, 1, 1].map(NodeId).into(), vec![app]).unwrap();
     let (settings, id) = (Arc::new(Settings::default()), StepId(0));
     let shape = Arc::new(Shape::new(&settings, &layout, &[]));
-    let card =
-        Arc::new(StepCard { id, namespace: NAMESPACE.into(), layout, secret: Secret([0; 32]), port: 0 });
-    let members = Config::members(&card, &shape);
-    Engine::new(Config { card, node: NodeId(0), settings, shape, members, fence_errors_reach_all: true }, now)
+    let descriptor = Arc::new(StepDescriptor {
+        id,
+        namespace: NAMESPACE.into(),
+        layout,
+        secret: Secret([0; 32]),
+        port: 0,
+    });
+    let members = Config::members(&descriptor, &shape);
+    Engine::new(
+        Config { descriptor, node: NodeId(0), settings, shape, members, fence_errors_reach_all: true },
+        now,
+    )
 }
 
 /// Gives the bytes to a node's engine as slurmstepd would, and lets its timers run. Returns how many notices

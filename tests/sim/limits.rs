@@ -4,7 +4,8 @@ use crate::simulator::{Plan, first_engine, peer, secs};
 use bytes::Bytes;
 use fenceline::engine::{Collective, Engine, Input, Output, Request, Ticket};
 use fenceline::step::{
-    App, Failure, Key, Kind, Layout, NodeId, ProcList, ProcSet, Rank, Secret, StepCard, StepId, Tally, limits,
+    App, Contribution, Failure, Kind, Layout, NodeId, ProcList, ProcSet, Rank, Secret, Signature,
+    StepDescriptor, StepId, limits,
 };
 use fenceline::wire::{Lookup, Message, Program, Range};
 use std::{iter, sync::Arc, time::Instant};
@@ -31,9 +32,9 @@ fn assert_ends_at(limit: u64, (taken, output): (usize, Output), each: usize) {
     assert!(names_limit, "{output:?}");
 }
 
-fn tally_of(data: Bytes) -> Tally {
+fn contribution_of(data: Bytes) -> Contribution {
     let child = peer(NodeId(1));
-    Tally {
+    Contribution {
         collecting: Some(child),
         not_collecting: None,
         wants_context_id: false,
@@ -48,9 +49,9 @@ fn tally_of(data: Bytes) -> Tally {
 fn arrivals_for_an_unknown_step() {
     let (data, child) = (Bytes::from(vec![0; 64 << 20]), peer(NodeId(1)));
     let arrival = |serial| {
-        let tally = tally_of(data.clone());
-        let key = Key { kind: Kind::Fence, set: ProcSet::of(StepId(7), (0..1).into()) };
-        Input::Message(child, Message::Arrive { key, serial: u64::from(serial), tally })
+        let contribution = contribution_of(data.clone());
+        let signature = Signature { kind: Kind::Fence, set: ProcSet::of(StepId(7), (0..1).into()) };
+        Input::Message(child, Message::Arrive { signature, serial: u64::from(serial), contribution })
     };
     assert_ends_at(limits::EARLY_BYTES, flood(arrival), data.len());
 }
@@ -61,8 +62,9 @@ fn descriptions_of_other_steps() {
     let description = |number| {
         let (id, apps) = (StepId(number + 1), vec![App { ranks: (0..1).into(), command: None }]);
         let layout = Layout::new(vec!["n".repeat(EACH)], vec![NodeId(0)], apps).unwrap();
-        let card = StepCard { id, namespace: String::new(), layout, secret: Secret([0; 32]), port: 0 };
-        Input::Message(peer(NodeId(1)), Message::StepIs(id, Some(Arc::new(card))))
+        let descriptor =
+            StepDescriptor { id, namespace: String::new(), layout, secret: Secret([0; 32]), port: 0 };
+        Input::Message(peer(NodeId(1)), Message::StepFound(id, Some(Arc::new(descriptor))))
     };
     assert_ends_at(limits::OTHER_STEPS_BYTES as u64, flood(description), EACH);
 }
@@ -80,7 +82,7 @@ fn lookups_that_wait() {
 
 fn first_line(engine: &mut Engine) -> String {
     let line = iter::from_fn(|| engine.poll_output()).find_map(|output| match output {
-        Output::Say(report) => Some(report.text),
+        Output::Report(report) => Some(report.text),
         _ => None,
     });
     line.expect("nothing was said")
@@ -104,9 +106,13 @@ fn fence(procs: ProcList) -> Input {
 #[test]
 fn a_fences_total() {
     let (mut engine, child) = (first_engine(&Plan::new(2, 1)), peer(NodeId(1)));
-    let key = Key { kind: Kind::Fence, set: ProcSet::of(child.step, (0..2).into()) };
-    let tally = Tally { sizes: vec![limits::COLLECTIVE_BYTES + 1], ..tally_of(Bytes::new()) };
-    engine.handle(Instant::now(), Input::Message(child, Message::Arrive { key, serial: 1, tally }));
+    let signature = Signature { kind: Kind::Fence, set: ProcSet::of(child.step, (0..2).into()) };
+    let contribution =
+        Contribution { sizes: vec![limits::COLLECTIVE_BYTES + 1], ..contribution_of(Bytes::new()) };
+    engine.handle(
+        Instant::now(),
+        Input::Message(child, Message::Arrive { signature, serial: 1, contribution }),
+    );
     engine.handle(Instant::now(), fence(ProcList::all(child.step)));
     assert!(first_line(&mut engine).ends_with(&format!("past the limit of {}", limits::COLLECTIVE_BYTES)));
 }

@@ -4,7 +4,7 @@ use crate::checks::{Series, Verdict, culprits, require};
 use crate::simulator::{Call, Fate, Fault, History, Op, Plan, secs};
 use fenceline::engine::Reply;
 use fenceline::step::{Failure, Kind, NodeId, Rank};
-use fenceline::wire::{Persistence, Presence, Range};
+use fenceline::wire::{Persistence, Range, RankState};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -191,7 +191,7 @@ fn tables_are_whole(plan: &Plan, history: &History) -> Verdict {
         let Some((_, Reply::Tasks(tasks))) = call.success() else { continue };
         let size = plan.ranks_of(plan.step_of[call.node.index()]).len() as u32;
         require!(tasks.iter().map(|task| task.rank).eq((0..size).map(Rank)), "a table lacks rows: {call:?}");
-        let any_silent = tasks.iter().any(|task| matches!(task.presence, Presence::Silent(_)));
+        let any_silent = tasks.iter().any(|task| matches!(task.state, RankState::Silent(_)));
         require!(!any_silent || !calm, "a table calls a sound node silent: {call:?}");
     }
     Ok(())

@@ -1,12 +1,12 @@
 //! Groups, names, aborts and jobs of several steps, one case at a time.
 
 use crate::checks;
-use crate::simulator::{Fault, Fence, History, Op, Plan, card, first_engine, ms, peer, run, secs};
+use crate::simulator::{Fault, Fence, History, Op, Plan, descriptor, first_engine, ms, peer, run, secs};
 use crate::stories::{assert_lines, successes};
 use bytes::Bytes;
 use fenceline::engine::{Collective, Input, Output, Reply, Request, Ticket};
 use fenceline::step::{Failure, Kind, NodeId, ProcList, Rank, RankSet, StepId};
-use fenceline::wire::{Dispatch, Introduction, Lookup, Message, Notice, Persistence, Range, Spawned};
+use fenceline::wire::{Broadcast, HeadMessage, Introduction, Lookup, Message, Persistence, Range, Spawned};
 use std::{sync::Arc, time::Instant};
 
 const AWAIT_NAME: Op = Op::Lookup { key: 1, wait: true, timeout: None };
@@ -223,13 +223,13 @@ fn a_child_that_slurm_no_longer_lists_has_time_to_say_how_it_ended() {
         let mut plan = Plan::new(2, 1);
         plan.step_of[1] = StepId(1);
         let (mut engine, start) = (first_engine(&plan), Instant::now());
-        let (head, card) = (plan.peer(NodeId(1)), Arc::new(card(&plan, StepId(1))));
-        let child = Spawned { step: card.id, namespace: card.namespace.clone() };
+        let (head, descriptor) = (plan.peer(NodeId(1)), Arc::new(descriptor(&plan, StepId(1))));
+        let child = Spawned { step: descriptor.id, namespace: descriptor.namespace.clone() };
         engine.handle(start, Input::Request(Ticket(0), Request::Adopt(child)));
         engine.handle(start, Input::IntroductionsSent(Vec::new()));
         if let Some(clean) = farewell {
-            engine.handle(start, Input::Introduced(Introduction { job: 1, head, card }));
-            engine.handle(start, Input::Message(head, Message::Dispatch(Dispatch::Farewell { clean })));
+            engine.handle(start, Input::Introduced(Introduction { job: 1, head, descriptor }));
+            engine.handle(start, Input::Message(head, Message::HeadMessage(HeadMessage::StepExit { clean })));
         }
         engine.handle(start + secs(60), Input::Tick);
         let outputs: Vec<_> = std::iter::from_fn(|| engine.poll_output()).collect();
@@ -287,19 +287,20 @@ fn a_step_whose_head_is_lost_is_turned_away_and_not_left_waiting() {
     let mut plan = Plan::new(3, 1);
     plan.step_of[1..].fill(StepId(1));
     plan.set_for_job("SLURM_PMIX_RECOVER", 1);
-    let (head, heir, card) = (plan.peer(NodeId(1)), plan.peer(NodeId(2)), Arc::new(card(&plan, StepId(1))));
+    let (head, heir, descriptor) =
+        (plan.peer(NodeId(1)), plan.peer(NodeId(2)), Arc::new(descriptor(&plan, StepId(1))));
     let news = [
-        Input::Message(heir, Message::Notice(Notice::NodeLost { peer: head, had_finished: false })),
-        Input::Introduced(Introduction { job: 1, head: heir, card: card.clone() }),
+        Input::Message(heir, Message::Broadcast(Broadcast::NodeLost { peer: head, had_finished: false })),
+        Input::Introduced(Introduction { job: 1, head: heir, descriptor: descriptor.clone() }),
     ];
     for news in news {
         let (mut engine, start) = (first_engine(&plan), Instant::now());
-        let met = Input::Introduced(Introduction { job: 1, head, card: card.clone() });
+        let met = Input::Introduced(Introduction { job: 1, head, descriptor: descriptor.clone() });
         for input in [met, news, Input::Tick, Input::Message(heir, Message::Ping)] {
             engine.handle(start, input);
         }
         let last = std::iter::from_fn(|| engine.poll_output()).last();
-        let farewell = Message::Dispatch(Dispatch::Farewell { clean: false });
+        let farewell = Message::HeadMessage(HeadMessage::StepExit { clean: false });
         assert!(
             matches!(&last, Some(Output::Send(to, message)) if (*to, message) == (heir, &farewell)),
             "{last:?}"

@@ -258,7 +258,7 @@ fn a_report_without_a_launcher_goes_to_a_parent_that_has_just_been_pinged() {
     engine.handle(start, Input::PeerUp(peer(NodeId(0))));
     engine.handle(start, Input::TasksEnded);
     engine.handle(start + secs(1), Input::Tick);
-    engine.handle(start + secs(1), Input::Unheard(Report::once("news")));
+    engine.handle(start + secs(1), Input::Undelivered(Report::once("news")));
     let last = std::iter::from_fn(|| engine.poll_output()).last();
     assert!(matches!(last, Some(Output::Send(_, Message::Print { .. }))), "{last:?}");
 }

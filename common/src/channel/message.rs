@@ -1,5 +1,5 @@
 use super::Framed;
-use crate::step::{Failure, Layout, NodeId, Payload, Rank, RankSet, StepCard, StepId};
+use crate::step::{Failure, Layout, NodeId, Payload, Rank, RankSet, StepDescriptor, StepId};
 use crate::{EventBody, Reply, Request, Ticket, Version};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -19,7 +19,7 @@ pub enum Command {
         last_chance: bool,
     },
     /// Another step of the job has been found.
-    Describe(StepDescriptor),
+    Describe(OtherStep),
     /// Another step, with this namespace, has ended.
     Forget(StepId, String),
     /// Give an event to the local ranks.
@@ -146,15 +146,15 @@ impl LocalStep {
 
 /// Another step of the job, without its secret.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct StepDescriptor {
+pub struct OtherStep {
     pub id: StepId,
     pub namespace: String,
     pub layout: Layout,
 }
 
-impl From<&StepCard> for StepDescriptor {
-    fn from(card: &StepCard) -> Self {
-        Self { id: card.id, namespace: card.namespace.clone(), layout: card.layout.clone() }
+impl From<&StepDescriptor> for OtherStep {
+    fn from(descriptor: &StepDescriptor) -> Self {
+        Self { id: descriptor.id, namespace: descriptor.namespace.clone(), layout: descriptor.layout.clone() }
     }
 }
 

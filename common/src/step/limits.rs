@@ -21,7 +21,7 @@ pub const OTHER_STEPS_BYTES: usize = 256 << 20;
 /// Other steps whose end a node remembers.
 pub const ENDED_STEPS: usize = 1 << 20;
 /// Connections that have not yet proved themselves, on each listener.
-pub const STRANGERS: usize = 256;
+pub const UNAUTHENTICATED_CONNECTIONS: usize = 256;
 /// Proved connections of one slurmstepd. Traffic for further peers goes through Slurm.
 pub const CONNECTIONS: usize = 4096;
 /// Peers that one slurmstepd keeps a link's state for.

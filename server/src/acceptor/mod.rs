@@ -104,7 +104,7 @@ impl Acceptor {
             namespace: step.namespace.clone(),
             ids: (step.uid, step.gid),
             version,
-            most_callers: limits::STRANGERS + step.local_ranks().len(),
+            most_callers: limits::UNAUTHENTICATED_CONNECTIONS + step.local_ranks().len(),
             clients: Arc::new(clients),
             callers: BTreeMap::new(),
             stand_ins: HashMap::new(),
@@ -186,7 +186,7 @@ impl Acceptor {
 
     /// Takes a bounded number, so that a flood cannot hold up the ranks. Returns whether to try again after a pause.
     fn accept_some(&mut self) -> io::Result<bool> {
-        for _ in 0..limits::STRANGERS {
+        for _ in 0..limits::UNAUTHENTICATED_CONNECTIONS {
             match self.listener.accept() {
                 Ok((socket, from)) => self.check_caller(socket, from),
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}

@@ -3,7 +3,7 @@
 use super::info::{Infos, Value};
 use super::{environment, namespace, sys};
 use fenceline_common::Version;
-use fenceline_common::channel::{LocalStep, StepDescriptor};
+use fenceline_common::channel::{LocalStep, OtherStep};
 use fenceline_common::step::{App, Layout, NodeId, Rank, StepId};
 
 /// Describing a rank costs libpmix about 14 µs and 7 kB. In larger steps only local ranks are
@@ -26,7 +26,7 @@ fn joined(ranks: &[Rank]) -> String {
 /// Another step of the job. None of its ranks is this server's, even on this node.
 ///
 /// It has no maps, whose node ids would clash with this step's.
-pub(super) fn other_step(own: &LocalStep, other: &StepDescriptor, version: Version) -> Infos {
+pub(super) fn other_step(own: &LocalStep, other: &OtherStep, version: Version) -> Infos {
     let layout = &other.layout;
     let mut infos = job_infos(own, other.id, layout);
     // Open MPI hangs when ranks disagree on who shares their node, and 4 and 5 tell only the rank that spawned.

@@ -4,7 +4,7 @@ use super::info::{self, Infos, MallocText, Value};
 use super::upcalls::{self, SERVER};
 use super::{Libpmix, describe, environment, namespace, saves::Saves, sys, tickets::Tickets, workarounds};
 use crate::{acceptor::Clients, channel::tell, topology};
-use fenceline_common::channel::{LocalStep, Notice, StepDescriptor};
+use fenceline_common::channel::{LocalStep, Notice, OtherStep};
 use fenceline_common::step::{Rank, StepId};
 use std::{
     collections::{HashMap, HashSet},
@@ -170,7 +170,7 @@ impl Server {
         });
     }
 
-    pub fn describe_step(&self, other: &StepDescriptor) {
+    pub fn describe_step(&self, other: &OtherStep) {
         self.register_other(&other.namespace, describe::other_step(&self.step, other, self.libpmix.version));
     }
 

@@ -11,7 +11,7 @@ use super::door::{BOTH_WAYS, Door};
 use super::{Mailbox, Slurm, lane::Lane};
 use crate::engine::Timers;
 use crate::step::{Peer, limits};
-use crate::wire::{Frame, Message, WireError, handshake::Dialect, handshake::Hello};
+use crate::wire::{Frame, Message, WireError, handshake::Hello, handshake::Protocol};
 use mio::{Registry, Token};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
@@ -30,7 +30,7 @@ pub enum News {
     Up(Peer),
     Gone(Peer),
     Blocked(Peer, String),
-    Incompatible(Peer, Dialect),
+    Incompatible(Peer, Protocol),
     Broken(Peer, WireError),
 }
 
@@ -189,7 +189,7 @@ impl Links {
     }
 
     fn greet(&mut self, hello: &Hello) -> bool {
-        let (ours, theirs) = (self.identity.dialect, hello.dialect);
+        let (ours, theirs) = (self.identity.protocol, hello.protocol);
         let same_shape = ours.shape == theirs.shape || hello.from.step != self.identity.me.step;
         if (ours.wire, ours.pmix_major) != (theirs.wire, theirs.pmix_major) || !same_shape {
             self.news.push_back(News::Incompatible(hello.from, theirs));

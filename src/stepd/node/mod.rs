@@ -10,7 +10,7 @@ use crate::net::links::{Contact, Links, News};
 use crate::net::relay::{self, Relay};
 use crate::net::{Door, Event, Identity, Mailbox, PortRange, Slurm, Tray, fresh_token};
 use crate::step::{Peer, text::one_line};
-use crate::wire::{LauncherRequest, Report, SpawnPlan, handshake::Dialect};
+use crate::wire::{LauncherRequest, Report, SpawnPlan, handshake::Protocol};
 use fenceline_common::channel::Command;
 use mio::{Events, Registry, Token, Waker};
 use std::{
@@ -81,14 +81,14 @@ impl Node {
         let door = engine
             .settings
             .direct_links
-            .then(|| Door::open(registry, engine.card.port, &ports))
+            .then(|| Door::open(registry, engine.descriptor.port, &ports))
             .transpose()?;
         identity.port = door.as_ref().map_or(0, Door::port);
         let socket = spool.join(relay::socket_name(identity.job, identity.me.step));
         let explain = |error| io::Error::other(format!("cannot listen on {}: {error}", socket.display()));
         let (tasks, gate) = Tasks::new(
             registry,
-            engine.card.layout.ranks_on(engine.node),
+            engine.descriptor.layout.ranks_on(engine.node),
             slurm.clone(),
             waits_for_children,
         )?;
@@ -265,7 +265,7 @@ impl Node {
                 "{} refuses {}: {}",
                 name(me),
                 name(peer),
-                difference(self.identity.dialect, theirs)
+                difference(self.identity.protocol, theirs)
             )),
         }
     }
@@ -279,8 +279,8 @@ impl Node {
                     self.engine.handle(now, Input::Fault(format!("{from} cannot send to {to}: {error}")));
                 }
             }
-            Output::Hold(peer) => self.links.hold(peer),
-            Output::Forget(peer) => self.links.forget(peer),
+            Output::KeepLink(peer) => self.links.hold(peer),
+            Output::DropLink(peer) => self.links.forget(peer),
             Output::Answer(ticket, result) => {
                 crate::fault::panic_if_asked("answer");
                 self.server.send(Command::Answer(ticket, result), now)
@@ -288,14 +288,16 @@ impl Node {
             Output::ReadLocal { id, rank, last_chance } => {
                 self.server.send(Command::ReadLocal { id, rank, last_chance }, now)
             }
-            Output::Describe(card) => self.server.send(Command::Describe((&*card).into()), now),
-            Output::Undescribe(card) => {
-                self.server.send(Command::Forget(card.id, card.namespace.clone()), now)
+            Output::Describe(descriptor) => self.server.send(Command::Describe((&*descriptor).into()), now),
+            Output::Undescribe(descriptor) => {
+                self.server.send(Command::Forget(descriptor.id, descriptor.namespace.clone()), now)
             }
             Output::Raise(event) => self.server.send(Command::Raise(event), now),
-            Output::Lost(card, ranks) => self.server.send(Command::Lost(card.namespace.clone(), ranks), now),
+            Output::Lost(descriptor, ranks) => {
+                self.server.send(Command::Lost(descriptor.namespace.clone(), ranks), now)
+            }
             Output::Print(report) => report.text.lines().for_each(|line| log::error!("{line}")),
-            Output::Say(report) => self.couriers.tell(LauncherRequest::Say(report)),
+            Output::Report(report) => self.couriers.tell(LauncherRequest::Report(report)),
             Output::Record(record) => self.couriers.tell(LauncherRequest::Record(record)),
             Output::Log(ticket, reports) => {
                 refused = self.couriers.log(ticket, reports).err().zip(Some(ticket))
@@ -306,7 +308,7 @@ impl Node {
             Output::Spawn { ticket, rank, plan } => {
                 refused = self.couriers.spawn(ticket, rank, plan).err().zip(Some(ticket))
             }
-            Output::Introduce { card, known } => self.couriers.introduce(card, known),
+            Output::Introduce { descriptor, known } => self.couriers.introduce(descriptor, known),
             Output::End { report, code, unless_cancelled } => {
                 self.couriers.report_end(report, code, unless_cancelled)
             }
@@ -323,9 +325,9 @@ impl Node {
     /// A spawn succeeds only when every task has found its program.
     fn report_start(&mut self, now: Instant) {
         let Some((start, plan)) = self.tasks.take_start().zip(self.plan.as_ref()) else { return };
-        let Some(card) = self.engine.card(self.identity.me.step) else { return };
+        let Some(descriptor) = self.engine.descriptor(self.identity.me.step) else { return };
         let Err((rank, error)) = start else {
-            let (namespace, nodes) = (card.namespace.clone(), card.layout.nodes().len() as u32);
+            let (namespace, nodes) = (descriptor.namespace.clone(), descriptor.layout.nodes().len() as u32);
             return self.couriers.report_start(namespace, nodes);
         };
         let program = plan.program_of(rank).cloned().unwrap_or_default();
@@ -340,11 +342,15 @@ impl Node {
 }
 
 fn contact(engine: &Engine, peer: Peer) -> Option<Contact> {
-    let card = engine.card(peer.step)?;
-    Some(Contact { name: card.layout.name(peer.node)?.into(), secret: card.secret, port: card.port })
+    let descriptor = engine.descriptor(peer.step)?;
+    Some(Contact {
+        name: descriptor.layout.name(peer.node)?.into(),
+        secret: descriptor.secret,
+        port: descriptor.port,
+    })
 }
 
-fn difference(ours: Dialect, theirs: Dialect) -> String {
+fn difference(ours: Protocol, theirs: Protocol) -> String {
     if ours.wire != theirs.wire {
         format!(
             "it speaks Fenceline's wire version {}, not {}; install one release on all nodes",

@@ -15,7 +15,9 @@ use agenda::Agenda;
 use dice::Dice;
 use fenceline::collective::Shape;
 use fenceline::engine::{Config, Engine, Input, Output, Reply};
-use fenceline::step::{App, Exit, Layout, NodeId, Peer, Proc, Rank, Secret, StepCard, StepId, settings};
+use fenceline::step::{
+    App, Exit, Layout, NodeId, Peer, Proc, Rank, Secret, StepDescriptor, StepId, settings,
+};
 use links::{Link, LinkEvent};
 use rand::rngs::SmallRng;
 use ranks::Ranks;
@@ -59,12 +61,12 @@ pub fn transcript(plan: &Plan) -> String {
         .unwrap()
 }
 
-pub fn card(plan: &Plan, step: StepId) -> StepCard {
+pub fn descriptor(plan: &Plan, step: StepId) -> StepDescriptor {
     let node_of: Vec<_> =
         plan.ranks_of(step).map(|rank| plan.peer(plan.node_of[rank as usize]).node).collect();
     let apps = vec![App { ranks: (0..node_of.len() as u32).into(), command: None }];
     let layout = Layout::new(plan.nodes_of(step).map(node_name).collect(), node_of, apps).unwrap();
-    StepCard { id: step, namespace: format!("sim.{step}"), layout, secret: Secret([0; 32]), port: 0 }
+    StepDescriptor { id: step, namespace: format!("sim.{step}"), layout, secret: Secret([0; 32]), port: 0 }
 }
 
 enum Event {
@@ -116,9 +118,9 @@ impl Cluster {
         let (origin, mut agenda, mut nodes, mut fates) =
             (Instant::now(), Agenda::new(), Vec::new(), Vec::new());
         for step in plan.steps() {
-            let card = Arc::new(card(&plan, step));
-            let shape = Arc::new(Shape::new(&settings, &card.layout, &plan.switches));
-            let members = Config::members(&card, &shape);
+            let descriptor = Arc::new(descriptor(&plan, step));
+            let shape = Arc::new(Shape::new(&settings, &descriptor.layout, &plan.switches));
+            let members = Config::members(&descriptor, &shape);
             let spawned =
                 plan.programs.iter().flatten().any(|op| matches!(op, Op::Spawn(child) if *child == step));
             for node in plan.nodes_of(step) {
@@ -127,7 +129,7 @@ impl Cluster {
                     agenda.at(start, Event::Node(node, NodeEvent::Start));
                 }
                 let config = Config {
-                    card: card.clone(),
+                    descriptor: descriptor.clone(),
                     node: plan.peer(node).node,
                     settings: settings.clone(),
                     shape: shape.clone(),
@@ -297,7 +299,7 @@ impl Cluster {
                     self.send(node, to, message);
                 }
             }
-            Output::Hold(other) => {
+            Output::KeepLink(other) => {
                 if let Some(other) = self.find(other) {
                     self.hold(node, other);
                 }
@@ -308,17 +310,18 @@ impl Cluster {
                 self.read_local(node, id, rank, last_chance)
             }
             Output::Raise(event) => self.history.events.push((node, event.code as usize)),
-            Output::Lost(card, ranks) => {
-                let lost = ranks.iter().map(|rank| (node, self.plan.rank(Proc { step: card.id, rank })));
+            Output::Lost(descriptor, ranks) => {
+                let lost =
+                    ranks.iter().map(|rank| (node, self.plan.rank(Proc { step: descriptor.id, rank })));
                 self.history.losses.extend(lost);
             }
-            Output::Introduce { card, known } => self.introduce(node, card, &known),
+            Output::Introduce { descriptor, known } => self.introduce(node, descriptor, &known),
             Output::Spawn { ticket, rank, .. } => self.spawn(node, ticket, rank),
             Output::Log(ticket, _) => self.give_soon(node, Input::Served(ticket, Ok(Reply::Done))),
             Output::AskTimeLeft(ticket) => {
                 self.give_soon(node, Input::Served(ticket, Ok(Reply::TimeLeft(LONGEST_RUN))))
             }
-            Output::Say(report) => self.say(node, report),
+            Output::Report(report) => self.say(node, report),
             Output::Print(report) => self.history.printed.push(report.text),
             Output::End { report, code, unless_cancelled } => self.end(node, report, code, unless_cancelled),
             Output::KillStep => self.kill_step(self.plan.step_of[node.index()]),
@@ -332,7 +335,7 @@ impl Cluster {
                 }
                 self.close_links(node);
             }
-            Output::Forget(_) | Output::Record(_) | Output::Describe(_) | Output::Undescribe(_) => {}
+            Output::DropLink(_) | Output::Record(_) | Output::Describe(_) | Output::Undescribe(_) => {}
         }
     }
 }

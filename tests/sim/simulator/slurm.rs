@@ -2,8 +2,8 @@
 
 use super::history::Said;
 use super::{Cluster, Event, Fate, NodeEvent, Op, ms};
-use fenceline::engine::{Delivery, Input, Ticket};
-use fenceline::step::{NodeId, Rank, StepCard, StepId};
+use fenceline::engine::{EndOutcome, Input, Ticket};
+use fenceline::step::{NodeId, Rank, StepDescriptor, StepId};
 use fenceline::wire::{Introduction, Report, Spawned};
 use rand::Rng;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ impl Cluster {
     pub(super) fn say(&mut self, node: NodeId, report: Report) {
         self.record(node, &report);
         if !self.plan.has_launcher {
-            self.give_soon(node, Input::Unheard(report));
+            self.give_soon(node, Input::Undelivered(report));
         } else if report.topic.is_none_or(|topic| self.topics.insert(topic)) {
             self.history.printed.push(report.text);
         }
@@ -20,16 +20,16 @@ impl Cluster {
 
     pub(super) fn end(&mut self, node: NodeId, report: Report, code: u8, unless_cancelled: bool) {
         let delivery = if unless_cancelled && self.is_killed(node) {
-            Delivery::Cancelled
+            EndOutcome::Cancelled
         } else if self.plan.has_launcher {
-            Delivery::Printed
+            EndOutcome::Printed
         } else {
-            Delivery::Unheard
+            EndOutcome::Undelivered
         };
-        if delivery != Delivery::Cancelled {
+        if delivery != EndOutcome::Cancelled {
             self.record(node, &report);
         }
-        if delivery == Delivery::Printed && self.history.exit_code.is_none() {
+        if delivery == EndOutcome::Printed && self.history.exit_code.is_none() {
             self.history.exit_code = Some(code);
             self.history.printed.push(report.text);
         }
@@ -59,15 +59,16 @@ impl Cluster {
         self.history.kills.contains_key(&self.plan.step_of[node.index()])
     }
 
-    /// Slurm forwards the card to the first node of each step that takes it.
-    pub(super) fn introduce(&mut self, node: NodeId, card: Arc<StepCard>, known: &[StepId]) {
+    /// Slurm forwards the descriptor to the first node of each step that takes it.
+    pub(super) fn introduce(&mut self, node: NodeId, descriptor: Arc<StepDescriptor>, known: &[StepId]) {
         let mut reached = Vec::new();
         for step in self.plan.steps().filter(|step| !known.contains(step)) {
             let listens = |other: &NodeId| {
                 self.is_running(*other) && self.plan.starts[other.index()] <= self.agenda.now()
             };
             if let Some(other) = self.plan.nodes_of(step).find(listens) {
-                let introduction = Introduction { job: 1, head: self.plan.peer(node), card: card.clone() };
+                let introduction =
+                    Introduction { job: 1, head: self.plan.peer(node), descriptor: descriptor.clone() };
                 self.give_through_slurm(other, Input::Introduced(introduction));
                 reached.push(step);
             }

@@ -4,7 +4,7 @@ use super::{Callback, Server, with_server};
 use crate::pmix::info::{self, Directives, Infos, Value};
 use crate::pmix::{answers, describe::pset_name, namespace, sys, tickets::CallbackData};
 use fenceline_common::step::{Exit, Loss, Rank};
-use fenceline_common::{Presence, TaskInfo};
+use fenceline_common::{RankState, TaskInfo};
 use fenceline_common::{Reply, Request};
 use std::{
     collections::VecDeque,
@@ -149,11 +149,11 @@ impl Server {
 
     fn task_row(&self, task: &TaskInfo) -> info::TaskRow {
         let (layout, Rank(rank)) = (&self.step.layout, task.rank);
-        let (state, exit) = match task.presence {
-            Presence::Connected => (sys::PMIX_PROC_STATE_CONNECTED, None),
-            Presence::NotConnected | Presence::Finalized => (sys::PMIX_PROC_STATE_RUNNING, None),
-            Presence::NotStarted | Presence::Silent(_) => (sys::PMIX_PROC_STATE_UNDEF, None),
-            Presence::Exited(loss) => match (loss, loss.exit()) {
+        let (state, exit) = match task.state {
+            RankState::Connected => (sys::PMIX_PROC_STATE_CONNECTED, None),
+            RankState::NotConnected | RankState::Finalized => (sys::PMIX_PROC_STATE_RUNNING, None),
+            RankState::NotStarted | RankState::Silent(_) => (sys::PMIX_PROC_STATE_UNDEF, None),
+            RankState::Exited(loss) => match (loss, loss.exit()) {
                 (_, exit @ Some(Exit::Signal(_))) => (sys::PMIX_PROC_STATE_ABORTED_BY_SIG, exit),
                 (Loss::Finished(_) | Loss::NeverConnected(_), exit) => {
                     (sys::PMIX_PROC_STATE_TERMINATED, exit)

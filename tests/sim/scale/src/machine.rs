@@ -2,7 +2,7 @@
 
 use fenceline::collective::Shape;
 use fenceline::engine::{Config, Engine};
-use fenceline::step::{App, Layout, NodeId, Secret, Settings, StepCard, StepId};
+use fenceline::step::{App, Layout, NodeId, Secret, Settings, StepDescriptor, StepId};
 use std::{sync::Arc, time::Instant};
 
 pub(crate) const STEP: StepId = StepId(0);
@@ -34,19 +34,22 @@ impl Machine {
         let layout = Layout::new(names, (0..self.nodes).map(NodeId).collect(), vec![app]);
         let layout = layout.expect("the step has a size that Fenceline takes");
         let shape = Arc::new(Shape::new(&self.settings, &layout, &switches));
-        let card = Arc::new(StepCard {
+        let descriptor = Arc::new(StepDescriptor {
             id: STEP,
             namespace: "scale".into(),
             layout,
             secret: Secret([0; 32]),
             port: 0,
         });
-        let (members, settings) = (Config::members(&card, &shape), Arc::new(self.settings.clone()));
+        let (members, settings) = (Config::members(&descriptor, &shape), Arc::new(self.settings.clone()));
         move |node, now| {
-            let (card, settings, shape, members) =
-                (card.clone(), settings.clone(), shape.clone(), members.clone());
-            Engine::new(Config { card, node, settings, shape, members, fence_errors_reach_all: true }, now)
-                .sharing_pieces()
+            let (descriptor, settings, shape, members) =
+                (descriptor.clone(), settings.clone(), shape.clone(), members.clone());
+            Engine::new(
+                Config { descriptor, node, settings, shape, members, fence_errors_reach_all: true },
+                now,
+            )
+            .sharing_pieces()
         }
     }
 }

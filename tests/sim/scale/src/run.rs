@@ -4,7 +4,7 @@ use crate::{Costs, Machine, machine::STEP};
 use bytes::Bytes;
 use fenceline::engine::{Collective, Engine, Input, Output, RankEvent, Reply, Request, Ticket};
 use fenceline::step::{Kind, NodeId, Peer, ProcList, Rank};
-use fenceline::wire::{FRAME_PREFIX, Message, Verdict};
+use fenceline::wire::{FRAME_PREFIX, Message, Release};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
@@ -20,7 +20,7 @@ pub struct Figures {
     pub most_messages: u64,
     pub bytes: u64,
     pub most_bytes: u64,
-    /// The separate runs of bytes in one parcel. The receiver works on each.
+    /// The separate runs of bytes in one chunk. The receiver works on each.
     pub most_spans: usize,
     pub crossing_messages: u64,
     pub crossing_bytes: u64,
@@ -28,7 +28,7 @@ pub struct Figures {
     pub work: Duration,
 }
 
-enum Event {
+enum Notification {
     Enter,
     /// The message's first byte is at the receiver's port.
     Reach(Packet),
@@ -63,7 +63,7 @@ struct Run<'a> {
     nodes: Vec<Node>,
     cores: Vec<f64>,
     /// By time, whose bits sort as it does, and then in order of making.
-    events: BTreeMap<(u64, u64), (NodeId, Box<Event>)>,
+    events: BTreeMap<(u64, u64), (NodeId, Box<Notification>)>,
     events_made: u64,
     /// Every payload is a slice of this, or the nodes' copies would not fit in memory.
     result: Bytes,
@@ -105,7 +105,7 @@ pub fn fence(machine: &Machine, costs: &Costs, size: usize) -> Figures {
         waiting: machine.nodes,
         figures: Figures::default(),
     };
-    (0..machine.nodes).for_each(|node| run.schedule(0.0, NodeId(node), Event::Enter));
+    (0..machine.nodes).for_each(|node| run.schedule(0.0, NodeId(node), Notification::Enter));
     while run.waiting > 0 {
         let ((time, _), (node, event)) = run.events.pop_first().expect("the fence hangs");
         run.happen(f64::from_bits(time), node, *event);
@@ -122,15 +122,15 @@ pub fn fence(machine: &Machine, costs: &Costs, size: usize) -> Figures {
 }
 
 impl Run<'_> {
-    fn schedule(&mut self, time: f64, node: NodeId, event: Event) {
+    fn schedule(&mut self, time: f64, node: NodeId, event: Notification) {
         self.events_made += 1;
         self.events.insert((time.to_bits(), self.events_made), (node, Box::new(event)));
     }
 
-    fn happen(&mut self, now: f64, at: NodeId, event: Event) {
+    fn happen(&mut self, now: f64, at: NodeId, event: Notification) {
         let node = &mut self.nodes[at.index()];
         match event {
-            Event::Enter => {
+            Notification::Enter => {
                 let data = self.result.slice(..self.result.len() / self.nodes.len());
                 let collective = Collective {
                     kind: Kind::Fence,
@@ -145,17 +145,17 @@ impl Run<'_> {
                 let input = Input::Request(Ticket(1), Request::Collective(collective));
                 self.handle(now, at, self.costs.libpmix / 2.0, input);
             }
-            Event::Reach(packet) => {
+            Notification::Reach(packet) => {
                 node.port_in = node.port_in.max(now) + packet.bytes as f64 * self.costs.wire_byte;
                 let whole = node.port_in;
-                self.schedule(whole, at, Event::Receive(packet));
+                self.schedule(whole, at, Notification::Receive(packet));
             }
-            Event::Receive(Packet { from, message, bytes, steps }) => {
+            Notification::Receive(Packet { from, message, bytes, steps }) => {
                 node.steps = node.steps.max(steps);
                 let input = Input::Message(Peer { step: STEP, node: from }, message);
                 self.handle(now, at, self.costs.handling(bytes), input);
             }
-            Event::Tick => self.handle(now, at, 0.0, Input::Tick),
+            Notification::Tick => self.handle(now, at, 0.0, Input::Tick),
         }
     }
 
@@ -169,7 +169,7 @@ impl Run<'_> {
         self.figures.work += began.elapsed();
         while let Some(output) = self.nodes[at.index()].engine.poll_output() {
             match output {
-                Output::Hold(peer) => self.link(at, peer.node),
+                Output::KeepLink(peer) => self.link(at, peer.node),
                 Output::Send(to, message) => clock = self.send(clock, at, to.node, message),
                 Output::Answer(_, Ok(Reply::Collective { data, .. })) => {
                     assert_eq!(data.len(), self.result.len(), "the size of node {at}'s result");
@@ -189,7 +189,7 @@ impl Run<'_> {
         node.thread = clock;
         if let Some(deadline) = node.engine.next_deadline().filter(|&next| Some(next) != node.tick) {
             node.tick = Some(deadline);
-            self.schedule((deadline - self.epoch).as_secs_f64(), at, Event::Tick);
+            self.schedule((deadline - self.epoch).as_secs_f64(), at, Notification::Tick);
         }
     }
 
@@ -203,13 +203,15 @@ impl Run<'_> {
         let (copy, began) = (message.clone(), Instant::now());
         let bytes = (FRAME_PREFIX + copy.into_body().expect("the message fits in a frame").len()) as u64;
         self.figures.work += began.elapsed();
-        if let Message::Parcel { spans, .. } = &message {
+        if let Message::Chunk { spans, .. } = &message {
             self.figures.most_spans = self.figures.most_spans.max(spans.len());
         }
         // As on a real link, the data arrives in one piece.
         match &mut message {
-            Message::Arrive { tally, .. } => tally.data = self.result.slice(..tally.data.len()).into(),
-            Message::Commit { verdict: Verdict::Result { data, .. }, .. } | Message::Parcel { data, .. } => {
+            Message::Arrive { contribution, .. } => {
+                contribution.data = self.result.slice(..contribution.data.len()).into()
+            }
+            Message::Release { release: Release::Result { data, .. }, .. } | Message::Chunk { data, .. } => {
                 *data = self.result.slice(..data.len()).into()
             }
             _ => {}
@@ -227,7 +229,7 @@ impl Run<'_> {
         node.messages += 1;
         node.bytes += bytes;
         let packet = Packet { from, message, bytes, steps: node.steps + 1 };
-        self.schedule(leaves + latency, to, Event::Reach(packet));
+        self.schedule(leaves + latency, to, Notification::Reach(packet));
         written
     }
 }

@@ -40,7 +40,7 @@ fn with_the_hierarchy_the_result_enters_each_switch_about_once() {
 }
 
 #[test]
-fn brucks_parcels_stay_in_one_or_two_runs() {
+fn brucks_chunks_stay_in_one_or_two_runs() {
     let (nodes, size) = (3000, 64);
     let mut machine = Machine::new(nodes);
     machine.settings.algorithm = Some(Algorithm::Bruck);

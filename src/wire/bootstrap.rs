@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// What the launcher tells every node, through the environment. Nodes take it out before tasks start.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Invitation {
+pub struct Bootstrap {
     pub secret: Secret,
     /// Where every node tries to listen, so that none needs to be told of another's port.
     pub node_port: u16,
@@ -18,14 +18,14 @@ pub struct Invitation {
     pub plan: Option<super::SpawnPlan>,
 }
 
-impl Invitation {
+impl Bootstrap {
     pub const VARIABLE: &str = "SLURM_PMIX_INVITATION";
 
     pub fn to_text(&self) -> String {
         format!("{}:{}", super::VERSION, hex::encode(encode(self)))
     }
 
-    /// Enough of any version's invitation to tell its launcher that the versions differ. For this, the
+    /// Enough of any version's bootstrap to tell its launcher that the versions differ. For this, the
     /// first three fields never change, nor does the encoding of `LauncherRequest::End`.
     pub fn from_text_of_any_version(text: &str) -> Option<Self> {
         let bytes = hex::decode(text.split_once(':')?.1).ok()?;

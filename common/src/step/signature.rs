@@ -23,12 +23,12 @@ impl Kind {
 
 /// What nodes meet on: two calls with one key belong to one series of rounds.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Key {
+pub struct Signature {
     pub kind: Kind,
     pub set: ProcSet,
 }
 
-impl Key {
+impl Signature {
     /// The memory that the key holds.
     pub fn weight(&self) -> usize {
         let ranks: usize = self.set.parts().iter().map(|part| part.1.weight()).sum();

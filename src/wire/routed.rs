@@ -1,11 +1,11 @@
 use super::{EventBody, Name, NameId, NameRequest, TaskInfo};
-use crate::step::{Failure, Peer, StepCard, StepId};
+use crate::step::{Failure, Peer, StepDescriptor, StepId};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
 /// Rare traffic within a step, which goes along its tree instead of opening links.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Errand {
+pub enum Routed {
     Name {
         id: u64,
         request: NameRequest,
@@ -18,32 +18,32 @@ pub enum Errand {
     NameRead(NameId),
     /// To the next node towards the head: a request has waited this long.
     NameWaits(std::time::Duration),
-    Census {
+    ProcTable {
         id: u64,
     },
-    CensusReply {
+    ProcTableReply {
         id: u64,
         tasks: Vec<TaskInfo>,
     },
     /// The rest are for the head.
     Introduced(Introduction),
     /// An abort of either step is to end the other; or no longer.
-    Bond {
+    Connection {
         step: StepId,
-        bonded: bool,
+        connected: bool,
     },
-    Export(Event),
+    NotifyJob(Notification),
 }
 
 /// Between the heads of two steps.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Dispatch {
-    Welcome { card: Arc<StepCard>, names: Vec<Name> },
+pub enum HeadMessage {
+    Welcome { descriptor: Arc<StepDescriptor>, names: Vec<Name> },
     Published(Vec<Name>),
-    Retired(Vec<NameId>),
+    Removed(Vec<NameId>),
     NameRead(NameId),
-    Event(Event),
-    Farewell { clean: bool },
+    Event(Notification),
+    StepExit { clean: bool },
 }
 
 /// The first word from another step. It comes through Slurm, which proves that a slurmstepd sent it.
@@ -51,7 +51,7 @@ pub enum Dispatch {
 pub struct Introduction {
     pub job: u32,
     pub head: Peer,
-    pub card: Arc<StepCard>,
+    pub descriptor: Arc<StepDescriptor>,
 }
 
 impl Introduction {
@@ -61,7 +61,7 @@ impl Introduction {
 
 /// A rank's event, on its way to other nodes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Event {
+pub struct Notification {
     /// Where it was raised, and that node's number for it.
     pub id: (Peer, u64),
     pub body: EventBody,

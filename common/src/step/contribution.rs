@@ -4,7 +4,7 @@ use std::time::Duration;
 
 /// What the nodes of one subtree bring to a round.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Tally {
+pub struct Contribution {
     /// A node that collects data, and one that does not. Both at once are a disagreement.
     pub collecting: Option<Peer>,
     pub not_collecting: Option<Peer>,
@@ -19,7 +19,7 @@ pub struct Tally {
     pub last_to_arrive: Peer,
 }
 
-impl Tally {
+impl Contribution {
     pub fn total(&self) -> u64 {
         self.sizes.iter().fold(0, |sum, size| sum.saturating_add(*size))
     }
@@ -28,7 +28,7 @@ impl Tally {
         self.data.len() as u64 == self.total()
     }
 
-    /// The memory that the tally holds.
+    /// The memory that the contribution holds.
     pub fn weight(&self) -> usize {
         size_of_val(&self.sizes[..]) + self.data.len()
     }

@@ -14,7 +14,7 @@ impl fmt::Debug for Secret {
 
 /// All that is needed to work with a step.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct StepCard {
+pub struct StepDescriptor {
     pub id: StepId,
     pub namespace: String,
     pub layout: Layout,
@@ -23,8 +23,8 @@ pub struct StepCard {
     pub port: u16,
 }
 
-impl StepCard {
-    /// The memory that the card holds.
+impl StepDescriptor {
+    /// The memory that the descriptor holds.
     pub fn weight(&self) -> usize {
         size_of::<Self>() + self.namespace.len() + self.layout.weight()
     }
