@@ -48,7 +48,7 @@ fn message() -> impl Strategy<Value = Message> {
                     let proc = Proc { step: STEP, rank: Rank(id as u32) };
                     Message::Fetch {
                         id,
-                        want: GetRequest { proc, packed_key: Some(bytes), epoch: id, fresh: true },
+                        request: GetRequest { proc, packed_key: Some(bytes), epoch: id, fresh: true },
                     }
                 }
                 5 => Message::Withdraw { signature, serial: id },
@@ -202,7 +202,7 @@ proptest! {
     fn an_exchange_completes_in_any_order(teams in teams(), algorithm in algorithm(), sizes in vec(0..4_usize, 50), order: Index) {
         let block = |member: usize| Bytes::from(vec![member as u8; sizes[member]]);
         let offsets: Vec<_> = (0..=teams.len()).map(|end| sizes[..end].iter().sum::<usize>() as u64).collect();
-        let start = |tree: &TreeView| Exchange::new(algorithm, tree, &offsets, block(tree.position()), false).unwrap();
+        let start = |tree: &TreeView| Exchange::new(algorithm, tree, &offsets, block(tree.position())).unwrap();
         let mut exchanges: Vec<_> = teams.iter().map(start).collect();
         let mut in_flight: Vec<_> = exchanges.iter_mut().flat_map(Exchange::drain_chunks).collect();
         while !in_flight.is_empty() {

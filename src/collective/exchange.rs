@@ -1,5 +1,5 @@
-use super::{TreeView, assembly::Assembly, schedule};
-use crate::step::{Algorithm, Payload, Peer};
+use super::{assembly::Assembly, members::TreeView, schedule};
+use crate::step::{Algorithm, Payload, Peer, limits};
 use bytes::Bytes;
 use std::{collections::BTreeMap, mem, ops::Range};
 
@@ -11,10 +11,12 @@ pub struct Chunk {
     pub data: Payload,
 }
 
+/// The parts of the result that this member is to send to one other.
 #[derive(Debug)]
 struct PendingSend {
     to: Peer,
     ranges: Vec<Range<u64>>,
+    /// How many of their bytes have yet to come.
     owed: u64,
     eager: bool,
     /// For the next chunk, each with its offset.
@@ -22,7 +24,7 @@ struct PendingSend {
     chunk_bytes: usize,
 }
 
-/// One member's part in moving a committed round's data. The result is every member's block in tree
+/// One member's part in moving a released round's data. The result is every member's block in tree
 /// order; a piece is passed on as soon as it comes, to those whom the schedule says it is owed.
 #[derive(Debug)]
 pub struct Exchange {
@@ -38,17 +40,14 @@ pub struct Exchange {
 
 impl Exchange {
     /// `offsets` holds where each member's block starts, and then the total. `None` if they do not
-    /// fit the tree or this member's block.
-    pub fn new(
-        algorithm: Algorithm,
-        tree: &TreeView,
-        offsets: &[u64],
-        own: Bytes,
-        share_pieces: bool,
-    ) -> Option<Self> {
+    /// fit the tree, this member's block or the limit.
+    pub fn new(algorithm: Algorithm, tree: &TreeView, offsets: &[u64], own: Bytes) -> Option<Self> {
         let (peers, me) = (tree.members.peers(), tree.position());
         let sound = offsets.len() == peers.len() + 1 && offsets[0] == 0 && offsets.is_sorted();
-        if !sound || offsets[me + 1] - offsets[me] != own.len() as u64 {
+        if !sound
+            || offsets[peers.len()] > limits::COLLECTIVE_BYTES
+            || offsets[me + 1] - offsets[me] != own.len() as u64
+        {
             return None;
         }
         let send = |transfer: schedule::Transfer| {
@@ -70,7 +69,7 @@ impl Exchange {
         let mut exchange = Self {
             total,
             chunk_limit,
-            result: Assembly::new(total, share_pieces),
+            result: Assembly::new(total),
             held: BTreeMap::new(),
             held_bytes: 0,
             sends,
@@ -104,7 +103,7 @@ impl Exchange {
     }
 
     pub fn into_result(self) -> Payload {
-        self.result.finish()
+        self.result.finish().into()
     }
 
     fn take(&mut self, offset: u64, piece: Bytes) {
@@ -129,7 +128,7 @@ impl Exchange {
         }
         self.held_bytes += piece.len() as u64;
         self.held.insert(offset, end);
-        self.result.place(offset, piece);
+        self.result.place(offset, &piece);
     }
 
     fn flush_eager(&mut self) {

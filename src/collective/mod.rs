@@ -12,5 +12,3 @@ pub use exchange::{Chunk, Exchange};
 pub use members::{Members, Place, Shape, TreeView};
 pub use registry::Registry;
 pub use round::{Arrival, Call, Phase, Round};
-
-pub use fenceline_common::Ticket;

@@ -1,6 +1,7 @@
-use super::{Ticket, TreeView};
+use super::members::TreeView;
 use crate::step::{Contribution, Failure, Payload, Peer};
 use bytes::Bytes;
+use fenceline_common::Ticket;
 use std::{
     collections::VecDeque,
     sync::Arc,
@@ -11,6 +12,8 @@ use std::{
 #[derive(Debug)]
 pub struct Call {
     pub ticket: Ticket,
+    /// Counts this node's collectives, for the trace.
+    pub number: u64,
     pub data: Bytes,
     pub collect: bool,
     pub wants_context_id: bool,
@@ -23,10 +26,13 @@ pub struct Call {
 /// A child's whole subtree has entered.
 #[derive(Debug)]
 pub struct Arrival {
-    /// The child's own name for this attempt, which the answer repeats.
+    /// The child's own number for this attempt, which the release repeats.
     pub serial: u64,
     pub contribution: Contribution,
+    /// The memory that it holds.
+    pub bytes: u64,
     pub since: Instant,
+    /// The child has asked to withdraw it.
     pub leaving: bool,
 }
 
@@ -47,16 +53,16 @@ pub struct Round {
     /// Only the first call is in this round; the others wait for later ones.
     pub calls: VecDeque<Call>,
     /// One slot for each child.
-    pub arrivals: Vec<Option<Arrival>>,
+    arrivals: Vec<Option<Arrival>>,
     pub phase: Phase,
     /// The wait has lasted long enough to be looked into.
-    pub watched: bool,
+    pub is_stalled: bool,
 }
 
 impl Round {
     pub fn new(tree: Arc<TreeView>) -> Self {
         let arrivals = tree.children().map(|_| None).collect();
-        Self { tree, calls: VecDeque::new(), arrivals, phase: Phase::Gathering, watched: false }
+        Self { tree, calls: VecDeque::new(), arrivals, phase: Phase::Gathering, is_stalled: false }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -72,8 +78,46 @@ impl Round {
             || self.arrived().any(|arrival| arrival.leaving)
     }
 
-    pub fn slot_of(&self, child: Peer) -> Option<usize> {
+    fn slot_of(&self, child: Peer) -> Option<usize> {
         self.tree.children().position(|peer| peer == child)
+    }
+
+    /// An arrival is dropped unless it is a child's, fits that child's subtree, and comes in time.
+    pub fn add_arrival(&mut self, child: Peer, arrival: Arrival) {
+        let Some(slot) = self.slot_of(child).filter(|_| self.phase == Phase::Gathering) else { return };
+        let sizes = &arrival.contribution.sizes;
+        if sizes.is_empty() || sizes.len() == self.tree.place.children[slot].len() {
+            self.arrivals[slot] = Some(arrival);
+        }
+    }
+
+    pub fn mark_leaving(&mut self, child: Peer, serial: u64) {
+        let arrival = self.slot_of(child).and_then(|slot| self.arrivals[slot].as_mut());
+        if let Some(arrival) = arrival.filter(|arrival| arrival.serial == serial) {
+            arrival.leaving = true;
+        }
+    }
+
+    /// The first call stays while the parent holds the arrival that it is part of.
+    pub fn take_leaving_calls(&mut self) -> Vec<(Ticket, Failure)> {
+        let bound = self.calls.front().filter(|_| self.phase != Phase::Gathering).map(|call| call.ticket);
+        let mut leaving = Vec::new();
+        self.calls.retain(|call| match &call.leaving {
+            Some(failure) if Some(call.ticket) != bound => {
+                leaving.push((call.ticket, failure.clone()));
+                false
+            }
+            _ => true,
+        });
+        leaving
+    }
+
+    /// Returns each one's child and serial.
+    pub fn take_arrivals(&mut self, is_wanted: impl Fn(&Arrival) -> bool) -> Vec<(Peer, u64)> {
+        let slots = self.tree.children().zip(&mut self.arrivals);
+        slots
+            .filter_map(|(child, slot)| Some((child, slot.take_if(|arrival| is_wanted(arrival))?.serial)))
+            .collect()
     }
 
     pub fn late_children(&self) -> impl Iterator<Item = Peer> + '_ {
@@ -106,9 +150,8 @@ impl Round {
         own.into_iter().chain(below).max()
     }
 
-    /// The memory that other nodes' arrivals hold here.
-    pub fn weight(&self) -> usize {
-        self.arrived().map(|arrival| arrival.contribution.weight()).sum()
+    pub fn arrived_bytes(&self) -> u64 {
+        self.arrived().map(|arrival| arrival.bytes).sum()
     }
 
     /// Adds up a complete subtree. Its data comes along if it is at most `inline_limit`.
@@ -148,9 +191,8 @@ impl Round {
 
     /// Ends the round: returns its call and each child's serial, and leaves the next round open.
     pub fn close(&mut self) -> (Option<Call>, Vec<(Peer, u64)>) {
-        let arrivals = self.tree.children().zip(&mut self.arrivals);
-        let serials = arrivals.filter_map(|(child, arrival)| Some((child, arrival.take()?.serial))).collect();
-        (self.phase, self.watched) = (Phase::Gathering, false);
-        (self.calls.pop_front(), serials)
+        self.phase = Phase::Gathering;
+        self.is_stalled = false;
+        (self.calls.pop_front(), self.take_arrivals(|_| true))
     }
 }

@@ -1,7 +1,7 @@
 //! Who sends which members' blocks to whom. Each schedule is a pure function of the members.
 
-use super::{Place, TreeView};
-use crate::step::{Algorithm, Settings};
+use super::members::{Place, TreeView};
+use crate::step::{Algorithm, Peer, Settings};
 use std::ops::Range;
 
 /// Data rides up and down the tree with the arrivals while its total is at most this.
@@ -82,16 +82,17 @@ pub fn transfers(algorithm: Algorithm, tree: &TreeView) -> Vec<Transfer> {
 }
 
 /// The members that send to this one.
-pub fn sources(algorithm: Algorithm, tree: &TreeView) -> Vec<usize> {
+pub fn sources(algorithm: Algorithm, tree: &TreeView) -> Vec<Peer> {
     let (me, count) = (tree.position(), tree.members.peers().len());
-    match algorithm {
+    let positions: Vec<usize> = match algorithm {
         Algorithm::Tree | Algorithm::SwitchTree => {
             let place = place(algorithm, tree);
             place.parent.into_iter().chain(place.children.iter().map(|child| child.start)).collect()
         }
         Algorithm::Ring => vec![tree.members.ring_previous(me)],
         Algorithm::Bruck => doublings(count).map(|distance| (me + distance) % count).collect(),
-    }
+    };
+    positions.into_iter().map(|position| tree.members.peers()[position]).collect()
 }
 
 fn place(algorithm: Algorithm, tree: &TreeView) -> Place {

@@ -1,59 +1,60 @@
-//! Ranks' events reach every node in their range, once.
+//! `PMIx_Notify_event`: a rank's event reaches every node in its range, once.
 
-use super::{Engine, Output, Reply, Ticket};
-use crate::step::{Peer, StepId};
-use crate::wire::{Broadcast, EventBody, HeadMessage, Notification, Routed};
+use super::{context::Context, event::Event, io::Output};
+use crate::step::Peer;
+use crate::wire::{Broadcast, EventBody, Notification, Routed};
+use fenceline_common::Ticket;
 use std::collections::{BTreeSet, VecDeque};
 
 /// An event comes twice only while the tree closes around a dead node, so a short memory will do.
 const REMEMBERED: usize = 1024;
-const MOST_UNEXPORTED: usize = 4096;
 
 #[derive(Default)]
-pub(super) struct Events {
+pub struct Events {
     seen: BTreeSet<(Peer, u64)>,
-    recent: VecDeque<(Peer, u64)>,
-    /// At the head: for the job's steps that are being looked for, each with those that have had it.
-    unexported: Vec<(Notification, Vec<StepId>)>,
+    oldest_first: VecDeque<(Peer, u64)>,
 }
 
-impl Engine {
-    pub(super) fn notify(&mut self, ticket: Ticket, body: EventBody, whole_job: bool) {
-        let event = Notification { id: (self.me, self.next_number()), body };
+impl Events {
+    pub fn notify(&mut self, cx: &mut Context, ticket: Ticket, body: EventBody, whole_job: bool) {
+        let notification = Notification { id: (cx.me, cx.next_number()), body };
         if whole_job {
-            self.tell_head(Routed::NotifyJob(event.clone()));
+            cx.route_to_head(Routed::NotifyJob(notification.clone()));
         }
-        self.spread(Broadcast::Event(event));
-        self.answer(ticket, Ok(Reply::Done));
+        cx.broadcast(Broadcast::Event(notification));
+        cx.emit(Event::Served(ticket));
     }
 
-    pub(super) fn hear_event(&mut self, event: &Notification) -> bool {
-        if !self.events.seen.insert(event.id) {
+    /// Returns whether it is news.
+    pub fn hear(&mut self, cx: &mut Context, notification: &Notification) -> bool {
+        if !self.seen.insert(notification.id) {
             return false;
         }
-        self.events.recent.push_back(event.id);
-        if self.events.recent.len() > REMEMBERED {
-            self.events.recent.pop_front().map(|oldest| self.events.seen.remove(&oldest));
+        self.oldest_first.push_back(notification.id);
+        if self.oldest_first.len() > REMEMBERED
+            && let Some(oldest) = self.oldest_first.pop_front()
+        {
+            self.seen.remove(&oldest);
         }
-        // libpmix has told the ranks of the node where it was raised.
-        if event.id.0 != self.me && self.ranks.any_running() {
-            self.outputs.push_back(Output::Raise(event.body.clone()));
+        // On the node where the event was raised, libpmix has told the ranks itself.
+        if notification.id.0 != cx.me && cx.ranks.any_running() {
+            cx.output(Output::Raise(notification.body.clone()));
         }
         true
     }
+}
 
-    pub(super) fn export_event(&mut self, event: Notification) {
-        self.tell_other_steps(&HeadMessage::Event(event.clone()));
-        if self.look_for_new_steps() && self.events.unexported.len() < MOST_UNEXPORTED {
-            self.events.unexported.push((event, self.steps.met()));
-        }
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::testing::{context, peer};
 
-    pub(super) fn export_waiting_events(&mut self) {
-        for (event, told) in std::mem::take(&mut self.events.unexported) {
-            for step in self.steps.met().into_iter().filter(|step| !told.contains(step)) {
-                self.tell_step(step, HeadMessage::Event(event.clone()));
-            }
-        }
+    #[test]
+    fn ranks_get_another_nodes_event_once_and_their_own_nodes_never() {
+        let (mut events, mut cx) = (Events::default(), context(0, &[]));
+        let body = EventBody { code: 7, range: 0, source: (String::new(), 0), info: Default::default() };
+        let from = |node| Notification { id: (peer(node), 1), body: body.clone() };
+        assert_eq!([1, 1, 0].map(|node| events.hear(&mut cx, &from(node))), [true, false, true]);
+        assert!(matches!(cx.take_outputs()[..], [Output::Raise(_)]));
     }
 }

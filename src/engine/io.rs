@@ -1,8 +1,26 @@
-use super::{Reply, Request, Ticket};
-use crate::step::{Exit, Failure, Peer, Rank, RankSet, StepDescriptor, StepId};
+use crate::collective::{Members, Shape};
+use crate::step::{Exit, Failure, NodeId, Peer, Rank, RankSet, Settings, StepDescriptor, StepId};
 use crate::wire::{EventBody, Introduction, Message, Report, RoundRecord, SpawnPlan, Spawned};
 use bytes::Bytes;
+use fenceline_common::{Reply, Request, Ticket};
 use std::sync::Arc;
+
+pub struct Config {
+    pub descriptor: Arc<StepDescriptor>,
+    pub node: NodeId,
+    pub settings: Arc<Settings>,
+    pub shape: Arc<Shape>,
+    /// All the step's nodes, from [`Config::members`].
+    pub members: Arc<Members>,
+    /// Some libpmix versions give a fence's error to one local rank, and success to the others.
+    pub fence_errors_reach_all: bool,
+}
+
+impl Config {
+    pub fn members(step: &StepDescriptor, shape: &Shape) -> Arc<Members> {
+        Arc::new(Members::new(step.layout.nodes().map(|node| Peer { step: step.id, node }).collect(), shape))
+    }
+}
 
 #[derive(Debug)]
 pub enum Input {

@@ -1,436 +1,424 @@
 //! One node's behaviour. It takes an input and the time, and returns outputs; the daemon and the
 //! simulator run this same code.
+//!
+//! The work is done by eight parts, none of which calls another. This file says which part gets each input,
+//! request, message, timer and event.
 #![forbid(unsafe_code)]
 
-mod cards;
-mod census;
+mod admission;
 mod collectives;
-mod completion;
-mod deadlock;
-mod directory;
-mod ending;
-mod errands;
+mod context;
+mod diagnosis;
+mod dmodex;
+mod durations;
+mod event;
 mod events;
-mod exchanges;
-mod groups;
 mod io;
-mod key_map;
-mod liveness;
-mod losses;
-mod modex;
-mod names;
-mod ranks;
-mod routes;
-mod saved;
-mod spawn;
-mod start_up;
-mod status;
+mod lifecycle;
+mod peers;
+mod pubsub;
+mod signature_map;
 mod steps;
-mod survey;
+#[cfg(test)]
+mod testing;
 mod timers;
-mod wording;
-mod world;
 
 pub use fenceline_common::{Collective, Reply, Request, Ticket};
-pub use io::{EndOutcome, Input, Output, RankEvent};
+pub use io::{Config, EndOutcome, Input, Output, RankEvent};
 pub use timers::Timers;
 
-use crate::collective::{Members, Registry, Shape, TreeView};
-use crate::step::{Failure, NodeId, Peer, RoundId, Settings, Signature, StepDescriptor, StepId};
-use crate::wire::{Broadcast, Message, Report};
-use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
-    sync::Arc,
-    time::Instant,
-};
-
-pub struct Config {
-    pub descriptor: Arc<StepDescriptor>,
-    pub node: NodeId,
-    pub settings: Arc<Settings>,
-    pub shape: Arc<Shape>,
-    /// All the step's nodes, from [`Config::members`].
-    pub members: Arc<Members>,
-    /// Some libpmix versions give a fence's error to one local rank, and success to the others.
-    pub fence_errors_reach_all: bool,
-}
-
-impl Config {
-    pub fn members(descriptor: &StepDescriptor, shape: &Shape) -> Arc<Members> {
-        Arc::new(Members::new(
-            descriptor.layout.nodes().map(|node| Peer { step: descriptor.id, node }).collect(),
-            shape,
-        ))
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Timer {
-    Vigil(Signature),
-    Wave(Signature),
-    Refusal(Signature),
-    Orphan(Signature, StepId),
-    Exchange(RoundId),
-    Fetch(Ticket),
-    Name(u64),
-    Lookup(directory::Asker),
-    ProcTable(u64),
-    Search,
-    FindStep,
-    StepExit(StepId, bool),
-    Snapshots,
-    NeverConnected,
-    StartUp,
-    Ending,
-    Linger,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum ServerState {
-    Running,
-    Behind,
-    Ended,
-}
+use crate::collective::Chunk;
+use crate::step::{Failure, Peer, StepDescriptor, StepId};
+use crate::wire::{Broadcast, HeadMessage, Message, NodeStatus, Routed};
+use admission::Admission;
+use context::Context;
+use event::{Event, Held, Timer};
+use std::{mem, sync::Arc, time::Instant};
 
 pub struct Engine {
-    me: Peer,
-    now: Instant,
-    settings: Arc<Settings>,
-    fence_errors_reach_all: bool,
-    world: world::World,
-    routes: routes::Routes,
-    registry: Registry,
-    exchanges: exchanges::Exchanges,
-    vigils: survey::Vigils,
-    liveness: liveness::Liveness,
-    ranks: ranks::Ranks,
-    /// Since when some of the ranks have been connected, and others have yet to connect.
-    half_started_at: Option<Instant>,
-    losses: losses::Losses,
-    server: ServerState,
-    saved: saved::Saved,
-    modex: modex::Modex,
-    groups: groups::Groups,
-    names: names::Names,
-    directory: directory::Directory,
+    cx: Context,
+    collectives: collectives::Collectives,
+    dmodex: dmodex::Dmodex,
+    pubsub: pubsub::PubSub,
     events: events::Events,
-    censuses: BTreeMap<u64, census::ProcTable>,
-    cards: cards::Cards,
+    peers: peers::Peers,
     steps: steps::Steps,
-    origin: spawn::Origin,
-    ending: ending::Ending,
-    completion: completion::Completion,
-    timers: timers::Timers<Timer>,
-    /// Source of serials, round numbers and request ids.
-    numbers_used: u64,
-    unanswered: BTreeSet<Ticket>,
-    /// Messages from this node to itself.
-    loopback: VecDeque<Message>,
-    outputs: VecDeque<Output>,
+    lifecycle: lifecycle::Lifecycle,
+    diagnosis: diagnosis::Diagnosis,
 }
 
 impl Engine {
     pub fn new(config: Config, now: Instant) -> Self {
-        let me = Peer { step: config.descriptor.id, node: config.node };
-        let tree = Arc::new(TreeView::new(config.members, me).expect("a node is a member of its step"));
-        let mut engine = Self {
-            me,
-            now,
-            settings: config.settings,
-            fence_errors_reach_all: config.fence_errors_reach_all,
-            ranks: ranks::Ranks::new(me.step, config.descriptor.layout.ranks_on(me.node)),
-            routes: routes::Routes::new(tree.clone()),
-            world: world::World::new(config.descriptor, config.shape, tree),
-            registry: Registry::default(),
-            exchanges: Default::default(),
-            vigils: Default::default(),
-            liveness: Default::default(),
-            half_started_at: None,
-            losses: Default::default(),
-            server: ServerState::Running,
-            saved: Default::default(),
-            modex: Default::default(),
-            groups: Default::default(),
-            names: Default::default(),
-            directory: Default::default(),
+        let lifecycle = lifecycle::Lifecycle::new(config.fence_errors_reach_all);
+        let mut cx = Context::new(config, now);
+        Self {
+            collectives: Default::default(),
+            dmodex: Default::default(),
+            pubsub: Default::default(),
             events: Default::default(),
-            censuses: BTreeMap::new(),
-            cards: Default::default(),
+            peers: peers::Peers::new(&mut cx),
             steps: Default::default(),
-            origin: spawn::Origin::Launched,
-            ending: Default::default(),
-            completion: Default::default(),
-            timers: Default::default(),
-            numbers_used: 0,
-            unanswered: BTreeSet::new(),
-            loopback: VecDeque::new(),
-            outputs: VecDeque::new(),
-        };
-        engine.outputs.extend(engine.routes.neighbours().map(Output::KeepLink));
-        engine
+            lifecycle,
+            diagnosis: Default::default(),
+            cx,
+        }
     }
 
     pub fn handle(&mut self, now: Instant, input: Input) {
-        self.now = now;
-        match input {
-            Input::Request(ticket, request) => self.serve(ticket, request),
-            Input::Message(from, message) => {
-                self.liveness.heard_from(from);
-                self.receive(from, message);
-            }
-            Input::PeerUp(peer) => self.liveness.heard_from(peer),
-            Input::PeerGone(peer) => self.peer_gone(peer),
-            Input::Rank(rank, event) => {
-                self.rank_changed(rank, event);
-                self.watch_start_up();
-            }
-            Input::LocalData { id, data } => self.local_data(id, data),
-            Input::MayCommit(rank) => self.saved.client_connected(rank),
-            Input::Saved(rank, data) => self.saved.store(rank, data),
-            Input::SavedAll(rank) => self.saved.mark_complete(rank),
-            Input::ServerBehind(true) => self.server = ServerState::Behind,
-            Input::ServerBehind(false) => self.server = ServerState::Running,
-            Input::ServerEnded => self.server_ended(),
-            Input::ServerFailed { line, maybe_cancelled } => self.server_failed(line, maybe_cancelled),
-            Input::Fault(text) => self.fault(text),
-            Input::Warning(report) => self.say(report),
-            Input::Undelivered(report) => self.pass_to_printer(report, false),
-            Input::EndReported(delivery) => self.end_reported(delivery),
-            Input::Served(ticket, result) => self.answer(ticket, result),
-            Input::Spawned { ticket, rank, result } => self.spawned(ticket, rank, result),
-            Input::SpawnedBy(parent) => self.spawned_by(parent),
-            Input::ParentWaits => self.origin = spawn::Origin::Awaited,
-            Input::Introduced(introduction) => self.introduced(introduction),
-            Input::IntroductionsSent(reached) => self.introductions_sent(reached),
-            Input::TasksEnded => self.tasks_ended(),
-            Input::StepOver => self.spread(Broadcast::Over),
-            Input::Tick => self.sweep(),
+        self.cx.now = now;
+        self.take_input(input);
+        self.dispatch_events();
+        while let Some(message) = self.cx.loopback.pop_front() {
+            self.receive(self.cx.me, message);
+            self.dispatch_events();
         }
-        while let Some(message) = self.loopback.pop_front() {
-            self.receive(self.me, message);
+        if self.lifecycle.finish_if_due(&mut self.cx, self.steps.is_searching()) {
+            self.dispatch_events();
+            self.cx.output(Output::Finished);
         }
-        self.finish_if_due();
     }
 
     pub fn poll_output(&mut self) -> Option<Output> {
-        self.outputs.pop_front()
+        self.cx.outputs.pop_front()
     }
 
     /// When to give [`Input::Tick`]. An idle engine has no deadline.
     pub fn next_deadline(&self) -> Option<Instant> {
-        let sweep = self.registry.next_deadline().filter(|_| !self.ending.has_begun());
-        sweep.into_iter().chain(self.timers.next()).min().filter(|_| !self.completion.has_finished())
+        self.cx.timers.next().filter(|_| !self.cx.status.has_finished())
     }
 
     /// Whether nothing is held for any request, local or remote.
     pub fn is_idle(&self) -> bool {
-        let collectives = self.registry.is_empty() && self.exchanges.is_empty() && self.vigils.is_empty();
-        let names = self.names.is_idle() && self.directory.is_idle();
-        collectives
-            && names
-            && self.censuses.is_empty()
-            && self.cards.is_idle()
-            && self.modex.is_idle()
-            && self.unanswered.is_empty()
+        self.collectives.is_idle()
+            && self.dmodex.is_idle()
+            && self.pubsub.is_idle()
+            && self.steps.is_idle()
+            && self.diagnosis.is_idle()
+            && self.cx.unanswered.is_empty()
     }
 
     /// Whether every group that this node leads has been destructed.
     pub fn leads_no_group(&self) -> bool {
-        self.groups.is_empty()
+        self.collectives.leads_no_group()
     }
 
     pub fn server_is_behind(&self) -> bool {
-        self.server == ServerState::Behind
+        self.cx.status.server_is_behind()
     }
 
     pub fn node_name(&self, peer: Peer) -> String {
-        self.world.node(peer)
+        self.cx.words().node(peer)
     }
 
     pub fn descriptor(&self, step: StepId) -> Option<&Arc<StepDescriptor>> {
-        self.world.descriptor(step)
+        self.cx.steps.descriptor(step)
+    }
+
+    /// This node's answer to `fenceline status`.
+    pub fn status(&self, now: Instant) -> NodeStatus {
+        self.diagnosis.status(&self.cx, self.collectives.registry(), now)
+    }
+
+    fn take_input(&mut self, input: Input) {
+        let cx = &mut self.cx;
+        match input {
+            Input::Request(ticket, request) => self.serve(ticket, request),
+            Input::Served(ticket, result) => cx.answer(ticket, result),
+            Input::Tick => self.sweep(),
+
+            Input::Message(from, message) => {
+                self.peers.heard_from(cx, from);
+                self.receive(from, message);
+            }
+            Input::PeerUp(peer) => self.peers.heard_from(cx, peer),
+            Input::PeerGone(peer) if peer.step == cx.me.step => self.peers.link_gone(cx, peer),
+            Input::PeerGone(peer) => self.steps.peer_gone(cx, peer),
+
+            Input::LocalData { id, data } => self.dmodex.local_data(cx, id, data),
+            Input::MayCommit(rank) => self.dmodex.saved.client_connected(rank),
+            Input::Saved(rank, data) => self.dmodex.saved.store(rank, data),
+            Input::SavedAll(rank) => self.dmodex.saved.mark_complete(rank),
+            Input::ServerBehind(is_behind) => self.lifecycle.set_server_behind(cx, is_behind),
+            Input::ServerEnded => {
+                self.lifecycle.set_server_behind(cx, false);
+                self.dmodex.server_ended(cx);
+            }
+            Input::ServerFailed { line, maybe_cancelled } => {
+                self.lifecycle.server_failed(cx, line, maybe_cancelled)
+            }
+
+            Input::Rank(rank, event) => {
+                self.lifecycle.rank_changed(cx, rank, event);
+                self.diagnosis.start_up.ranks_changed(cx);
+            }
+            Input::TasksEnded => {
+                self.lifecycle.tasks_ended();
+                self.peers.tasks_ended(cx);
+            }
+            Input::StepOver => cx.broadcast(Broadcast::Over),
+            Input::Fault(text) => cx.emit(Event::Fault(text)),
+            Input::Warning(report) => cx.report(report),
+            Input::Undelivered(report) => cx.emit(Event::Undelivered(report)),
+            Input::EndReported(outcome) => self.lifecycle.end_reported(cx, outcome),
+
+            Input::Spawned { ticket, rank, result } => self.steps.spawned(cx, ticket, rank, result),
+            Input::SpawnedBy(parent) => {
+                self.lifecycle.set_parent(lifecycle::Parent::Exists);
+                self.steps.spawned_by(cx, parent);
+            }
+            Input::ParentWaits => {
+                self.lifecycle.set_parent(lifecycle::Parent::Waits);
+                self.steps.parent_waits();
+            }
+            Input::Introduced(introduction) => self.steps.introduced(cx, introduction),
+            Input::IntroductionsSent(reached) => self.steps.introductions_sent(cx, reached),
+        }
     }
 
     fn serve(&mut self, ticket: Ticket, request: Request) {
-        self.unanswered.insert(ticket);
-        // A rank's last words often explain its exit, which may be seen first.
-        let is_log = matches!(request, Request::Log(_));
-        if self.completion.has_finished() && !is_log {
-            return self.answer(ticket, Err(Failure::Ending));
-        }
-        // While the step is being killed, no answer is the one that a rank cannot take for success.
-        if self.ending.has_begun() && !is_log {
-            return;
-        }
-        if let Some(step) = self.first_unknown(request.steps()) {
-            return self.park(step, cards::Parked::Request(ticket, request));
+        let cx = &mut self.cx;
+        cx.unanswered.insert(ticket);
+        if let Some(step) = cx.steps.first_unknown(request.steps()).filter(|_| !cx.status.is_ending()) {
+            return self.steps.hold(cx, step, Held::Request(ticket, request));
         }
         match request {
-            Request::Publish { rank, pairs, range, persistence } => {
-                self.publish(ticket, rank, pairs, range, persistence)
-            }
-            Request::Lookup { rank, lookup } => self.lookup(ticket, rank, lookup),
-            Request::Unpublish { rank, keys, range } => self.unpublish(ticket, rank, &keys, range),
-            Request::Notify { event, whole_job } => self.notify(ticket, event, whole_job),
-            Request::Log(reports) => self.outputs.push_back(Output::Log(ticket, reports)),
-            Request::Tasks { local_only } => self.start_census(ticket, local_only),
-            Request::Namespaces => self.answer(ticket, Ok(Reply::Namespaces(self.world.namespaces()))),
-            Request::TimeLeft => self.outputs.push_back(Output::AskTimeLeft(ticket)),
+            // A rank's last lines often explain its exit, so they are printed even while the step ends.
+            Request::Log(reports) => cx.output(Output::Log(ticket, reports)),
+            _ if cx.status.has_finished() => cx.answer(ticket, Err(Failure::Ending)),
+            // The rank is about to be killed. It might take any answer, even an error, for success.
+            _ if cx.status.is_ending() => {}
 
-            Request::Spawn { rank, programs, oversubscribe } => {
-                self.spawn(ticket, rank, programs, oversubscribe)
-            }
-            Request::Adopt(child) => self.adopt(ticket, child),
-            Request::Collective(collective) => self.enter(ticket, collective),
+            Request::Collective(call) => self.collectives.enter(cx, ticket, call),
             Request::Fetch { proc, packed_key, refresh, timeout } => {
-                self.fetch(ticket, proc, packed_key, refresh, timeout)
+                self.dmodex.get(cx, ticket, proc, packed_key, refresh, timeout)
             }
-            Request::Abort { rank, status, message } => self.abort(rank, status, &message),
+            Request::Abort { rank, status, message } => self.lifecycle.abort(cx, rank, status, &message),
+            Request::Publish { rank, pairs, range, persistence } => {
+                self.pubsub.client.publish(cx, ticket, rank, pairs, range, persistence)
+            }
+            Request::Lookup { rank, lookup } => self.pubsub.client.lookup(cx, ticket, rank, lookup),
+            Request::Unpublish { rank, keys, range } => {
+                self.pubsub.client.unpublish(cx, ticket, rank, &keys, range)
+            }
+            Request::Notify { event, whole_job } => self.events.notify(cx, ticket, event, whole_job),
+            Request::Tasks { local_only } => self.diagnosis.proc_tables.query(cx, ticket, local_only),
+            Request::Namespaces => cx.answer(ticket, Ok(Reply::Namespaces(cx.steps.namespaces()))),
+            Request::TimeLeft => cx.output(Output::AskTimeLeft(ticket)),
+            Request::Spawn { rank, programs, oversubscribe } => {
+                self.steps.spawn(cx, ticket, rank, programs, oversubscribe)
+            }
+            Request::Adopt(child) => self.steps.adopt(cx, ticket, child),
         }
     }
 
     fn receive(&mut self, from: Peer, message: Message) {
-        if self.routes.is_dead(from) || self.completion.has_finished() {
-            return;
+        match admission::admit(&self.cx, from, message) {
+            Admission::Accept(message) => self.deliver(from, message),
+            Admission::Hold(step, message) => {
+                self.steps.hold(&mut self.cx, step, Held::Message(from, message))
+            }
+            Admission::TurnAway => {
+                self.cx.send(from, Message::HeadMessage(HeadMessage::StepExit { clean: false }))
+            }
+            Admission::Drop => {}
         }
-        if self.cards.ended_well(from.step).is_some()
-            && !matches!(
-                message,
-                Message::HeadMessage(_)
-                    | Message::Release { .. }
-                    | Message::Chunk { .. }
-                    | Message::StallProbe { .. }
-                    | Message::Ping
-            )
-        {
-            return;
-        }
-        if let Some(step) = self.first_unknown(message.steps()) {
-            return self.park(step, cards::Parked::Message(from, message));
-        }
+    }
+
+    fn deliver(&mut self, from: Peer, message: Message) {
+        let (cx, stalls) = (&mut self.cx, &mut self.diagnosis.stalls);
         match message {
-            Message::Ping if self.has_given_up_on(from.step) => self.turn_away(from),
-            Message::Ping => self.send(from, Message::Pong),
-            Message::Pong => {}
-            Message::Broadcast(notice @ (Broadcast::Refused(..) | Broadcast::RankLost(..))) => {
-                self.notice_from(from, notice)
-            }
-            Message::Broadcast(notice @ Broadcast::NodeLost { peer, .. }) if peer != self.me => {
-                self.notice_from(from, notice)
-            }
-            // The cancel is that step's own, but its loss is news here too.
-            Message::Broadcast(Broadcast::Cancelled { victim: Some((proc, loss)), .. })
-                if from.step != self.me.step =>
-            {
-                self.notice_from(from, Broadcast::RankLost(proc, loss))
-            }
-            Message::Broadcast(_) | Message::Done | Message::Routed { .. } | Message::StepFound(..)
-                if from.step != self.me.step => {}
-            Message::Broadcast(notice) => self.notice_from(from, notice),
-            Message::Done => self.child_done(from),
-            Message::Print { report, descending } => self.pass_to_printer(report, descending),
-            Message::StallProbe { signature, probe, .. } if self.ending.has_begun() => {
-                self.blame_nobody(from, signature, probe)
-            }
-            _ if self.ending.has_begun() => {}
             Message::Arrive { signature, serial, contribution } => {
-                self.arrive(from, signature, serial, contribution)
+                self.collectives.arrive(cx, from, signature, serial, contribution)
             }
-            Message::Withdraw { signature, serial } => self.withdraw(from, signature, serial),
-            Message::Withdrawn { serial } => self.withdrawn(from, serial),
-            Message::Release { serial, release } => self.commit(from, serial, release),
-            Message::Chunk { round, spans, data } => {
-                self.chunk(round, crate::collective::Chunk { spans, data })
+            Message::Withdraw { signature, serial } => self.collectives.withdraw(cx, from, signature, serial),
+            Message::Withdrawn { serial } => self.collectives.withdrawn(cx, from, serial),
+            Message::Release { serial, release } => self.collectives.release(cx, from, serial, release),
+            Message::Chunk { round, spans, data } => self.collectives.chunk(cx, round, Chunk { spans, data }),
+
+            Message::StallNotice { signature, urgent } => stalls.notice(cx, signature, urgent),
+            Message::StallProbe { signature, probe, budget } => {
+                stalls.probed(cx, self.collectives.registry(), from, signature, probe, budget)
             }
-            Message::StallNotice { signature, news } => self.nudged(signature, news),
-            Message::StallProbe { signature, probe, budget } => self.asked(from, signature, probe, budget),
-            Message::StallReply { signature, probe, stall } => self.found(from, signature, probe, stall),
-            Message::CycleProbe { path, probe, next } => self.chase(path, probe, next),
-            Message::Cycle { signature, cycle } => self.cycle_found(signature, cycle),
-            Message::Routed { from, to, hops, message: errand } => self.routed(from, to, hops, errand),
-            Message::HeadMessage(dispatch) => self.dispatch(from, dispatch),
-            Message::FindStep(step) => self.who_is(from, step),
-            Message::StepFound(step, descriptor) => self.step_is(step, descriptor),
-            Message::Fetch { id, want } => self.fetch_for(from, id, want),
-            Message::Fetched { id, result } => self.fetched(id, result),
-            Message::SlowGet { proc, waited, failed } => self.trace(proc, waited, failed),
+            Message::StallReply { signature, probe, stall } => {
+                stalls.reply(cx, from, signature, probe, stall)
+            }
+            Message::CycleProbe { path, probe, next } => stalls.cycle_probe(cx, path, probe, &next),
+            Message::Cycle { signature, cycle } => stalls.cycle_found(cx, signature, cycle),
+            Message::Print { report, descending } => self.diagnosis.reports.print(cx, report, descending),
+
+            Message::Fetch { id, request } => self.dmodex.fetch(cx, from, id, request),
+            Message::Fetched { id, result } => self.dmodex.fetched(cx, id, result),
+            Message::SlowGet(get) => self.dmodex.trace_slow_get(cx, get),
+
+            Message::Ping => cx.send(from, Message::Pong),
+            Message::Pong => {}
+            Message::Done => self.peers.child_done(cx, from),
+            Message::Broadcast(broadcast) => self.hear(from, broadcast),
+            Message::Routed { from, to, message, .. } if to == cx.me => self.deliver_routed(from, message),
+            Message::Routed { from, to, hops, message } => self.peers.forward(cx, from, to, hops, message),
+
+            Message::FindStep(step) => {
+                cx.send(from, Message::StepFound(step, cx.steps.descriptor(step).cloned()))
+            }
+            Message::StepFound(step, descriptor) => self.steps.found(cx, step, descriptor),
+            Message::HeadMessage(message) => self.deliver_from_head(from, message),
+        }
+    }
+
+    fn deliver_routed(&mut self, from: Peer, message: Routed) {
+        let cx = &mut self.cx;
+        match message {
+            Routed::Name { id, request } => self.pubsub.head.serve(cx, (from, id), request),
+            Routed::NameReply { id, result } => self.pubsub.client.reply(cx, id, result),
+            Routed::NameRead(name) => self.pubsub.client.forget(name),
+            Routed::NameWaits(waited) => self.pubsub.client.watch_route(cx, waited),
+            Routed::ProcTable { id } => self.diagnosis.proc_tables.send_rows(cx, from, id),
+            Routed::ProcTableReply { id, tasks } => self.diagnosis.proc_tables.take_rows(cx, from, id, tasks),
+            Routed::Introduced(introduction) => self.steps.introduced(cx, introduction),
+            Routed::Connection { step, connected } => self.steps.set_connected(cx, step, connected),
+            Routed::NotifyJob(notification) => self.steps.notify_all(cx, notification),
+        }
+    }
+
+    fn deliver_from_head(&mut self, from: Peer, message: HeadMessage) {
+        let cx = &mut self.cx;
+        match message {
+            HeadMessage::Welcome { descriptor, names } => self.steps.welcomed(cx, from, descriptor, names),
+            HeadMessage::StepExit { clean } => self.steps.head_left(cx, from.step, clean),
+            HeadMessage::Published(names) => self.pubsub.head.add_copies(cx, from.step, names),
+            HeadMessage::Removed(ids) => self.pubsub.head.remove_copies(from.step, ids),
+            HeadMessage::NameRead(id) => self.pubsub.head.own_name_read(cx, id),
+            HeadMessage::Event(notification) => cx.broadcast(Broadcast::Event(notification)),
+        }
+    }
+
+    /// The part that a broadcast is for says whether it is news. Only then does it travel on.
+    fn hear(&mut self, from: Peer, broadcast: Broadcast) {
+        let cx = &mut self.cx;
+        let is_news = match &broadcast {
+            Broadcast::NeverConnected(proc, exit) => self.lifecycle.hear_never_connected(cx, *proc, *exit),
+            Broadcast::RankLost(proc, loss) => self.lifecycle.hear_rank_lost(cx, *proc, *loss),
+            Broadcast::Cancelled { sign, victim } => self.lifecycle.hear_cancelled(cx, *sign, *victim),
+            Broadcast::Abort => self.lifecycle.hear_abort(cx),
+            Broadcast::Over => self.lifecycle.hear_over(),
+            Broadcast::NodeLost { peer, had_finished } => self.peers.hear_node_lost(cx, *peer, *had_finished),
+            Broadcast::Refused(signature, failure) => self.collectives.hear_refusal(cx, signature, failure),
+            Broadcast::Event(notification) => self.events.hear(cx, notification),
+            Broadcast::StepEnded { step, clean } => self.steps.hear_step_ended(cx, *step, *clean),
+        };
+        self.dispatch_events();
+        if is_news {
+            self.peers.pass_on(&mut self.cx, from, &broadcast);
         }
     }
 
     fn sweep(&mut self) {
-        if !self.ending.has_begun() {
-            self.sweep_registry();
+        while let Some(timer) = self.cx.timers.pop_due(self.cx.now) {
+            self.expire(timer);
+            self.dispatch_events();
         }
-        while let Some(timer) = self.timers.pop_due(self.now) {
-            match timer {
-                Timer::Ending => self.ending_timer(),
-                Timer::Linger => self.linger(),
-                _ if self.ending.has_begun() => {}
-                Timer::Vigil(signature) => self.vigil_timer(signature),
-                Timer::Wave(signature) => self.close_probe(signature),
-                Timer::Refusal(signature) => self.losses.forget_refusal(&signature),
-                Timer::Orphan(signature, step) => self.fail_round_with(&signature, step),
-                Timer::Exchange(round) => self.exchange_timer(round),
-                Timer::Fetch(ticket) => self.fetch_timer(ticket),
-                Timer::Name(id) => self.name_timer(id),
-                Timer::Lookup(asker) => self.lookup_timer(asker),
-                Timer::ProcTable(id) => self.close_census(id),
-                Timer::FindStep => self.who_is_timer(),
-                Timer::Search => self.search_timer(),
-                Timer::StepExit(step, clean) => self.farewell_timer(step, clean),
-                Timer::Snapshots => self.modex.forget_snapshots(),
-                Timer::StartUp => self.start_up_timer(),
-                Timer::NeverConnected => self.announce_never_connected(),
+    }
+
+    fn expire(&mut self, timer: Timer) {
+        let (cx, stalls) = (&mut self.cx, &mut self.diagnosis.stalls);
+        match timer {
+            Timer::State => self.lifecycle.state_expired(cx),
+            Timer::Completion => self.peers.check_completion(cx),
+            // The other timers serve the ranks, which are about to be killed.
+            _ if cx.status.is_ending() => {}
+
+            Timer::Round(signature) => self.collectives.check_round(cx, signature),
+            Timer::Refusal(signature) => self.collectives.forget_refusal(&signature),
+            Timer::LastRelease(signature, step) => self.collectives.fail_for_step(cx, &signature, step),
+            Timer::Exchange(round) => self.collectives.check_exchange(cx, round),
+            Timer::Get(ticket) => self.dmodex.check_get(cx, ticket),
+            Timer::Snapshots => self.dmodex.forget_snapshots(),
+            Timer::NameRequest(id) => self.pubsub.client.check_request(cx, id),
+            Timer::Lookup(node, id) => self.pubsub.head.time_out(cx, (node, id)),
+            Timer::Search => self.steps.check_search(cx),
+            Timer::Descriptor => self.steps.check_held(cx),
+            Timer::StepExit { step, clean } => self.steps.declare_ended(cx, step, clean),
+            Timer::NeverConnected => self.lifecycle.announce_never_connected(cx),
+            Timer::StallCheck(signature) => stalls.check(cx, self.collectives.registry(), signature),
+            Timer::StallProbe(signature) => stalls.close_probe(cx, signature),
+            Timer::ProcTable(id) => self.diagnosis.proc_tables.close(cx, id),
+            Timer::StartUp => self.diagnosis.start_up.check(cx, stalls),
+        }
+    }
+
+    fn dispatch_events(&mut self) {
+        for event in mem::take(&mut self.cx.events) {
+            self.dispatch(event);
+            self.dispatch_events();
+        }
+    }
+
+    fn dispatch(&mut self, event: Event) {
+        let cx = &mut self.cx;
+        match event {
+            Event::Broadcast(broadcast) => self.hear(self.cx.me, broadcast),
+            Event::Report(report) => self.diagnosis.reports.send(cx, report),
+            Event::Undelivered(report) => self.diagnosis.reports.print(cx, report, false),
+            Event::Served(ticket) => cx.answer(ticket, Ok(Reply::Done)),
+            Event::Fault(text) => self.lifecycle.fault(cx, text),
+            Event::Loss { failure, needed_by } => self.lifecycle.act_on_loss(cx, failure, needed_by),
+
+            Event::RankExited(proc) => {
+                self.dmodex.rank_exited(cx, proc.rank);
+                self.pubsub.client.rank_exited(cx, proc.rank);
+                self.diagnosis.stalls.rank_exited(cx, proc);
+            }
+            Event::RankLost(proc, loss) => self.collectives.rank_lost(cx, proc, loss),
+            Event::NodeLost { peer, had_finished, head_changed } => {
+                self.lifecycle.node_lost(cx, peer, had_finished);
+                self.collectives.node_lost(cx, peer);
+                self.pubsub.client.node_lost(cx, head_changed);
+                self.steps.node_lost(cx, peer, head_changed);
+                self.dmodex.node_lost(cx);
+            }
+            Event::CutOff => {
+                self.peers.announce_leaving(cx);
+                self.lifecycle.hear_over();
+            }
+            Event::Exiting => self.steps.announce_exit(cx),
+
+            Event::Awaiting(peer, reason) => self.peers.watch(cx, peer, reason),
+            Event::Probed(peer) => self.peers.expect_reply(cx, peer),
+            Event::HopChecked(get) => self.dmodex.explain_slow_get(cx, get),
+            Event::TimedOut { silent, line } => self.peers.timed_out(cx, silent, line),
+
+            Event::CollectiveAwaited(signature) => self.lifecycle.share_loss(cx, &signature.set),
+            Event::RoundStalled(signature, tree) => self.diagnosis.stalls.start(cx, &signature, tree),
+            Event::RoundBroken(signature, failure) => self.collectives.break_round(cx, &signature, &failure),
+            Event::RoundRefused(signature, failure) => self.collectives.refuse(cx, signature, failure),
+            Event::RoundClosed(signature) => self.diagnosis.stalls.stop(cx, &signature),
+            Event::CollectiveDone { signature, entered } => {
+                self.dmodex.collective_done(cx, &signature, entered);
+                self.steps.collective_done(cx, &signature);
+            }
+            Event::CallFailed { signature, ticket, failure } => {
+                self.lifecycle.fail_call(cx, &signature, ticket, failure)
+            }
+
+            Event::SearchNeeded => self.steps.search_unless_recent(cx),
+            Event::SearchEnded => self.pubsub.head.search_ended(cx),
+            Event::Resumed(Held::Request(ticket, request)) => self.serve(ticket, request),
+            Event::Resumed(Held::Message(from, message)) => self.receive(from, message),
+            Event::WelcomeDue(step) => {
+                self.steps.welcome(cx, step, self.pubsub.head.shared_names(cx.me.step))
+            }
+            Event::Welcomed(step, names) => self.pubsub.head.add_copies(cx, step, names),
+            Event::HeadLeft(step) => self.pubsub.head.drop_copies(step),
+            Event::StepEnded { descriptor, clean } => {
+                self.collectives.step_ended(cx, descriptor.id, clean);
+                self.dmodex.step_ended(cx, descriptor.id);
+                self.pubsub.head.step_ended(cx, &descriptor);
+                self.lifecycle.step_ended(cx, &descriptor, clean);
+            }
+            Event::StepForgotten(step) => {
+                self.peers.forget_step(cx, step);
+                self.steps.forget(cx, step);
             }
         }
-    }
-
-    /// Applies a notice here, and sends it to every other node.
-    fn spread(&mut self, notice: Broadcast) {
-        self.notice_from(self.me, notice);
-    }
-
-    fn notice_from(&mut self, from: Peer, notice: Broadcast) {
-        let is_news = match &notice {
-            Broadcast::NeverConnected(proc, exit) => self.hear_never_connected(*proc, *exit),
-            Broadcast::RankLost(proc, loss) => self.hear_rank_lost(*proc, *loss),
-            Broadcast::NodeLost { peer, had_finished } => self.hear_node_lost(*peer, *had_finished),
-            Broadcast::Refused(signature, failure) => self.hear_refusal(signature, failure),
-            Broadcast::Event(event) => self.hear_event(event),
-            Broadcast::StepEnded { step, clean } => self.hear_step_ended(*step, *clean),
-            Broadcast::Cancelled { sign, victim } => {
-                self.hear_cancelled(*sign)
-                    | victim.is_some_and(|(proc, loss)| self.hear_rank_lost(proc, loss))
-            }
-            Broadcast::Abort => self.hear_abort(),
-            Broadcast::Over => self.completion.hear_over(),
-        };
-        if is_news {
-            for neighbour in self.routes.neighbours().filter(|&peer| peer != from).collect::<Vec<_>>() {
-                self.send(neighbour, Message::Broadcast(notice.clone()));
-            }
-        }
-    }
-
-    fn send(&mut self, to: Peer, message: Message) {
-        if to == self.me {
-            self.loopback.push_back(message);
-        } else if !self.routes.is_dead(to) {
-            self.outputs.push_back(Output::Send(to, message));
-        }
-    }
-
-    fn answer(&mut self, ticket: Ticket, result: Result<Reply, Failure>) {
-        if self.unanswered.remove(&ticket) {
-            if let Err(failure @ (Failure::TooManyRequests(_) | Failure::TooManyCalls(_))) = &result {
-                self.say(Report::once(self.world.cause(failure)));
-            }
-            self.outputs.push_back(Output::Answer(ticket, result));
-        }
-    }
-
-    fn next_number(&mut self) -> u64 {
-        self.numbers_used += 1;
-        self.numbers_used
     }
 }

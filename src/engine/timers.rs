@@ -15,9 +15,11 @@ impl<T> Default for Timers<T> {
 
 impl<T: Clone + Ord + Hash> Timers<T> {
     pub fn set(&mut self, timer: T, at: Instant) {
-        self.cancel(&timer);
-        self.deadlines.insert(timer.clone(), at);
-        self.queue.insert((at, timer));
+        if self.deadlines.get(&timer) != Some(&at) {
+            self.cancel(&timer);
+            self.deadlines.insert(timer.clone(), at);
+            self.queue.insert((at, timer));
+        }
     }
 
     /// Sets the timer, unless it is due sooner already.

@@ -1,14 +1,18 @@
-use super::{HeadMessage, Notification, Report, Routed, StallReport, Wait};
+use super::routed::{HeadMessage, Notification, Routed};
+use super::stall::{StallReport, Wait};
 use crate::step::{
     Algorithm, Contribution, Exit, Failure, Loss, Payload, Peer, Proc, RoundId, Signature, StepDescriptor,
     StepId,
 };
 use bytes::Bytes;
+use fenceline_common::Report;
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 use std::{sync::Arc, time::Duration};
 
 /// A message from one node's engine to another's. Each comes once, in any order.
+///
+/// Hosts of different releases share steps, so variants and fields keep their order, and new ones go last.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Message {
     /// Up a collective's tree: everyone below has entered.
@@ -37,10 +41,10 @@ pub enum Message {
         data: Payload,
     },
 
-    /// Up a collective's tree: somebody below has waited long. `news` asks for a survey now.
+    /// Up a collective's tree: somebody below has waited long. `urgent` asks for a stall probe now.
     StallNotice {
         signature: Signature,
-        news: bool,
+        urgent: bool,
     },
     /// Down to late children: who is missing? The answer is due within `budget`.
     StallProbe {
@@ -70,18 +74,14 @@ pub enum Message {
     /// Direct modex, one hop at a time.
     Fetch {
         id: u64,
-        want: GetRequest,
+        request: GetRequest,
     },
     Fetched {
         id: u64,
         result: Result<Snapshot, Failure>,
     },
     /// Follows a slow get's route. The node where it is stuck knows why, and says so.
-    SlowGet {
-        proc: Proc,
-        waited: Duration,
-        failed: bool,
-    },
+    SlowGet(SlowGet),
 
     Routed {
         from: Peer,
@@ -98,7 +98,7 @@ pub enum Message {
     Broadcast(Broadcast),
     /// Up the step's tree: all tasks below have ended.
     Done,
-    /// On its way to the first node that still has tasks, for want of a launcher.
+    /// A report that srun did not take, on its way to the first node that still has tasks.
     Print {
         report: Report,
         descending: bool,
@@ -123,6 +123,7 @@ pub enum Release {
     Failed(Failure),
 }
 
+/// News for every node of a step.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Broadcast {
     /// This rank ended without ever connecting, which matters only where PMIx is in use.
@@ -142,7 +143,7 @@ pub enum Broadcast {
     /// Slurm is ending the step.
     Cancelled {
         sign: CancelSign,
-        /// In place of a `RankLost`, which could overtake this.
+        /// A rank that died of it. A `RankLost` of its own could arrive before the news of the cancel.
         victim: Option<(Proc, Loss)>,
     },
     /// The step is being killed.
@@ -169,6 +170,14 @@ pub struct GetRequest {
     pub epoch: u64,
     /// Only the rank's own node may answer.
     pub fresh: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SlowGet {
+    pub proc: Proc,
+    pub waited: Duration,
+    /// The caller has been given an error.
+    pub failed: bool,
 }
 
 /// What a rank had committed at some moment after `epoch` fences.

@@ -10,6 +10,7 @@ mod message;
 mod routed;
 mod stall;
 mod status;
+mod topics;
 
 pub use bootstrap::Bootstrap;
 pub use channel::{Inbox, Outbox};
@@ -19,10 +20,11 @@ pub use fenceline_common::{
 };
 pub use frame::{FRAME_PREFIX, Frame, WireError, decode, encode};
 pub use launcher::{LauncherReply, LauncherRequest, RoundRecord};
-pub use message::{Broadcast, CancelSign, GetRequest, Message, Release, Snapshot};
+pub use message::{Broadcast, CancelSign, GetRequest, Message, Release, SlowGet, Snapshot};
 pub use routed::{HeadMessage, Introduction, Notification, Routed};
 pub use stall::{MissingNode, StallReport, Wait};
 pub use status::{Awaited, NodeStatus, StatusRequest, WaitStatus};
+pub use topics::Topics;
 
 /// Changes whenever any encoding here does. Peers of different versions refuse each other.
 pub const VERSION: u16 = if cfg!(feature = "test-faults") { u16::MAX } else { 1 };

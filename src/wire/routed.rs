@@ -1,5 +1,5 @@
-use super::{EventBody, Name, NameId, NameRequest, TaskInfo};
 use crate::step::{Failure, Peer, StepDescriptor, StepId};
+use fenceline_common::{EventBody, Name, NameId, NameRequest, TaskInfo};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ pub enum Routed {
         id: u64,
         result: Result<Vec<Name>, Failure>,
     },
-    /// To the publisher's node: the name was read, which was its end.
+    /// To the publisher's node: the name lasted until its first read, and has been read.
     NameRead(NameId),
     /// To the next node towards the head: a request has waited this long.
     NameWaits(std::time::Duration),
@@ -27,7 +27,7 @@ pub enum Routed {
     },
     /// The rest are for the head.
     Introduced(Introduction),
-    /// An abort of either step is to end the other; or no longer.
+    /// Whether a failure of that step is to end this one.
     Connection {
         step: StepId,
         connected: bool,
@@ -46,7 +46,7 @@ pub enum HeadMessage {
     StepExit { clean: bool },
 }
 
-/// The first word from another step. It comes through Slurm, which proves that a slurmstepd sent it.
+/// The first message from another step. It comes through Slurm, which proves that a slurmstepd sent it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Introduction {
     pub job: u32,

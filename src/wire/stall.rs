@@ -1,5 +1,5 @@
-use super::RankState;
 use crate::step::{Peer, RankSet, Signature};
+use fenceline_common::RankState;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -14,13 +14,19 @@ pub struct MissingNode {
     pub waits_in: Vec<(Signature, Peer)>,
 }
 
-/// One subtree's answer to a survey.
+impl MissingNode {
+    pub fn is_silent_for(&self, time: Duration) -> bool {
+        matches!(self.state, RankState::Silent(silence) if silence >= time)
+    }
+}
+
+/// One subtree's answer to a stall probe.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StallReport {
     /// The longest wait in the subtree, if anybody waits.
     pub waited: Option<Duration>,
     pub missing: Vec<MissingNode>,
-    /// Absent nodes beyond those listed.
+    /// Missing nodes beyond those listed.
     pub unlisted: u32,
 }
 

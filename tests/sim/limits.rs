@@ -66,7 +66,7 @@ fn descriptions_of_other_steps() {
             StepDescriptor { id, namespace: String::new(), layout, secret: Secret([0; 32]), port: 0 };
         Input::Message(peer(NodeId(1)), Message::StepFound(id, Some(Arc::new(descriptor))))
     };
-    assert_ends_at(limits::OTHER_STEPS_BYTES as u64, flood(description), EACH);
+    assert_ends_at(limits::OTHER_STEPS_BYTES, flood(description), EACH);
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn lookups_that_wait() {
         let lookup = Lookup { keys: vec![key.clone()], range: Range::Step, wait_for: 1, timeout: None };
         Input::Request(Ticket(number.into()), Request::Lookup { rank: Rank(0), lookup })
     });
-    assert_eq!(taken, limits::WAITING_NAME_BYTES / key.len() - 1);
+    assert_eq!(taken, limits::WAITING_NAME_BYTES as usize / key.len() - 1);
     assert!(matches!(output, Output::Answer(_, Err(Failure::TooManyRequests(_)))), "{output:?}");
 }
 

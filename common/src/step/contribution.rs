@@ -1,6 +1,6 @@
 use super::{Payload, Peer};
 use serde::{Deserialize, Serialize};
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 /// What the nodes of one subtree bring to a round.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,12 +24,16 @@ impl Contribution {
         self.sizes.iter().fold(0, |sum, size| sum.saturating_add(*size))
     }
 
-    pub fn carries_all_data(&self) -> bool {
-        self.data.len() as u64 == self.total()
+    /// Where each node's data starts in the result, and then the total.
+    pub fn offsets(&self) -> Arc<[u64]> {
+        let ends = self.sizes.iter().scan(0, |end, size| {
+            *end += size;
+            Some(*end)
+        });
+        [0].into_iter().chain(ends).collect()
     }
 
-    /// The memory that the contribution holds.
-    pub fn weight(&self) -> usize {
-        size_of_val(&self.sizes[..]) + self.data.len()
+    pub fn carries_all_data(&self) -> bool {
+        self.data.len() as u64 == self.total()
     }
 }

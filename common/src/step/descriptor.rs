@@ -22,10 +22,3 @@ pub struct StepDescriptor {
     /// Where its nodes listen, unless the port was taken.
     pub port: u16,
 }
-
-impl StepDescriptor {
-    /// The memory that the descriptor holds.
-    pub fn weight(&self) -> usize {
-        size_of::<Self>() + self.namespace.len() + self.layout.weight()
-    }
-}

@@ -87,3 +87,10 @@ pub enum Failure {
     /// The step is shutting down.
     Ending,
 }
+
+impl Failure {
+    /// MPI libraries tend to drop such an error, so the user gets a line as well.
+    pub fn is_callers_mistake(&self) -> bool {
+        matches!(self, Self::NoSuchRank(_) | Self::NotAMember | Self::ForeignNamespace | Self::Unsupported)
+    }
+}

@@ -68,15 +68,6 @@ impl Layout {
         Self::new(self.names, self.node_of, apps)
     }
 
-    /// The memory that the layout holds.
-    pub fn weight(&self) -> usize {
-        let node = |name: &String| size_of::<(String, Vec<Rank>)>() + name.len();
-        let app =
-            |app: &App| size_of::<App>() + app.ranks.weight() + app.command.as_ref().map_or(0, String::len);
-        let ranks = self.node_of.len() * size_of::<(NodeId, Rank)>();
-        ranks + self.names.iter().map(node).chain(self.apps.iter().map(app)).sum::<usize>()
-    }
-
     pub fn size(&self) -> u32 {
         self.node_of.len() as u32
     }

@@ -1,5 +1,7 @@
 //! The limits on what a job or a peer can make a root daemon hold. `docs/security.md` lists them.
 
+use super::Budget;
+
 const MIB: u64 = 1 << 20;
 
 /// One message between nodes. Less `HEADER_BYTES`, it bounds one rank's data in a direct modex.
@@ -15,9 +17,9 @@ pub const EARLY_BYTES: u64 = 2048 * MIB;
 /// Requests from other nodes that wait here for a rank's data or for a name.
 pub const WAITING_REQUESTS: usize = 1 << 20;
 /// The keys and values of the requests for names among those.
-pub const WAITING_NAME_BYTES: usize = 64 << 20;
+pub const WAITING_NAME_BYTES: u64 = 64 * MIB;
 /// What a node keeps of the descriptions of the job's other steps.
-pub const OTHER_STEPS_BYTES: usize = 256 << 20;
+pub const OTHER_STEPS_BYTES: u64 = 256 * MIB;
 /// Other steps whose end a node remembers.
 pub const ENDED_STEPS: usize = 1 << 20;
 /// Connections that have not yet proved themselves, on each listener.
@@ -35,7 +37,7 @@ pub const QUEUED_MESSAGES: usize = 1 << 21;
 /// Calls of one kind that wait for srun or the controller; further ones are refused, and reports dropped.
 pub const QUEUED_CALLS: usize = 4096;
 /// Answers to gets that a node keeps for others; it keeps no more.
-pub const SNAPSHOT_BYTES: usize = 64 << 20;
+pub const SNAPSHOT_BYTES: u64 = 64 * MIB;
 /// Nodes that one report describes; it counts the rest.
 pub const REPORTED_NODES: usize = 64;
 /// Collectives in the longest cycle of waits that is found.
@@ -43,7 +45,7 @@ pub const CYCLE_LENGTH: usize = 1024;
 /// Ranks of one step.
 pub const RANKS: u32 = 1 << 24;
 /// The names that one step has published, with their values.
-pub const NAME_BYTES: usize = 8 << 20;
+pub const NAME_BYTES: u64 = 8 * MIB;
 /// One event's information, and one call's log text.
 pub const EVENT_BYTES: usize = 1 << 20;
 /// The arguments and environments of one spawn. They reach the nodes in one variable.
@@ -56,3 +58,8 @@ pub const PENDING_CALL_BYTES: u64 = 4096 * MIB;
 pub const SERVER_QUEUE_BYTES: u64 = 4096 * MIB;
 /// Local ranks' data that a node keeps for when its PMIx server has ended; it keeps no more.
 pub const SAVED_BYTES: u64 = 2048 * MIB;
+
+/// For each table of collectives that other nodes have entered and this one has not.
+pub const fn early_rounds() -> Budget {
+    Budget::new(EARLY_ROUNDS, EARLY_BYTES)
+}

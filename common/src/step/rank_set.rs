@@ -66,11 +66,6 @@ impl RankSet {
     pub fn join(sets: impl IntoIterator<Item = Self>) -> Self {
         sets.into_iter().flat_map(|set| set.0).collect::<Vec<_>>().into()
     }
-
-    /// The memory that the set holds.
-    pub fn weight(&self) -> usize {
-        size_of_val(&self.0[..])
-    }
 }
 
 /// Folded as Slurm folds task ids: `0-3,7`.

@@ -21,17 +21,9 @@ impl Kind {
     }
 }
 
-/// What nodes meet on: two calls with one key belong to one series of rounds.
+/// What nodes meet on: two calls with one signature belong to one series of rounds.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Signature {
     pub kind: Kind,
     pub set: ProcSet,
-}
-
-impl Signature {
-    /// The memory that the key holds.
-    pub fn weight(&self) -> usize {
-        let ranks: usize = self.set.parts().iter().map(|part| part.1.weight()).sum();
-        ranks + self.kind.group().map_or(0, str::len)
-    }
 }

@@ -79,6 +79,12 @@ pub struct Resolved {
     pub complaints: Vec<String>,
 }
 
+impl Settings {
+    pub fn loss_ends_step(&self) -> bool {
+        self.end_on_lost_rank && !self.recover
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         resolve(&[], &[]).settings

@@ -1,0 +1,78 @@
+use super::*;
+use crate::engine::io::Output;
+use crate::engine::testing::{context, peer};
+use crate::step::{Kind, ProcList};
+use fenceline_common::Reply;
+use std::time::Duration;
+
+fn enter(collectives: &mut Collectives, cx: &mut Context, timeout: Option<Duration>) {
+    let call = Collective {
+        kind: Kind::Fence,
+        procs: ProcList::all(cx.me.step),
+        data: "own".into(),
+        collect: true,
+        wants_context_id: false,
+        timeout,
+        incomplete: false,
+        refusal: None,
+    };
+    cx.unanswered.insert(Ticket(1));
+    collectives.enter(cx, Ticket(1), call);
+}
+
+fn arrive(collectives: &mut Collectives, cx: &mut Context, child: u32, data: &'static str) {
+    let contribution = Contribution {
+        collecting: Some(peer(child)),
+        not_collecting: None,
+        wants_context_id: false,
+        sizes: vec![data.len() as u64],
+        data: bytes::Bytes::from(data).into(),
+        waited: Duration::ZERO,
+        last_to_arrive: peer(child),
+    };
+    collectives.arrive(cx, peer(child), cx.fence_of_all(), child.into(), contribution);
+}
+
+#[test]
+fn a_subtree_arrives_once_it_is_whole_and_the_release_passes_down() {
+    let (mut collectives, mut cx) = (Collectives::default(), context(1, &[]));
+    arrive(&mut collectives, &mut cx, 3, "three");
+    enter(&mut collectives, &mut cx, None);
+    assert_eq!(cx.take_sent(), []);
+    arrive(&mut collectives, &mut cx, 2, "two");
+    let [(0, Message::Arrive { serial, contribution, .. })] = &cx.take_sent()[..] else { panic!() };
+    assert_eq!(contribution.data.joined(), "owntwothree");
+
+    let release = Release::Result { context_id: None, data: Default::default() };
+    collectives.release(&mut cx, peer(0), *serial, release);
+    assert!(matches!(
+        cx.take_outputs()[..],
+        [
+            Output::Send(_, Message::Release { serial: 2, .. }),
+            Output::Send(_, Message::Release { serial: 3, .. }),
+            Output::Answer(Ticket(1), Ok(Reply::Collective { .. }))
+        ]
+    ));
+    assert!(collectives.is_idle() && cx.timers.next().is_none());
+}
+
+#[test]
+fn a_call_whose_arrival_has_gone_up_times_out_only_with_the_parents_leave() {
+    let (mut collectives, mut cx) = (Collectives::default(), context(2, &[]));
+    enter(&mut collectives, &mut cx, Some(Duration::from_secs(1)));
+    cx.pass_seconds(1);
+    let signature = cx.fence_of_all();
+    collectives.check_round(&mut cx, signature);
+    let [_, (1, Message::Withdraw { serial, .. })] = cx.take_sent()[..] else { panic!() };
+    assert!(cx.take_events().is_empty());
+    collectives.withdrawn(&mut cx, peer(1), serial);
+    assert!(matches!(cx.take_events()[..], [Event::CallFailed { failure: Failure::Timeout, .. }]));
+}
+
+#[test]
+fn a_lost_node_is_judged_before_its_round_fails() {
+    let (mut collectives, mut cx) = (Collectives::default(), context(1, &[]));
+    enter(&mut collectives, &mut cx, None);
+    collectives.node_lost(&mut cx, peer(6));
+    assert!(matches!(cx.take_events()[..], [Event::Loss { needed_by: Some(_), .. }, Event::RoundBroken(..)]));
+}

@@ -1,0 +1,148 @@
+//! How the engine's parts meet: one emits an event, and `Engine::dispatch` hands it to those that it concerns.
+
+use crate::collective::TreeView;
+use crate::step::{Failure, Loss, Peer, Proc, RoundId, Signature, StepDescriptor, StepId};
+use crate::wire::{Broadcast, Message, Name, Report, SlowGet};
+use fenceline_common::{Request, Ticket};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+/// A part's events are handled when it has returned, in their order. Each is followed to its last
+/// consequence before the next one.
+#[derive(Debug)]
+pub enum Event {
+    /// Every node of the step is to hear this, starting with this one.
+    Broadcast(Broadcast),
+    /// A line for the user, which ends nothing.
+    Report(Report),
+    /// srun did not take this line, so a node must print it.
+    Undelivered(Report),
+    /// What the call set off is on its way, so the caller can go on without overtaking it.
+    Served(Ticket),
+    /// The step cannot go on, for this reason.
+    Fault(String),
+    /// A rank, a node or a connected step is gone, and it is yet to be decided what that means.
+    Loss {
+        failure: Failure,
+        needed_by: Option<Signature>,
+    },
+
+    /// A local rank will make no more calls.
+    RankExited(Proc),
+    /// The step goes on without this rank, and all nodes know.
+    RankLost(Proc, Loss),
+    /// The step's tree has closed around this node.
+    NodeLost {
+        peer: Peer,
+        had_finished: bool,
+        head_changed: bool,
+    },
+    /// This node has finished, and none of the others answers it.
+    CutOff,
+    /// This node's own step is being killed, or has finished.
+    Exiting,
+
+    /// Something has long been waiting for this peer.
+    Awaiting(Peer, Reason),
+    /// The peer has been sent a stall probe, which it must answer like a ping.
+    Probed(Peer),
+    /// The next hop of a slow get has been checked on, and is not lost.
+    HopChecked(SlowGet),
+    /// A collective has waited for the whole timeout, perhaps for a node that was silent all that time.
+    TimedOut {
+        silent: Option<Peer>,
+        line: String,
+    },
+
+    /// Some node waits in this collective.
+    CollectiveAwaited(Signature),
+    /// This node has waited in the round for longer than a healthy one takes.
+    RoundStalled(Signature, Arc<TreeView>),
+    /// The round cannot complete, and its root cannot be asked, so it is to fail here at once.
+    RoundBroken(Signature, Failure),
+    /// The round cannot complete, and is to fail at every member.
+    RoundRefused(Signature, Failure),
+    /// The round has been released or has failed. Its data may still be moving.
+    RoundClosed(Signature),
+    CollectiveDone {
+        signature: Signature,
+        entered: Instant,
+    },
+    /// The local members' call is to fail, if they can safely be told.
+    CallFailed {
+        signature: Signature,
+        ticket: Ticket,
+        failure: Failure,
+    },
+
+    /// At the head: a request cannot be served without knowing the job's other steps.
+    SearchNeeded,
+    SearchEnded,
+    /// The step that this was held for is now known, or known to be gone.
+    Resumed(Held),
+    /// At the head: another step's head is to be sent our descriptor and names.
+    WelcomeDue(StepId),
+    /// At the head: another step's head has sent its names.
+    Welcomed(StepId, Vec<Name>),
+    /// At the head: another step's head has gone, and its names with it.
+    HeadLeft(StepId),
+    /// Another step has ended. It stays in the step table for now, so that reports can name its nodes.
+    StepEnded {
+        descriptor: Arc<StepDescriptor>,
+        clean: bool,
+    },
+    /// It follows `StepEnded`, and takes the step out of the table.
+    StepForgotten(StepId),
+}
+
+/// What waits for a peer.
+#[derive(Debug)]
+pub enum Reason {
+    Collective(Signature),
+    Get(SlowGet),
+    /// A request for a name, which has waited this long.
+    Name(Duration),
+    /// A call that names this other step.
+    Descriptor(StepId),
+    /// This node's tasks have ended, and it waits for the peer's.
+    Completion,
+}
+
+/// Work that names a step which this node does not know yet.
+#[derive(Debug)]
+pub enum Held {
+    Request(Ticket, Request),
+    Message(Peer, Message),
+}
+
+/// Every deadline of the engine. Those of one instant pass in this order.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Timer {
+    /// A call's own timeout, a withdrawal to repeat, or the time to look into the wait.
+    Round(Signature),
+    StallCheck(Signature),
+    StallProbe(Signature),
+    Refusal(Signature),
+    /// The round's parent is in this step, which has ended.
+    LastRelease(Signature, StepId),
+    Exchange(RoundId),
+    Get(Ticket),
+    NameRequest(u64),
+    /// At the head: the timeout of this node's lookup of this number.
+    Lookup(Peer, u64),
+    ProcTable(u64),
+    Search,
+    Descriptor,
+    StepExit {
+        step: StepId,
+        clean: bool,
+    },
+    Snapshots,
+    NeverConnected,
+    StartUp,
+    /// The step's state has lasted its time.
+    State,
+    Completion,
+}
