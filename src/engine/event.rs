@@ -3,7 +3,7 @@
 use crate::collective::TreeView;
 use crate::step::{Failure, Loss, Peer, Proc, RoundId, Signature, StepDescriptor, StepId};
 use crate::wire::{Broadcast, Message, Name, Report, SlowGet};
-use fenceline_common::{Request, Ticket};
+use fenceline_common::{Reply, Request, Ticket};
 use std::{
     sync::Arc,
     time::{Duration, Instant},
@@ -20,7 +20,7 @@ pub enum Event {
     /// srun did not take this line, so a node must print it.
     Undelivered(Report),
     /// What the call set off is on its way, so the caller can go on without overtaking it.
-    Served(Ticket),
+    Served(Ticket, Reply),
     /// The step cannot go on, for this reason.
     Fault(String),
     /// A rank, a node or a connected step is gone, and it is yet to be decided what that means.

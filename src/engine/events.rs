@@ -3,7 +3,7 @@
 use super::{context::Context, event::Event, io::Output};
 use crate::step::Peer;
 use crate::wire::{Broadcast, EventBody, Notification, Routed};
-use fenceline_common::Ticket;
+use fenceline_common::{Reply, Ticket};
 use std::collections::{BTreeSet, VecDeque};
 
 /// An event comes twice only while the tree closes around a dead node, so a short memory will do.
@@ -22,7 +22,7 @@ impl Events {
             cx.route_to_head(Routed::NotifyJob(notification.clone()));
         }
         cx.broadcast(Broadcast::Event(notification));
-        cx.emit(Event::Served(ticket));
+        cx.emit(Event::Served(ticket, Reply::Done));
     }
 
     /// Returns whether it is news.

@@ -359,7 +359,7 @@ impl Engine {
             Event::Broadcast(broadcast) => self.hear(self.cx.me, broadcast),
             Event::Report(report) => self.diagnosis.reports.send(cx, report),
             Event::Undelivered(report) => self.diagnosis.reports.print(cx, report, false),
-            Event::Served(ticket) => cx.answer(ticket, Ok(Reply::Done)),
+            Event::Served(ticket, reply) => cx.answer(ticket, Ok(reply)),
             Event::Fault(text) => self.lifecycle.fault(cx, text),
             Event::Loss { failure, needed_by } => self.lifecycle.act_on_loss(cx, failure, needed_by),
 

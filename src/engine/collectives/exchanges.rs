@@ -49,7 +49,7 @@ impl Released {
         }
         log::debug!("round {number} ends with {bytes} bytes after {:.3?}", cx.now - since);
         cx.emit(Event::CollectiveDone { signature: self.signature, entered: since });
-        cx.answer(ticket, Ok(Reply::Collective { data, context_id }));
+        cx.emit(Event::Served(ticket, Reply::Collective { data, context_id }));
     }
 
     pub fn fail(self, cx: &mut Context, failure: Failure) {

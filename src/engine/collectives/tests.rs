@@ -1,5 +1,4 @@
 use super::*;
-use crate::engine::io::Output;
 use crate::engine::testing::{context, peer};
 use crate::step::{Kind, ProcList};
 use fenceline_common::Reply;
@@ -16,7 +15,6 @@ fn enter(collectives: &mut Collectives, cx: &mut Context, timeout: Option<Durati
         incomplete: false,
         refusal: None,
     };
-    cx.unanswered.insert(Ticket(1));
     collectives.enter(cx, Ticket(1), call);
 }
 
@@ -46,13 +44,10 @@ fn a_subtree_arrives_once_it_is_whole_and_the_release_passes_down() {
     let release = Release::Result { context_id: None, data: Default::default() };
     collectives.release(&mut cx, peer(0), *serial, release);
     assert!(matches!(
-        cx.take_outputs()[..],
-        [
-            Output::Send(_, Message::Release { serial: 2, .. }),
-            Output::Send(_, Message::Release { serial: 3, .. }),
-            Output::Answer(Ticket(1), Ok(Reply::Collective { .. }))
-        ]
+        cx.take_sent()[..],
+        [(2, Message::Release { serial: 2, .. }), (3, Message::Release { serial: 3, .. })]
     ));
+    assert!(matches!(cx.take_events()[..], [.., Event::Served(Ticket(1), Reply::Collective { .. })]));
     assert!(collectives.is_idle() && cx.timers.next().is_none());
 }
 
