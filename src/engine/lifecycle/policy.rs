@@ -37,6 +37,10 @@ pub enum Consequence {
 
 /// `is_needed`: a collective waits for what was lost.
 pub fn consequence(cx: &Context, parent: Parent, failure: &Failure, is_needed: bool) -> Consequence {
+    // The step's end has its reason already. Nodes that heard of this loss might give srun another one first.
+    if cx.status.is_ending() {
+        return Consequence::Nothing;
+    }
     let (settings, state) = (&cx.settings, &cx.status.state);
     let is_unused = !is_needed && !cx.ranks.any_connected();
     let exit = match *failure {
@@ -55,7 +59,7 @@ pub fn consequence(cx: &Context, parent: Parent, failure: &Failure, is_needed: b
     if !settings.loss_ends_step() || matches!(state, StepState::Cancelled { .. }) {
         return if settings.recover || is_needed { Consequence::Reported } else { Consequence::Nothing };
     }
-    if !matches!(state, StepState::Running | StepState::GracePeriod { is_vague: true, .. }) {
+    if matches!(state, StepState::GracePeriod { is_vague: false, .. }) {
         return Consequence::Nothing;
     }
     let code = exit.map_or(1, |exit| exit.code().max(1));

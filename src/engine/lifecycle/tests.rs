@@ -66,3 +66,11 @@ fn a_cancel_within_the_grace_period_blames_nobody() {
     lifecycle.state_expired(&mut cx);
     assert!(cx.take_outputs().is_empty());
 }
+
+#[test]
+fn ranks_that_die_of_a_failed_server_are_not_announced_as_lost() {
+    let (mut lifecycle, mut cx) = running(RECOVER);
+    lifecycle.server_failed(&mut cx, "the server was killed".into(), false);
+    lifecycle.rank_changed(&mut cx, Rank(1), RankEvent::Exited(Exit::Code(1)));
+    assert!(matches!(cx.take_events()[..], [Event::RankExited(_)]));
+}
