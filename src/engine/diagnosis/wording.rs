@@ -97,25 +97,23 @@ impl Wording<'_> {
                 let limit = limits::FRAME_BYTES - limits::HEADER_BYTES;
                 format!("the data of {} is past the limit of {limit} bytes for a get", self.proc(*proc))
             }
-            Failure::TooManyEarlyRounds(peer) => format!(
-                "{} is past its limit of {} collectives or {} bytes that others have entered and it has not",
-                self.node(*peer),
-                limits::EARLY_ROUNDS,
-                limits::EARLY_BYTES
-            ),
+            Failure::TooManyEarlyRounds(peer) => {
+                let (count, bytes) = (limits::EARLY_ROUNDS, limits::EARLY_BYTES);
+                let limit =
+                    format!("{count} collectives or {bytes} bytes that others have entered and it has not");
+                self.past_limit(*peer, &limit)
+            }
             Failure::TooManyRequests(peer) => {
-                format!(
-                    "{} is past its limit of {} waiting requests, or {} bytes of waiting names",
-                    self.node(*peer),
-                    limits::WAITING_REQUESTS,
-                    limits::WAITING_NAME_BYTES
+                let (count, bytes) = (limits::WAITING_REQUESTS, limits::WAITING_NAME_BYTES);
+                self.past_limit(
+                    *peer,
+                    &format!("{count} waiting requests, or {bytes} bytes of waiting names"),
                 )
             }
-            Failure::TooManyCalls(peer) => format!(
-                "{} is past its limit of {} calls that wait for srun or Slurm's controller",
-                self.node(*peer),
-                limits::QUEUED_CALLS
-            ),
+            Failure::TooManyCalls(peer) => {
+                let count = limits::QUEUED_CALLS;
+                self.past_limit(*peer, &format!("{count} calls that wait for srun or Slurm's controller"))
+            }
             Failure::Ending => "the step is ending".into(),
         }
     }
