@@ -89,6 +89,8 @@ typedef struct {
 
 /* srun --wait-for-children: a task has ended only when its descendants have. */
 #define FENCELINE_STEP_WAITS_FOR_CHILDREN 1
+/* The host keeps FENCELINE_LOG_DEBUG lines. Without this flag the library does not format them. */
+#define FENCELINE_STEP_LOGS_DEBUG 2
 
 /* A step, as one of its nodes sees it. */
 typedef struct {

@@ -20,6 +20,7 @@ static s_p_options_t options[] = {
 	KEY("PMIxEndOnLostRank"),
 	KEY("PMIxRecover"),
 	KEY("PMIxSummary"),
+	KEY("PMIxTrace"),
 	KEY("PMIxMaxGroups"),
 	KEY("PMIxTreeWidth"),
 	KEY("PMIxHierarchy"),

@@ -56,7 +56,8 @@ void describe_step(const stepd_step_rec_t *step, char **environment, fenceline_s
 		.tmp_fs = slurm_get_tmp_fs(step->node_name),
 		.first_port = ports ? ports[0] : 0,
 		.last_port = ports ? ports[1] : 0,
-		.flags = waits_for_children(step) ? FENCELINE_STEP_WAITS_FOR_CHILDREN : 0,
+		.flags = (waits_for_children(step) ? FENCELINE_STEP_WAITS_FOR_CHILDREN : 0) |
+			 (get_log_level() >= LOG_LEVEL_DEBUG ? FENCELINE_STEP_LOGS_DEBUG : 0),
 	};
 	description->node_names = node_names(heterogeneous ? step->het_job_node_list : launch->complete_nodelist,
 					     description->node_count);

@@ -1,13 +1,18 @@
 //! Fenceline gives a step's ranks a PMIx server, and carries its collectives between nodes.
 //!
-//! Imports point one way: `step` ← `wire`, `collective` ← `engine` ← `net` ← `stepd` ← `ffi`.
+//! Imports point one way: `step` ← `wire`, `collective` ← `engine` ← `transport` ← `stepd`, `launcher` ← `ffi`.
 //! `docs/architecture.md` is the tour.
 
 pub mod collective;
+pub mod durations;
 pub mod engine;
 pub mod ffi;
-pub mod net;
+pub(crate) mod launcher;
+pub(crate) mod slurm;
 pub mod stepd;
+pub(crate) mod sys;
+pub(crate) mod threads;
+pub mod transport;
 pub mod wire;
 
 use fenceline_common::fault;

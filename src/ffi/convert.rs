@@ -1,8 +1,9 @@
 //! Copies the caller's C data into plain values.
 
 use super::abi;
-use crate::net::{Owner, PortRange};
-use crate::step::{App, Layout, NodeId, Rank, StepId, multi_prog};
+use crate::slurm::Owner;
+use crate::step::{App, Layout, LayoutError, NodeId, Rank, StepId, multi_prog};
+use crate::transport::tcp::PortRange;
 use std::{
     collections::BTreeMap,
     ffi::{CStr, c_char},
@@ -58,14 +59,15 @@ pub fn port_range(first: u16, last: u16) -> PortRange {
 }
 
 impl abi::fenceline_environment {
+    /// Sets the variable, or with `None` removes it.
     pub(super) fn assign(&self, name: &CStr, value: Option<&CStr>) {
-        // SAFETY: the header gives the function's type, and it only borrows the strings.
-        self.set.inspect(|set| unsafe {
-            set(self.context, name.as_ptr(), value.map_or(ptr::null(), CStr::as_ptr))
-        });
+        if let Some(set) = self.set {
+            // SAFETY: the header gives the function's type, and it only borrows the strings.
+            unsafe { set(self.context, name.as_ptr(), value.map_or(ptr::null(), CStr::as_ptr)) };
+        }
     }
 
-    /// Text from C strings holds no NUL.
+    /// The same for text, which must hold no NUL.
     pub(super) fn assign_text(&self, name: &str, value: Option<&str>) {
         let c_string = |text: &str| std::ffi::CString::new(text).unwrap_or_default();
         self.assign(&c_string(name), value.map(c_string).as_deref());
@@ -87,7 +89,8 @@ pub struct Step {
     pub tmp_fs: PathBuf,
     pub ports: PortRange,
     pub waits_for_children: bool,
-    pub layout: Result<Layout, String>,
+    pub slurm_logs_debug: bool,
+    pub layout: Result<Layout, LayoutError>,
 }
 
 impl Step {
@@ -131,7 +134,8 @@ impl Step {
                 tmp_fs: text(step.tmp_fs).unwrap_or_else(|| "/tmp".into()).into(),
                 ports: port_range(step.first_port, step.last_port),
                 waits_for_children: step.flags & u64::from(abi::FENCELINE_STEP_WAITS_FOR_CHILDREN) != 0,
-                layout: Layout::new(names, node_of, apps).map_err(|error| error.to_string()),
+                slurm_logs_debug: step.flags & u64::from(abi::FENCELINE_STEP_LOGS_DEBUG) != 0,
+                layout: Layout::new(names, node_of, apps),
                 node_name,
                 node,
             }
@@ -139,7 +143,8 @@ impl Step {
     }
 }
 
-/// One application for each component. An ordinary step has no list, and one application.
+/// One application for each component of a heterogeneous step. Any other step has an empty list, and is one
+/// application.
 fn components(component_of_rank: &[u32], size: u32) -> Vec<App> {
     if component_of_rank.is_empty() {
         return vec![App { ranks: (0..size).into(), command: None }];

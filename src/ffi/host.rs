@@ -1,10 +1,13 @@
 //! Slurm's services and its log, through the glue's table.
 
 use super::{abi, convert};
-use crate::net::{ForwardError, RunningStep, Slurm, TaskRecord};
+use crate::slurm::{ForwardError, RunningStep, Slurm, TaskRecord};
 use crate::step::{Exit, Rank, StepId, hostlist, text::one_line};
+use crate::stepd::trace;
+use crate::threads::guarded;
 use std::{
     ffi::{CStr, CString, c_char, c_void},
+    io,
     net::IpAddr,
     os::fd::{FromRawFd, OwnedFd},
     time::Duration,
@@ -12,11 +15,23 @@ use std::{
 
 const LONGEST_LOG_LINE: usize = 4000;
 
+/// Runs the body of a C entry point. An error or a panic goes to Slurm's log, and gives `None`.
+pub fn entry<T>(body: impl FnOnce() -> io::Result<T>) -> Option<T> {
+    match guarded(body) {
+        Ok(value) => Some(value),
+        Err(error) => {
+            log::error!("{error}");
+            None
+        }
+    }
+}
+
+/// The Slurm process that has loaded the library.
 #[derive(Clone, Copy)]
 pub struct Host(abi::fenceline_host);
 
 impl Host {
-    /// Also makes the host's log this process's.
+    /// Copies the table, and sends the `log` crate's records and panics to Slurm's log from now on.
     ///
     /// # Safety
     /// `host` is as the header describes.
@@ -24,14 +39,12 @@ impl Host {
         // SAFETY: by the caller's promise.
         let host = Self(unsafe { convert::sized(host) });
         if log::set_boxed_logger(Box::new(host)).is_ok() {
-            log::set_max_level(log::LevelFilter::Debug);
+            log::set_max_level(log::LevelFilter::Info);
             std::panic::set_hook(Box::new(|panic| log::info!("{panic}")));
         }
         host
     }
-}
 
-impl Host {
     /// The job's mount namespace, if slurmstepd is outside it and the glue can tell.
     pub fn job_mounts(&self) -> Option<OwnedFd> {
         // SAFETY: the function has no conditions, and leaves the descriptor to us.
@@ -42,12 +55,15 @@ impl Host {
         }
     }
 
-    /// Runs in a forked task, whose memory goes with the `exec`. Returns false if the glue is too old.
+    /// In a forked task, replaces the program that Slurm is about to execute. The memory is left to the `exec`.
+    /// Returns false if the glue is too old to do this.
     pub fn set_command(&self, rank: Rank, argv: Vec<CString>) -> bool {
+        let Some(set_command) = self.0.set_command else { return false };
         let argv =
             argv.into_iter().map(CString::into_raw).chain([std::ptr::null_mut()]).collect::<Vec<_>>().leak();
         // SAFETY: the list ends with a null, and is never freed.
-        self.0.set_command.map(|set| unsafe { set(rank.0, argv.as_mut_ptr()) }).is_some()
+        unsafe { set_command(rank.0, argv.as_mut_ptr()) };
+        true
     }
 }
 
@@ -57,14 +73,21 @@ impl log::Log for Host {
     }
 
     fn log(&self, record: &log::Record<'_>) {
-        let level = match record.level() {
+        let text = record.args().to_string();
+        let line = if record.level() >= log::Level::Debug {
+            trace::record(&text)
+        } else {
+            Some((record.level(), text))
+        };
+        let (Some(log), Some((level, line))) = (self.0.log, line) else { return };
+        let level = match level {
             log::Level::Error | log::Level::Warn => abi::FENCELINE_LOG_ERROR,
             log::Level::Info => abi::FENCELINE_LOG_INFO,
             log::Level::Debug | log::Level::Trace => abi::FENCELINE_LOG_DEBUG,
         };
-        let line = CString::new(one_line(&record.args().to_string(), LONGEST_LOG_LINE)).unwrap_or_default();
+        let line = CString::new(one_line(&line, LONGEST_LOG_LINE)).unwrap_or_default();
         // SAFETY: the function only borrows the line.
-        self.0.log.inspect(|log| unsafe { log(level, line.as_ptr()) });
+        unsafe { log(level, line.as_ptr()) };
     }
 
     fn flush(&self) {}
@@ -74,7 +97,9 @@ impl Slurm for Host {
     fn address(&self, node: &str) -> Option<IpAddr> {
         let (node, mut text) = (CString::new(node).ok()?, [0u8; 64]);
         // SAFETY: the function writes at most the given capacity.
-        unsafe { self.0.node_address?(node.as_ptr(), text.as_mut_ptr().cast(), text.len()) }.then_some(())?;
+        if !unsafe { self.0.node_address?(node.as_ptr(), text.as_mut_ptr().cast(), text.len()) } {
+            return None;
+        }
         CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?.parse().ok()
     }
 
@@ -112,8 +137,10 @@ impl Slurm for Host {
     }
 
     fn kill_step(&self) {
-        // SAFETY: the function has no conditions.
-        self.0.kill_step.inspect(|kill| unsafe { kill() });
+        if let Some(kill_step) = self.0.kill_step {
+            // SAFETY: the function has no conditions.
+            unsafe { kill_step() };
+        }
     }
 
     fn time_left(&self) -> Option<Duration> {

@@ -1,22 +1,25 @@
 //! The entry points that run in srun.
 
-use super::{abi, convert, entry, host::Host};
-use crate::net::Launcher;
+use super::host::{Host, entry};
+use super::{abi, convert};
+use crate::launcher::Launcher;
 use crate::step::StepId;
+use crate::threads::lock;
 use crate::wire::Bootstrap;
 use std::{
     ffi::c_int,
-    sync::{Arc, Mutex, PoisonError},
+    io,
+    sync::{Arc, Mutex},
 };
 
 /// The components of a heterogeneous step share one launcher.
-struct Shared {
+struct SharedLauncher {
     step: (u32, StepId),
     launcher: Launcher,
     components: usize,
 }
 
-static LAUNCH: Mutex<Option<Shared>> = Mutex::new(None);
+static LAUNCH: Mutex<Option<SharedLauncher>> = Mutex::new(None);
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fenceline_launcher_start(
@@ -30,27 +33,27 @@ pub unsafe extern "C" fn fenceline_launcher_start(
             let launch = convert::sized(launch);
             (Host::adopt(host), launch, convert::texts(launch.switches, usize::MAX))
         };
-        let (step, ports) = (
-            (launch.job_id, StepId(launch.step_id)),
-            convert::port_range(launch.first_port, launch.last_port),
-        );
-        let mut current = LAUNCH.lock().unwrap_or_else(PoisonError::into_inner);
+        let step = (launch.job_id, StepId(launch.step_id));
+        let ports = convert::port_range(launch.first_port, launch.last_port);
+        let mut current = lock(&LAUNCH);
         let shared = match current.take().filter(|shared| shared.step == step) {
             Some(shared) => shared,
             None => {
-                let launcher = match launch.detached {
-                    true => Launcher::detached(&ports, switches),
-                    false => Launcher::start(step.0, step.1, &ports, switches, Arc::new(host)),
+                let launcher = if launch.detached {
+                    Launcher::detached(&ports, switches)
+                } else {
+                    Launcher::start(step.0, step.1, &ports, switches, Arc::new(host))
                 };
-                Shared {
+                SharedLauncher {
                     step,
-                    launcher: launcher.map_err(|error| format!("cannot prepare the launch: {error}"))?,
+                    launcher: launcher
+                        .map_err(|error| io::Error::other(format!("cannot prepare the launch: {error}")))?,
                     components: 0,
                 }
             }
         };
         environment.assign_text(Bootstrap::VARIABLE, Some(&shared.launcher.bootstrap.to_text()));
-        *current = Some(Shared { components: shared.components + 1, ..shared });
+        *current = Some(SharedLauncher { components: shared.components + 1, ..shared });
         Ok(())
     });
     started.is_some()
@@ -59,12 +62,11 @@ pub unsafe extern "C" fn fenceline_launcher_start(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fenceline_launcher_finish() -> c_int {
     let code = entry(|| {
-        let mut current = LAUNCH.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_last = |shared: &mut Shared| {
+        let mut current = lock(&LAUNCH);
+        if let Some(shared) = current.as_mut() {
             shared.components -= 1;
-            shared.components == 0
-        };
-        Ok(current.take_if(is_last).and_then(|shared| shared.launcher.finish()))
+        }
+        Ok(current.take_if(|shared| shared.components == 0).and_then(|shared| shared.launcher.finish()))
     });
     code.unwrap_or(Some(1)).map_or(-1, c_int::from)
 }

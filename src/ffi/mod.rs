@@ -12,7 +12,7 @@ pub mod abi {
     include!(concat!(env!("OUT_DIR"), "/fenceline.rs"));
 }
 
-/// Each entry point has the type that the header declares.
+/// This compiles only if each entry point has the type that the header declares.
 const _: () = {
     let _ = [abi::fenceline_abi, fenceline_abi];
     let _ = [abi::fenceline_launcher_start, launcher::fenceline_launcher_start];
@@ -25,9 +25,4 @@ const _: () = {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn fenceline_abi() -> u32 {
     abi::FENCELINE_ABI
-}
-
-/// Runs an entry point's body. An error or a panic is logged, and gives `None`.
-fn entry<T>(body: impl FnOnce() -> Result<T, String>) -> Option<T> {
-    crate::net::guarded(body).flatten().inspect_err(|text| log::error!("{text}")).ok()
 }

@@ -1,9 +1,10 @@
-//! A spawned task takes on its program. This runs in the forked task, as the job's user.
+//! Gives a task of a spawned step its program, directory and variables. This runs in the forked task, as the
+//! job's user.
 
 use super::{abi, host::Host};
 use crate::step::Rank;
 use crate::wire::Program;
-use rustix::fs::{Access, access};
+use nix::unistd::{AccessFlags, access};
 use std::{
     env,
     ffi::{CString, OsStr},
@@ -16,8 +17,8 @@ fn c_string(bytes: &[u8]) -> io::Result<CString> {
     Ok(CString::new(bytes)?)
 }
 
-/// `job_path` is the job's `PATH`.
-pub fn adopt(
+/// `job_path` is the job's `PATH`, which the program's own variables may replace.
+pub fn prepare(
     program: &Program,
     rank: Rank,
     job_path: &str,
@@ -29,7 +30,9 @@ pub fn adopt(
     let mut path = job_path.as_bytes();
     for (name, value) in variables.map(|(name, rest)| (name, &rest[1..])) {
         environment.assign(&c_string(name)?, Some(&c_string(value)?));
-        path = if name == b"PATH" { value } else { path };
+        if name == b"PATH" {
+            path = value;
+        }
     }
     if !program.directory.is_empty() {
         env::set_current_dir(OsStr::from_bytes(&program.directory))?;
@@ -42,13 +45,13 @@ pub fn adopt(
         .chain(arguments)
         .map(c_string)
         .collect::<io::Result<_>>()?;
-    host.set_command(rank, argv).then_some(()).ok_or(io::ErrorKind::Unsupported.into())
+    if host.set_command(rank, argv) { Ok(()) } else { Err(io::ErrorKind::Unsupported.into()) }
 }
 
 /// As `mpirun` does: a bare name is looked for in `PATH`, and then in the working directory.
 fn find(command: &Path, path: &OsStr) -> io::Result<PathBuf> {
     let runnable = |file: PathBuf| {
-        access(&file, Access::EXEC_OK)?;
+        access(&file, AccessFlags::X_OK)?;
         if file.is_file() {
             std::path::absolute(file)
         } else {

@@ -1,44 +1,43 @@
 //! The step's two directories. Root only makes and removes empty entries where the administrator points.
-//! All else is done by `fenceline-server` as the job's user, so a link can lead nowhere new.
+//! All else is done by `fenceline-server` as the job's user, so a symbolic link gains that user nothing.
 
 use super::programs::{self, Programs};
+use crate::durations::CLEAN_UP_TIMEOUT;
 use crate::step::{Settings, StepId, open_mpi};
-use rustix::fs::{Mode, OFlags};
 use std::{
     fs::{self, DirBuilder},
     io,
-    os::unix::fs::{DirBuilderExt, MetadataExt, fchown},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown},
     os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
-const CLEAN_UP_TIME: Duration = Duration::from_secs(60);
 /// Slurm repeats its kill of a cancelled step, which may hit the clean-up too.
 const CLEAN_UP_TRIES: usize = 3;
 
 /// Removes both directories when dropped, and what Open MPI has left in `/dev/shm`.
 pub struct Directories {
-    /// libpmix's own.
+    /// Where libpmix keeps its own files.
     pub server: PathBuf,
     pub scratch_base: PathBuf,
     /// The ranks' `PMIX_NSDIR`.
     pub scratch: PathBuf,
+    /// The job chose `scratch_base`, so root does nothing there.
     base_from_job: bool,
     namespace: String,
     programs: Arc<Programs>,
 }
 
 impl Directories {
-    /// The names are stock's, which container hooks rely on.
+    /// The names are those that Slurm's own plugin uses, which container hooks rely on.
     pub fn create(
         (spool, tmp_fs): (&Path, &Path),
         settings: &Settings,
         (job, step): (u32, StepId),
         namespace: &str,
         programs: Arc<Programs>,
-    ) -> Result<Self, String> {
+    ) -> io::Result<Self> {
         let scratch_base = settings.scratch_base.as_deref().unwrap_or(tmp_fs).to_owned();
         let made = Self {
             server: spool.join(format!("pmix.{job}.{step}")),
@@ -48,25 +47,26 @@ impl Directories {
             namespace: namespace.into(),
             programs,
         };
-        // A killed slurmstepd of a requeued job leaves its directory behind, which will do.
+        // A killed slurmstepd of a requeued job leaves its directory behind, and that is used again.
         let _ = DirBuilder::new().mode(0o700).create(&made.server);
-        made.give_away(&made.server)
-            .map_err(|error| format!("cannot create {}: {error}", made.server.display()))?;
-        // The server makes the scratch directory where the user may, and reports any failure.
+        made.give_to_owner(&made.server)
+            .map_err(|error| io::Error::other(format!("cannot create {}: {error}", made.server.display())))?;
+        // Root makes the scratch directory only where users cannot. Elsewhere the server makes it.
         let is_closed = |base: fs::Metadata| base.uid() == 0 && base.mode() & 0o002 == 0;
         if !made.base_from_job
             && fs::metadata(&made.scratch_base).is_ok_and(is_closed)
             && DirBuilder::new().mode(0o700).create(&made.scratch).is_ok()
         {
-            let _ = made.give_away(&made.scratch);
+            let _ = made.give_to_owner(&made.scratch);
         }
         Ok(made)
     }
 
-    fn give_away(&self, path: &Path) -> io::Result<()> {
-        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    fn give_to_owner(&self, path: &Path) -> io::Result<()> {
+        let directory =
+            fs::File::options().read(true).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW).open(path)?;
         let owner = &self.programs.owner;
-        fchown(rustix::fs::open(path, flags, Mode::empty())?, Some(owner.uid), Some(owner.gid))
+        fchown(directory, Some(owner.uid), Some(owner.gid))
     }
 
     /// Returns whether both are gone.
@@ -74,21 +74,25 @@ impl Directories {
         let remove = |path: &Path| {
             fs::remove_dir(path).err().is_none_or(|error| error.kind() == io::ErrorKind::NotFound)
         };
-        let (server_is_gone, scratch_is_gone) =
-            (remove(&self.server), !self.base_from_job && remove(&self.scratch));
+        let server_is_gone = remove(&self.server);
+        let scratch_is_gone = !self.base_from_job && remove(&self.scratch);
         server_is_gone && scratch_is_gone
     }
 
-    fn clean_up_as_user(&self) -> Result<(), String> {
+    fn clean_up_as_user(&self) -> io::Result<()> {
         for _ in 0..CLEAN_UP_TRIES {
             let mut command = self.programs.as_user();
             command.args(["clean", &self.namespace]).args([&self.scratch, &self.server]);
-            let finished = programs::run(command, &[], CLEAN_UP_TIME).map_err(|error| error.to_string())?;
+            let finished = programs::run(command, &[], CLEAN_UP_TIMEOUT)?;
             if finished.status.is_none_or(|status| status.signal().is_none()) {
-                return if finished.errors.is_empty() { Ok(()) } else { Err(finished.errors) };
+                return if finished.errors.is_empty() {
+                    Ok(())
+                } else {
+                    Err(io::Error::other(finished.errors))
+                };
             }
         }
-        Err("it was killed".into())
+        Err(io::Error::other("it was killed"))
     }
 }
 

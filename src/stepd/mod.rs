@@ -1,24 +1,16 @@
-//! The part that runs in slurmstepd: the loop, the tasks, the directories, and the PMIx server's supervision.
+//! The part that runs in slurmstepd: the event loop, the tasks, the directories, the calls to srun and Slurm,
+//! and the PMIx server's supervision.
 #![deny(unsafe_code)]
 
-mod couriers;
-mod directories;
-mod node;
-mod patient_slurm;
+pub(crate) mod directories;
+pub(crate) mod event_loop;
+pub(crate) mod node;
 #[allow(unsafe_code)]
-mod programs;
-mod runner;
+pub(crate) mod programs;
+mod rpc;
 pub mod server;
-mod tasks;
-mod topology;
-
-pub use directories::Directories;
-pub use node::{Node, NodeConfig};
-pub use programs::Programs;
-pub use runner::Running;
-pub use server::Server;
-pub use tasks::Gate;
-pub use topology::cached_topology;
-
-/// Where a job names a port on srun's host, root connects to no other.
-pub const UNPRIVILEGED_PORTS: std::ops::RangeInclusive<u16> = 1024..=u16::MAX;
+pub(crate) mod srun_client;
+mod supervisor;
+pub(crate) mod tasks;
+pub(crate) mod topology;
+pub(crate) mod trace;

@@ -1,12 +1,18 @@
 //! Starts the programs that lie beside this library, with nothing of slurmstepd's that they do not need.
 
-use crate::net::Owner;
+use crate::durations::CHILD_EXIT_TIMEOUT;
+use crate::slurm::Owner;
 use crate::step::text::one_line;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::{Gid, MemfdFlags, Mode, OFlags, Uid, memfd_create};
-use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
-use rustix::thread::{self, LinkNameSpaceType};
+use crate::sys::{self, Pidfd};
+use nix::errno::Errno;
+use nix::fcntl::{self, FcntlArg, FdFlag, OFlag};
+use nix::poll::{PollFd, PollFlags};
+use nix::sched::{self, CloneFlags};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+use nix::sys::{prctl, stat::Mode};
+use nix::unistd::{self, Gid, Uid};
 use std::{
     env,
     ffi::OsString,
@@ -21,7 +27,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Of slurmd's variables, those that tune libpmix, hwloc and the loader.
+/// The programs inherit those of slurmd's variables that start like this, which tune libpmix, hwloc and the loader.
 const INHERITED: [&str; 4] = ["PMIX_MCA_", "HWLOC_", "LD_LIBRARY_PATH", "GLIBC_TUNABLES"];
 const LONGEST_OUTPUT: usize = 64 << 20;
 const NO_NETWORK_NAMESPACE: &[u8] =
@@ -32,14 +38,15 @@ pub struct Programs {
     pub owner: Owner,
     /// The job's mount namespace, if slurmstepd is outside it.
     job_mounts: Option<Arc<OwnedFd>>,
-    /// The site's, from slurmd and `PMIxEnv`.
+    /// The programs' whole environment. It comes from slurmd and `PMIxEnv`, and never from the job.
     pub environment: Vec<(OsString, OsString)>,
 }
 
-/// What a program printed, and how it ended, unless Slurm reaped it first.
-pub struct Finished {
+/// What a program printed, and how it ended.
+pub struct ProgramResult {
     pub output: Vec<u8>,
     pub errors: String,
+    /// `None` if Slurm reaped the program first.
     pub status: Option<ExitStatus>,
 }
 
@@ -76,7 +83,7 @@ impl Programs {
         command
     }
 
-    /// The same, in a network of its own and with these descriptors.
+    /// `fenceline-server`, as the job's user, in a network namespace of its own and with these descriptors.
     pub fn server(&self, inherited: Vec<RawFd>) -> Command {
         let mut command = self.command("fenceline-server", inherited);
         // SAFETY: it only makes system calls.
@@ -92,22 +99,18 @@ impl Programs {
         unsafe {
             command.pre_exec(move || {
                 // While Slurm forks the tasks, slurmstepd has the user's effective id.
-                thread::set_thread_res_uid(None, process::getuid(), None)?;
+                unistd::seteuid(unistd::getuid())?;
                 // Slurm sends a user's signals to all of slurmstepd's children.
-                let mut all = mem::zeroed();
-                libc::sigfillset(&mut all);
-                libc::sigprocmask(libc::SIG_SETMASK, &all, std::ptr::null_mut());
-                process::setsid()?;
-                // The kernel may be told to spare slurmstepd when memory runs out.
-                let score = rustix::fs::open(
-                    c"/proc/self/oom_score_adj",
-                    OFlags::WRONLY | OFlags::CLOEXEC,
-                    Mode::empty(),
-                );
-                let _ = score.and_then(|score| rustix::io::write(score, b"0"));
-                close_fds::set_fds_cloexec(3, &[]);
+                SigSet::all().thread_set_mask()?;
+                unistd::setsid()?;
+                // slurmstepd may be exempt from the out-of-memory killer, and its children should not be.
+                let flags = OFlag::O_WRONLY | OFlag::O_CLOEXEC;
+                if let Ok(score) = fcntl::open(c"/proc/self/oom_score_adj", flags, Mode::empty()) {
+                    let _ = unistd::write(score, b"0");
+                }
+                sys::close_others_on_exec()?;
                 for &descriptor in &inherited {
-                    fcntl_setfd(BorrowedFd::borrow_raw(descriptor), FdFlags::empty())?;
+                    fcntl::fcntl(BorrowedFd::borrow_raw(descriptor), FcntlArg::F_SETFD(FdFlag::empty()))?;
                 }
                 Ok(())
             })
@@ -123,56 +126,53 @@ impl Programs {
         unsafe {
             command.pre_exec(move || {
                 if let Some(namespace) = &job_mounts {
-                    thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))?;
+                    sched::setns(namespace.as_fd(), CloneFlags::CLONE_NEWNS)?;
                 }
                 // A slurmd that is not root runs only its own user's jobs.
-                if process::getuid().is_root() {
-                    thread::set_thread_groups(&groups)?;
-                    thread::set_thread_res_gid(gid, gid, gid)?;
+                if unistd::getuid().is_root() {
+                    unistd::setgroups(&groups)?;
+                    unistd::setresgid(gid, gid, gid)?;
                 }
-                thread::set_thread_res_uid(uid, uid, uid)?;
-                Ok(thread::set_no_new_privs(true)?)
+                unistd::setresuid(uid, uid, uid)?;
+                Ok(prctl::set_no_new_privs()?)
             })
         };
-        // Last, because a change of ids undoes it.
+        // This comes last, because a change of ids would undo it.
         die_with_this_thread(command);
     }
 }
 
 fn die_with_this_thread(command: &mut Command) {
     // SAFETY: it only makes a system call.
-    unsafe { command.pre_exec(|| Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)) };
+    unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
 }
 
-/// libpmix listens on a port of the loopback interface, and blocks on whoever connects and says nothing.
+/// Enters a new network namespace, and brings its loopback interface up. libpmix listens on a port of that
+/// interface, and blocks on whoever connects and says nothing, so other users must not reach it.
 fn leave_network() -> io::Result<()> {
-    // SAFETY: the request is plain data, and the other arguments are as the calls want them.
+    if sched::unshare(CloneFlags::CLONE_NEWNET).is_err() {
+        // SAFETY: the pointer and the length describe the text.
+        unsafe {
+            libc::write(libc::STDERR_FILENO, NO_NETWORK_NAMESPACE.as_ptr().cast(), NO_NETWORK_NAMESPACE.len())
+        };
+        return Ok(());
+    }
+    let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    // SAFETY: all zeros is a valid request, and this one is of the kind that the call takes.
     unsafe {
-        if libc::unshare(libc::CLONE_NEWNET) != 0 {
-            libc::write(
-                libc::STDERR_FILENO,
-                NO_NETWORK_NAMESPACE.as_ptr().cast(),
-                NO_NETWORK_NAMESPACE.len(),
-            );
-            return Ok(());
-        }
-        let socket =
-            rustix::net::socket(rustix::net::AddressFamily::INET, rustix::net::SocketType::DGRAM, None)?;
         let mut request: libc::ifreq = mem::zeroed();
         request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
         request.ifr_ifru.ifru_flags = libc::IFF_UP as _;
-        if libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) != 0 {
-            return Err(io::Error::last_os_error());
-        }
+        Errno::result(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request))?;
     }
     Ok(())
 }
 
-/// A child that is killed when this is dropped. Slurm reaps any child, after which its id may be another
-/// process's, so it is never signalled by that. Without pidfds it dies with the thread that started it.
+/// A child that is killed when this is dropped. Slurm reaps any child, after which its pid may be another
+/// process's, so it is signalled only through a pidfd. Without one it dies with the thread that started it.
 pub struct Process {
     pub id: u32,
-    pidfd: Option<OwnedFd>,
+    pidfd: Option<Pidfd>,
 }
 
 impl Process {
@@ -181,26 +181,22 @@ impl Process {
         let child = command.spawn().map_err(|error| {
             io::Error::new(error.kind(), format!("cannot run {}: {error}", command.get_program().display()))
         })?;
-        let is_our_child = |pidfd: &OwnedFd| {
-            let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-            process::waitid(WaitId::PidFd(pidfd.as_fd()), options).err() != Some(rustix::io::Errno::CHILD)
-        };
-        let pidfd =
-            process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).ok().filter(is_our_child);
+        let is_our_child = |pidfd: &Pidfd| pidfd.peek_exit() != Err(Errno::ECHILD);
+        let pidfd = Pidfd::open(child.id() as i32).filter(is_our_child);
         Ok((Self { id: child.id(), pidfd }, child))
     }
 
     pub fn kill(&self) {
         if let Some(pidfd) = &self.pidfd {
-            let _ = process::pidfd_send_signal(pidfd, Signal::KILL);
+            pidfd.kill();
         }
     }
 
     fn wait_for_exit(&self) {
-        // One that is stuck in the kernel is left behind.
-        const EXIT_TIME: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
         if let Some(pidfd) = &self.pidfd {
-            let _ = poll(&mut [PollFd::new(pidfd, PollFlags::IN)], Some(&EXIT_TIME));
+            let deadline = Instant::now() + CHILD_EXIT_TIMEOUT;
+            let _ =
+                sys::wait_until_ready(&mut [PollFd::new(pidfd.as_fd(), PollFlags::POLLIN)], Some(deadline));
         }
     }
 }
@@ -210,22 +206,23 @@ impl Drop for Process {
         self.kill();
         self.wait_for_exit();
         if let Some(pidfd) = &self.pidfd {
-            let _ =
-                process::waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
+            pidfd.reap();
         }
     }
 }
 
 /// Runs a program to its end, or kills it at the limit.
-pub fn run(mut command: Command, input: &[u8], limit: Duration) -> io::Result<Finished> {
-    let mut stdin = File::from(memfd_create("input", MemfdFlags::CLOEXEC)?);
+pub fn run(mut command: Command, input: &[u8], limit: Duration) -> io::Result<ProgramResult> {
+    let mut stdin = File::from(memfd_create("input", MFdFlags::MFD_CLOEXEC)?);
     stdin.write_all(input)?;
     stdin.rewind()?;
     let ((mut stdout, its_stdout), (stderr, its_stderr)) = (UnixStream::pair()?, UnixStream::pair()?);
     command.stdin(stdin).stdout(OwnedFd::from(its_stdout)).stderr(OwnedFd::from(its_stderr));
     let (process, mut child) = Process::spawn(command)?;
 
-    let (deadline, mut output, mut chunk) = (Instant::now() + limit, Vec::new(), [0; 32 << 10]);
+    let deadline = Instant::now() + limit;
+    let mut output = Vec::new();
+    let mut chunk = [0; 32 << 10];
     let too_slow =
         || io::Error::new(io::ErrorKind::TimedOut, format!("it took more than {} s", limit.as_secs()));
     loop {
@@ -243,5 +240,5 @@ pub fn run(mut command: Command, input: &[u8], limit: Duration) -> io::Result<Fi
     let count = (&stderr).read(&mut chunk).unwrap_or(0);
     let errors = one_line(&String::from_utf8_lossy(&chunk[..count]), 1000);
     process.wait_for_exit();
-    Ok(Finished { output, errors, status: child.try_wait().ok().flatten() })
+    Ok(ProgramResult { output, errors, status: child.try_wait().ok().flatten() })
 }

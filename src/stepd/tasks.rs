@@ -1,35 +1,38 @@
 //! Watches this node's tasks, since libpmix hides a dead rank or reports it late.
+//!
+//! A rank's end is learnt twice, in either order: from the kernel, and from libpmix. [`Tasks`] holds the first
+//! back until the second has come or cannot come, so that the engine gets one consistent account.
 
-use crate::engine::RankEvent;
-use crate::net::{Slurm, fresh_token};
+use crate::durations::{TASK_EXIT_WAIT, TASK_POLL_INTERVAL, TASK_RELEASE_TIMEOUT, TASK_STATUS_DELAY};
+use crate::engine::{RankEvent, Timers};
+use crate::slurm::Slurm;
 use crate::step::{Exit, Rank, RankSet};
+use crate::sys::Pidfd;
+use crate::threads::fresh_token;
 use mio::{Interest, Registry, Token, unix::SourceFd};
-use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use std::{
     collections::{BTreeMap, HashMap},
     fs,
     io::{self, Read, Write},
+    mem,
     net::Shutdown,
-    os::fd::{AsFd, AsRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd},
     os::unix::net::UnixStream,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
-const GATE_TIME: Duration = Duration::from_secs(30);
-/// For a kernel without pidfds, for a status that Slurm took first, and until a task reaches the gate.
-const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// A client that has gone is usually the task itself, whose exit status tells more.
-const WAIT_FOR_EXIT: Duration = Duration::from_millis(300);
-
-/// Holds forked tasks back until the loop has seen them. Slurm releases no task until all are forked
-/// and bound, so at the first knock their pids and CPUs are known, and none has exited.
+/// Holds forked tasks back until the event loop watches them. Slurm lets no task go on until all are forked
+/// and bound, so when the first one is ready here, all pids and CPUs are known and no task has exited.
 pub struct Gate(UnixStream);
 
 impl Gate {
-    /// Runs in the forked task, so it takes no lock. `error` is why the task cannot run its program.
-    /// False if the step ended before the task began: Slurm drops a kill that comes so early.
-    pub fn pass(&self, rank: Rank, error: Option<&io::Error>) -> bool {
+    /// Says that the task is ready, or with `error` that it cannot run its program, and waits to be released.
+    /// It runs in the forked task, so it takes no lock.
+    ///
+    /// Returns false if the step has ended meanwhile. Slurm drops a kill that comes so early, so the task
+    /// must then not start.
+    pub fn wait_for_release(&self, rank: Rank, error: Option<&io::Error>) -> bool {
         let code = error.map_or(0, |error| error.raw_os_error().unwrap_or(libc::EINVAL));
         (&self.0)
             .write_all([rank.0.to_ne_bytes(), code.to_ne_bytes()].as_flattened())
@@ -40,29 +43,39 @@ impl Gate {
 
 #[derive(Default)]
 struct Task {
-    pidfd: Option<OwnedFd>,
-    polled: bool,
-    exited: bool,
-    connected: bool,
-    unsettled: Option<Unsettled>,
+    pidfd: Option<Pidfd>,
+    has_exited: bool,
+    is_connected: bool,
 }
 
-/// A connected rank's end, of which only libpmix or only the kernel has told so far.
+/// The end of a connected rank, of which only libpmix or only the kernel has told so far.
 #[derive(Clone, Copy)]
-enum Unsettled {
-    /// The task may exit by then.
-    Disconnected(Instant),
-    /// libpmix may have yet to read its finalize. No timer decides that: the server is asked.
-    Exited { exit: Exit, asked: bool },
+enum PendingEnd {
+    /// The task's exit is expected soon.
+    Disconnected,
+    /// libpmix may have yet to read the rank's finalize. The answer to a probe of the server decides that.
+    Exited { exit: Exit, is_probed: bool },
 }
 
-impl Unsettled {
+impl PendingEnd {
     fn event(self) -> RankEvent {
         match self {
-            Self::Disconnected(_) => RankEvent::Disconnected,
+            Self::Disconnected => RankEvent::Disconnected,
             Self::Exited { exit, .. } => RankEvent::Exited(exit),
         }
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum TaskTimer {
+    /// See whether Slurm has given up the launch.
+    CheckLaunch,
+    /// Read Slurm's record of the task.
+    Poll(Rank),
+    /// Stop waiting for the exit of a task whose client has disconnected.
+    ExitWait(Rank),
+    /// Stop waiting for libpmix to name the rank that a collective has lost.
+    LossWait,
 }
 
 pub struct Tasks {
@@ -70,19 +83,21 @@ pub struct Tasks {
     tasks: BTreeMap<Rank, Task>,
     by_token: HashMap<Token, Rank>,
     gate: UnixStream,
-    gate_token: Option<Token>,
-    /// Each is a rank and an error number.
-    knocks: Vec<u8>,
-    start_taken: bool,
+    gate_token: Token,
+    /// What tasks have written to the gate: from each, its rank and an error number or 0.
+    ready_messages: Vec<u8>,
+    has_given_start_result: bool,
+    /// The tasks have been released, or Slurm has given up the launch.
+    is_watching: bool,
     /// Under `--wait-for-children` a task has ended only when Slurm says so.
     waits_for_children: bool,
     running: usize,
     /// Whether libpmix can still tell of a rank.
     has_server: bool,
-    next_look: Option<Instant>,
-    unsettled: usize,
-    /// libpmix has dropped a rank from a collective, and has until then to say which.
-    unnamed_until: Option<Instant>,
+    pending_ends: BTreeMap<Rank, PendingEnd>,
+    /// libpmix has dropped a rank from a collective, and has yet to say which.
+    expects_loss: bool,
+    timers: Timers<TaskTimer>,
     pub events: Vec<(Rank, RankEvent)>,
 }
 
@@ -93,289 +108,299 @@ impl Tasks {
         slurm: Arc<dyn Slurm>,
         waits_for_children: bool,
     ) -> io::Result<(Self, Gate)> {
-        let ((gate, tasks_side), token) = (UnixStream::pair()?, fresh_token());
-        tasks_side.set_read_timeout(Some(GATE_TIME))?;
-        tasks_side.set_write_timeout(Some(GATE_TIME))?;
+        let (gate, tasks_side) = UnixStream::pair()?;
+        tasks_side.set_read_timeout(Some(TASK_RELEASE_TIMEOUT))?;
+        tasks_side.set_write_timeout(Some(TASK_RELEASE_TIMEOUT))?;
         gate.set_nonblocking(true)?;
-        registry.register(&mut SourceFd(&gate.as_raw_fd()), token, Interest::READABLE)?;
-        let tasks = ranks.iter().map(|&rank| (rank, Task::default())).collect();
-        let (by_token, events) = (HashMap::new(), Vec::new());
-        Ok((
-            Self {
-                slurm,
-                tasks,
-                by_token,
-                gate,
-                gate_token: Some(token),
-                knocks: Vec::new(),
-                start_taken: false,
-                waits_for_children,
-                running: ranks.len(),
-                has_server: true,
-                next_look: Some(Instant::now() + POLL_INTERVAL),
-                unsettled: 0,
-                unnamed_until: None,
-                events,
-            },
-            Gate(tasks_side),
-        ))
+        let gate_token = fresh_token();
+        registry.register(&mut SourceFd(&gate.as_raw_fd()), gate_token, Interest::READABLE)?;
+        let mut timers = Timers::default();
+        timers.set(TaskTimer::CheckLaunch, Instant::now() + TASK_POLL_INTERVAL);
+        let tasks = Self {
+            slurm,
+            tasks: ranks.iter().map(|&rank| (rank, Task::default())).collect(),
+            by_token: HashMap::new(),
+            gate,
+            gate_token,
+            ready_messages: Vec::new(),
+            has_given_start_result: false,
+            is_watching: false,
+            waits_for_children,
+            running: ranks.len(),
+            has_server: true,
+            pending_ends: BTreeMap::new(),
+            expects_loss: false,
+            timers,
+            events: Vec::new(),
+        };
+        Ok((tasks, Gate(tasks_side)))
+    }
+
+    pub fn count(&self) -> usize {
+        self.tasks.len()
     }
 
     pub fn have_all_exited(&self) -> bool {
         self.running == 0
     }
 
-    /// Of the tasks that run.
-    pub fn pids(&self) -> impl Iterator<Item = i32> {
-        self.tasks.iter().filter(|(_, task)| !task.exited).filter_map(|(&rank, _)| self.slurm.task(rank).pid)
+    pub fn running_pids(&self) -> impl Iterator<Item = i32> {
+        self.running_ranks().into_iter().filter_map(|rank| self.slurm.task(rank).pid)
     }
 
-    /// Whether Slurm has sent them SIGTERM or SIGKILL.
+    fn running_ranks(&self) -> Vec<Rank> {
+        self.tasks.iter().filter(|(_, task)| !task.has_exited).map(|(&rank, _)| rank).collect()
+    }
+
+    /// Whether Slurm has sent any task SIGTERM or SIGKILL.
     pub fn any_signalled(&self) -> bool {
         self.tasks.keys().any(|&rank| self.slurm.task(rank).signalled)
     }
 
-    fn are_watched(&self) -> bool {
-        self.tasks.values().any(|task| task.pidfd.is_some() || task.polled || task.exited)
-    }
-
     pub fn is_gate(&self, token: Token) -> bool {
-        self.gate_token == Some(token)
+        self.gate_token == token
     }
 
-    /// At the first knock: starts to watch every task, has `prepare` see their CPUs, and lets them go.
-    pub fn knocked(&mut self, registry: &Registry, now: Instant, prepare: impl FnOnce(&[(Rank, String)])) {
-        let _ = (&self.gate).read_to_end(&mut self.knocks);
-        if self.are_watched() {
-            return;
+    /// Reads what tasks have written to the gate. The first time, it starts to watch and releases every task,
+    /// and returns the CPUs to which each is bound.
+    pub fn read_gate(&mut self, registry: &Registry, now: Instant) -> Option<Vec<(Rank, String)>> {
+        let _ = (&self.gate).read_to_end(&mut self.ready_messages);
+        if self.is_watching {
+            return None;
         }
+        self.is_watching = true;
+        self.timers.cancel(&TaskTimer::CheckLaunch);
         let mut bindings = Vec::new();
         for (&rank, task) in &mut self.tasks {
-            let (pid, token) = (self.slurm.task(rank).pid.and_then(Pid::from_raw), fresh_token());
-            let watch = |pidfd: &OwnedFd| {
-                registry.register(&mut SourceFd(&pidfd.as_raw_fd()), token, Interest::READABLE).is_ok()
-            };
-            task.pidfd = pid.and_then(|pid| process::pidfd_open(pid, PidfdFlags::empty()).ok()).filter(watch);
-            task.polled = task.pidfd.is_none();
-            self.by_token.insert(token, rank);
-            self.events.extend(pid.map(|pid| (rank, RankEvent::Forked { pid: pid.as_raw_nonzero().get() })));
-            bindings.extend(pid.and_then(allowed_cpus).map(|cpus| (rank, cpus)));
+            if let Some(pid) = self.slurm.task(rank).pid {
+                let token = fresh_token();
+                if let Some(pidfd) = Pidfd::open(pid)
+                    && registry
+                        .register(&mut SourceFd(&pidfd.as_fd().as_raw_fd()), token, Interest::READABLE)
+                        .is_ok()
+                {
+                    task.pidfd = Some(pidfd);
+                    self.by_token.insert(token, rank);
+                }
+                self.events.push((rank, RankEvent::Forked { pid }));
+                bindings.extend(allowed_cpus(pid).map(|cpus| (rank, cpus)));
+            }
+            if task.pidfd.is_none() {
+                self.timers.set(TaskTimer::Poll(rank), now);
+            }
         }
-        prepare(&bindings);
-        let one_pass_each = vec![0; self.tasks.len()];
-        let _ = (&self.gate).write_all(&one_pass_each);
-        self.look(now);
+        // Each task reads one byte.
+        let _ = (&self.gate).write_all(&vec![0; self.tasks.len()]);
+        Some(bindings)
     }
 
-    /// Once: whether all tasks have found their programs, or else one that has not.
-    pub fn take_start(&mut self) -> Option<Result<(), (Rank, io::Error)>> {
-        let knocks = self.knocks.as_chunks().0.as_chunks::<2>().0;
-        let failed = knocks.iter().find(|[_, code]| *code != [0; 4]);
-        let failure = failed.map(|&[rank, code]| {
-            (Rank(u32::from_ne_bytes(rank)), io::Error::from_raw_os_error(i32::from_ne_bytes(code)))
-        });
-        let is_known = failure.is_some() || knocks.len() >= self.tasks.len();
-        (is_known && !std::mem::replace(&mut self.start_taken, true)).then(|| failure.map_or(Ok(()), Err))
+    /// Once it is known, and only once: that all tasks have found their programs, or one that has not.
+    pub fn take_start_result(&mut self) -> Option<Result<(), (Rank, io::Error)>> {
+        let messages = self.ready_messages.as_chunks().0.as_chunks::<2>().0;
+        let result = match messages.iter().find(|[_, code]| *code != [0; 4]) {
+            _ if self.has_given_start_result => return None,
+            Some(&[rank, code]) => {
+                Err((Rank(u32::from_ne_bytes(rank)), io::Error::from_raw_os_error(i32::from_ne_bytes(code))))
+            }
+            None if messages.len() >= self.tasks.len() => Ok(()),
+            None => return None,
+        };
+        self.has_given_start_result = true;
+        Some(result)
     }
 
+    /// Whether this is the token of a task's pidfd.
     pub fn owns(&self, token: Token) -> bool {
         self.by_token.contains_key(&token)
     }
 
+    /// The task with this pidfd has ended.
     pub fn ready(&mut self, token: Token, now: Instant) {
-        self.check(self.by_token[&token], now, true);
+        let rank = self.by_token[&token];
+        if !self.check_exit(rank, now) {
+            self.timers.set_by(TaskTimer::Poll(rank), now + TASK_STATUS_DELAY);
+        }
     }
 
-    /// Finds exits that the loop has yet to be told of.
+    /// Finds exits for which no event has come yet.
     pub fn check_all(&mut self, now: Instant) {
-        if !self.are_watched() {
-            return self.look(now);
+        if !self.is_watching {
+            return self.check_launch(now);
         }
-        for rank in self.tasks.keys().copied().collect::<Vec<_>>() {
-            self.check(rank, now, false);
+        for rank in self.running_ranks() {
+            self.check_exit(rank, now);
         }
     }
 
-    fn check(&mut self, rank: Rank, now: Instant, has_ended: bool) {
-        let Some(task) = self.tasks.get_mut(&rank).filter(|task| !task.exited) else { return };
+    /// Returns whether the task's exit is known.
+    fn check_exit(&mut self, rank: Rank, now: Instant) -> bool {
+        let Some(task) = self.tasks.get(&rank).filter(|task| !task.has_exited) else { return true };
         let record = self.slurm.task(rank);
-        match task.pidfd.as_ref().filter(|_| !self.waits_for_children).and_then(peek_exit).or(record.exit) {
-            Some(exit) => {
-                if record.signalled {
-                    self.events.push((rank, RankEvent::Signalled(exit)));
-                }
-                (task.exited, task.polled, task.pidfd) = (true, false, None);
-                self.running -= 1;
-                self.note(rank, RankEvent::Exited(exit), now);
-            }
-            None if has_ended => {
-                task.polled = true;
-                self.look_by(now + POLL_INTERVAL / 10);
-            }
-            None => {}
+        let from_kernel = match &task.pidfd {
+            Some(pidfd) if !self.waits_for_children => pidfd.peek_exit().unwrap_or(None),
+            _ => None,
+        };
+        let Some(exit) = from_kernel.or(record.exit) else { return false };
+        if record.signalled {
+            self.events.push((rank, RankEvent::Signalled(exit)));
         }
+        self.exited(rank, exit, now);
+        true
+    }
+
+    fn exited(&mut self, rank: Rank, exit: Exit, now: Instant) {
+        if let Some(task) = self.tasks.get_mut(&rank) {
+            task.has_exited = true;
+            task.pidfd = None;
+        }
+        self.running -= 1;
+        self.timers.cancel(&TaskTimer::Poll(rank));
+        self.note(rank, RankEvent::Exited(exit), now);
     }
 
     /// Takes an event from libpmix or the kernel, and passes it on when its meaning is clear.
     pub fn note(&mut self, rank: Rank, event: RankEvent, now: Instant) {
         let Some(task) = self.tasks.get_mut(&rank) else { return };
-        let earlier = task.unsettled.take().map(Unsettled::event);
-        self.unsettled -= usize::from(earlier.is_some());
-        task.unsettled = match (earlier, event) {
-            _ if !task.connected || !self.has_server => None,
-            (None, RankEvent::Disconnected) => Some(Unsettled::Disconnected(now + WAIT_FOR_EXIT)),
-            (None, RankEvent::Exited(exit @ Exit::Code(_))) => Some(Unsettled::Exited { exit, asked: false }),
-            _ => None,
-        };
-        task.connected = event == RankEvent::Connected;
-        let in_order = match (earlier, event) {
-            _ if task.unsettled.is_some() => [None, None],
+        let may_wait = task.is_connected && self.has_server;
+        task.is_connected = event == RankEvent::Connected;
+        self.timers.cancel(&TaskTimer::ExitWait(rank));
+        let earlier = self.pending_ends.remove(&rank).map(PendingEnd::event);
+        match (earlier, event) {
+            (None, RankEvent::Disconnected) if may_wait => {
+                self.pending_ends.insert(rank, PendingEnd::Disconnected);
+                self.timers.set(TaskTimer::ExitWait(rank), now + TASK_EXIT_WAIT);
+            }
+            (None, RankEvent::Exited(exit @ Exit::Code(_))) if may_wait => {
+                self.pending_ends.insert(rank, PendingEnd::Exited { exit, is_probed: false });
+            }
+            // An exit explains the disconnect, whichever came first.
             (Some(exit @ RankEvent::Exited(_)), RankEvent::Disconnected)
-            | (_, exit @ RankEvent::Exited(_)) => [Some(exit), None],
-            (Some(exit @ RankEvent::Exited(_)), _) => [Some(event), Some(exit)],
-            _ => [earlier, Some(event)],
-        };
-        self.events.extend(in_order.into_iter().flatten().map(|event| (rank, event)));
-        self.unsettled += usize::from(task.unsettled.is_some());
-        if let Some(Unsettled::Disconnected(until)) = task.unsettled {
-            self.look_by(until);
+            | (_, exit @ RankEvent::Exited(_)) => self.events.push((rank, exit)),
+            // libpmix tells late of what the rank did before it exited.
+            (Some(exit @ RankEvent::Exited(_)), _) => self.events.extend([(rank, event), (rank, exit)]),
+            (Some(earlier), _) => self.events.extend([(rank, earlier), (rank, event)]),
+            (None, _) => self.events.push((rank, event)),
         }
     }
 
-    /// Whether an exit waits for the server's word that it has read all of the rank's bytes.
-    pub fn awaits_server(&self) -> bool {
-        let awaits = |task: &Task| matches!(task.unsettled, Some(Unsettled::Exited { asked: false, .. }));
-        self.unsettled > 0 && self.tasks.values().any(awaits)
+    /// Whether an exit waits for a probe, which shows that the server has read all of the rank's bytes.
+    pub fn needs_probe(&self) -> bool {
+        self.pending_ends.values().any(|end| matches!(end, PendingEnd::Exited { is_probed: false, .. }))
     }
 
     pub fn has_unconfirmed_exit(&self) -> bool {
-        self.tasks.values().any(|task| matches!(task.unsettled, Some(Unsettled::Exited { .. })))
+        self.pending_ends.values().any(|end| matches!(end, PendingEnd::Exited { .. }))
     }
 
-    /// The ranks for a probe.
-    pub fn ask_about_exits(&mut self) -> Vec<Rank> {
+    /// Returns the ranks that a probe is to ask about, and notes that it has.
+    pub fn begin_probe(&mut self) -> Vec<Rank> {
         let mut ranks = Vec::new();
-        for (&rank, task) in &mut self.tasks {
-            if let Some(Unsettled::Exited { asked, .. }) = &mut task.unsettled {
-                *asked = true;
+        for (&rank, end) in &mut self.pending_ends {
+            if let PendingEnd::Exited { is_probed, .. } = end {
+                *is_probed = true;
                 ranks.push(rank);
             }
         }
         ranks
     }
 
-    /// The probe's answer. The other ranks that it asked about have not finalized.
-    pub fn confirm_exits(&mut self, unread: &RankSet) {
-        for (&rank, task) in &mut self.tasks {
-            match &mut task.unsettled {
-                Some(Unsettled::Exited { asked, .. }) if unread.contains(rank) => *asked = false,
-                Some(Unsettled::Exited { exit, asked: true }) => {
-                    self.events.push((rank, RankEvent::Exited(*exit)));
-                    task.unsettled = None;
-                    self.unsettled -= 1;
-                }
-                _ => {}
+    /// Takes the probe's answer. The `unread` ranks are asked about again; the others did not finalize.
+    pub fn end_probe(&mut self, unread: &RankSet) {
+        self.pending_ends.retain(|&rank, end| match end {
+            PendingEnd::Exited { is_probed, .. } if unread.contains(rank) => {
+                *is_probed = false;
+                true
             }
-        }
+            PendingEnd::Exited { exit, is_probed: true } => {
+                self.events.push((rank, RankEvent::Exited(*exit)));
+                false
+            }
+            _ => true,
+        });
     }
 
-    /// No more will come from libpmix. If it `was_behind`, a rank that has exited is taken to have finalized.
+    /// No more will come from libpmix. If it `was_behind` in reading, a rank that has exited is taken to have
+    /// finalized.
     pub fn server_gone(&mut self, was_behind: bool) {
-        (self.has_server, self.unsettled, self.unnamed_until) = (false, 0, None);
-        for (&rank, task) in &mut self.tasks {
-            let Some(end) = task.unsettled.take() else { continue };
-            if was_behind && matches!(end, Unsettled::Exited { .. }) {
+        self.has_server = false;
+        self.expects_loss = false;
+        for (rank, end) in mem::take(&mut self.pending_ends) {
+            if was_behind && matches!(end, PendingEnd::Exited { .. }) {
                 self.events.push((rank, RankEvent::Finalized));
             }
             self.events.push((rank, end.event()));
         }
     }
 
-    /// While an end is unsettled, a collective may have been completed without its rank.
+    /// Whether it is clear which ranks are still there. Until then, a collective that libpmix hands over may
+    /// lack a rank that the engine believes to be alive.
     pub fn is_settled(&self) -> bool {
-        self.unsettled == 0 && self.unnamed_until.is_none()
+        self.pending_ends.is_empty() && !self.expects_loss
     }
 
-    /// The upcall of a collective that has lost a rank comes just before the word on that rank.
+    /// libpmix hands over a collective that has lost a rank just before it says which rank that is.
     pub fn expect_loss(&mut self, now: Instant) {
-        self.unnamed_until = Some(now + WAIT_FOR_EXIT);
-        self.look_by(now + WAIT_FOR_EXIT);
+        self.expects_loss = true;
+        self.timers.set(TaskTimer::LossWait, now + TASK_EXIT_WAIT);
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.next_look
+        self.timers.next()
     }
 
-    fn look_by(&mut self, at: Instant) {
-        self.next_look = Some(self.next_look.map_or(at, |next| next.min(at)));
-    }
-
-    pub fn look(&mut self, now: Instant) {
-        self.unnamed_until = self.unnamed_until.filter(|&until| now < until);
-        self.next_look = self.unnamed_until;
-        // Slurm may fail to fork the tasks, or they may all die before the gate. It then waits for the server to go.
-        if !self.are_watched() {
-            if self.slurm.tasks_are_over()
-                || self.tasks.keys().all(|&rank| self.slurm.task(rank).exit.is_some())
-            {
-                return self.all_ended(now);
-            }
-            return self.look_by(now + POLL_INTERVAL);
-        }
-        for rank in self.tasks.keys().copied().collect::<Vec<_>>() {
-            if self.tasks[&rank].polled {
-                self.check(rank, now, false);
-            }
-            let Some(task) = self.tasks.get_mut(&rank) else { continue };
-            let is_polled = task.polled;
-            match task.unsettled {
-                Some(Unsettled::Disconnected(until)) if until <= now => {
-                    task.unsettled = None;
-                    self.unsettled -= 1;
-                    self.events.push((rank, RankEvent::Disconnected));
+    /// Acts on the timers that are due.
+    pub fn tick(&mut self, now: Instant) {
+        while let Some(timer) = self.timers.pop_due(now) {
+            match timer {
+                TaskTimer::CheckLaunch => self.check_launch(now),
+                TaskTimer::Poll(rank) => {
+                    if !self.check_exit(rank, now) {
+                        self.timers.set(timer, now + TASK_POLL_INTERVAL);
+                    }
                 }
-                Some(Unsettled::Disconnected(until)) => self.look_by(until),
-                _ => {}
-            }
-            if is_polled {
-                self.look_by(now + POLL_INTERVAL);
+                TaskTimer::ExitWait(rank) => {
+                    if let Some(end) = self.pending_ends.remove(&rank) {
+                        self.events.push((rank, end.event()));
+                    }
+                }
+                TaskTimer::LossWait => self.expects_loss = false,
             }
         }
     }
 
-    /// Slurm is done with the tasks, so those without a status never ran.
+    /// Slurm may fail to fork the tasks, or they may all die before the gate. Slurm then waits for the server
+    /// to end, and nothing else tells of that.
+    fn check_launch(&mut self, now: Instant) {
+        if self.slurm.tasks_are_over() || self.tasks.keys().all(|&rank| self.slurm.task(rank).exit.is_some())
+        {
+            self.all_ended(now);
+        } else {
+            self.timers.set(TaskTimer::CheckLaunch, now + TASK_POLL_INTERVAL);
+        }
+    }
+
+    /// Slurm is done with the tasks, so those without an exit status never ran.
     pub fn all_ended(&mut self, now: Instant) {
-        for rank in self.tasks.keys().copied().collect::<Vec<_>>() {
-            self.check(rank, now, false);
-            if let Some(task) = self.tasks.get_mut(&rank).filter(|task| !task.exited) {
-                (task.exited, task.polled) = (true, false);
-                self.running -= 1;
-                self.note(rank, RankEvent::Exited(Exit::Unknown), now);
+        self.is_watching = true;
+        self.timers.cancel(&TaskTimer::CheckLaunch);
+        for rank in self.running_ranks() {
+            if !self.check_exit(rank, now) {
+                self.exited(rank, Exit::Unknown, now);
             }
         }
     }
 
-    /// Tasks that are yet to start are turned away at the gate.
+    /// Tasks that have not been released find the gate closed, and do not start.
     pub fn kill_all(&self) {
         let _ = self.gate.shutdown(Shutdown::Both);
         for pidfd in self.tasks.values().filter_map(|task| task.pidfd.as_ref()) {
-            let _ = process::pidfd_send_signal(pidfd, Signal::KILL);
+            pidfd.kill();
         }
     }
 }
 
-/// Leaves the task for Slurm to reap.
-fn peek_exit(pidfd: &OwnedFd) -> Option<Exit> {
-    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-    let status = process::waitid(WaitId::PidFd(pidfd.as_fd()), options).ok()??;
-    status
-        .exit_status()
-        .map(|code| Exit::Code(code as u8))
-        .or(status.terminating_signal().map(|signal| Exit::Signal(signal as u8)))
-}
-
-fn allowed_cpus(pid: Pid) -> Option<String> {
-    let status = fs::read(format!("/proc/{}/status", pid.as_raw_nonzero())).ok()?;
+fn allowed_cpus(pid: i32) -> Option<String> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
     String::from_utf8_lossy(&status)
         .lines()
         .find_map(|line| Some(line.strip_prefix("Cpus_allowed_list:")?.trim().to_owned()))

@@ -1,22 +1,19 @@
 //! The node's hardware topology. Discovering it is most of a launch's cost, so it is cached in the spool
-//! directory, where only root can write. The cache is a digest and then the XML, or nothing after a failure.
+//! directory, where only root can write. The file holds a digest of the node's fingerprint and the XML, and
+//! then the XML, which is empty after a failed discovery.
 
 use super::programs::{self, Programs};
+use crate::durations::{TOPOLOGY_FAILURE_KEPT, TOPOLOGY_TIMEOUT};
 use sha2::{Digest, Sha256};
 use std::{
     fs,
     io::{self, Write},
     os::unix::{ffi::OsStrExt, fs::MetadataExt, fs::OpenOptionsExt, process::ExitStatusExt},
     path::Path,
-    time::Duration,
 };
 
 const CACHE_FILE: &str = "fenceline.topology";
 const DIGEST_BYTES: usize = 32;
-/// A GPU driver may hang.
-const DISCOVERY_TIME: Duration = Duration::from_secs(20);
-/// So that one step pays for that hang, and not every one.
-const FAILURE_REMEMBERED: Duration = Duration::from_secs(3600);
 
 /// `library` is the site's default libpmix, whose hwloc is used. `None` if discovery has failed.
 pub fn cached_topology(programs: &Programs, spool: &Path, library: Option<&Path>) -> Option<String> {
@@ -26,12 +23,17 @@ pub fn cached_topology(programs: &Programs, spool: &Path, library: Option<&Path>
     let is_recent = || {
         let age =
             fs::metadata(&cache).and_then(|entry| entry.modified()).ok().and_then(|at| at.elapsed().ok());
-        age.is_some_and(|age| age < FAILURE_REMEMBERED)
+        age.is_some_and(|age| age < TOPOLOGY_FAILURE_KEPT)
     };
     let xml = match cached.split_at_checked(DIGEST_BYTES) {
-        Some((stored, xml)) if digest(xml)[..] == *stored && (!xml.is_empty() || is_recent()) => xml.to_vec(),
+        Some((stored, xml)) if digest(xml)[..] == *stored && (!xml.is_empty() || is_recent()) => {
+            log::debug!("the topology is read from the cache");
+            xml.to_vec()
+        }
         _ => {
+            log::debug!("the topology is not in the cache, and its discovery starts");
             let xml = discover(programs, library)?;
+            log::debug!("the topology's discovery ends, with {} bytes", xml.len());
             if let Err(error) = replace(&cache, &[&digest(&xml)[..], &xml].concat()) {
                 log::info!("cannot keep {}: {error}", cache.display());
             }
@@ -41,11 +43,12 @@ pub fn cached_topology(programs: &Programs, spool: &Path, library: Option<&Path>
     String::from_utf8(xml).ok().filter(|xml| !xml.is_empty())
 }
 
-/// Empty after a failure, and `None` if the step was cancelled meanwhile, which says nothing of the node.
+/// Returns the XML, which is empty after a failure. `None` means that the step was cancelled meanwhile,
+/// which is not to be cached.
 fn discover(programs: &Programs, library: Option<&Path>) -> Option<Vec<u8>> {
     let mut command = programs.topology();
     command.args(library);
-    let cause = match programs::run(command, &[], DISCOVERY_TIME) {
+    let cause = match programs::run(command, &[], TOPOLOGY_TIMEOUT) {
         Ok(finished) => match finished.status {
             Some(status) if status.signal() == Some(libc::SIGKILL) => return None,
             Some(status) if !status.success() => format!("{status} {}", finished.errors),
@@ -86,7 +89,9 @@ fn fingerprint(programs: &Programs, library: Option<&Path>) -> Sha256 {
     let devices = buses.into_iter().flat_map(fs::read_dir).flatten().flatten();
     let mut names: Vec<_> = devices.map(|device| device.path().into_os_string()).collect();
     names.sort_unstable();
-    names.iter().for_each(|name| digest.update(name.as_bytes()));
+    for name in names {
+        digest.update(name.as_bytes());
+    }
     for (name, value) in
         programs.environment.iter().filter(|(name, _)| name.as_bytes().starts_with(b"HWLOC_"))
     {

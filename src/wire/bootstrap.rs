@@ -12,9 +12,9 @@ pub struct Bootstrap {
     pub launcher_port: Option<u16>,
     /// Each leaf switch's nodes, as a host list.
     pub switches: Vec<String>,
-    /// The job's CPUs, for nodes where no variable gives them.
+    /// The number of the job's CPUs, for nodes whose environment does not give it.
     pub slots: Option<u32>,
-    /// If a rank of another step spawned this one.
+    /// What the tasks are to run, if a rank of another step spawned this one.
     pub plan: Option<super::SpawnPlan>,
 }
 

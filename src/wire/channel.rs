@@ -4,18 +4,19 @@ use super::Frame;
 use crate::step::{Payload, limits};
 use std::collections::{BTreeSet, VecDeque};
 
-/// Acknowledgements ride on other frames. One goes alone when the sender is holding this much.
+/// Every frame carries an acknowledgement. One is sent by itself only when the peer is keeping this many
+/// bytes or frames for want of it.
 const ACKNOWLEDGE_AFTER_BYTES: usize = 512 << 10;
 const ACKNOWLEDGE_AFTER_FRAMES: u64 = 256;
 /// How far ahead of a missing frame others are accepted.
 const WINDOW: u64 = 1 << 16;
 
-/// What one peer is still to get. A frame is kept until the peer has acknowledged it.
+/// The messages for one peer. A frame is kept until the peer has acknowledged it.
 #[derive(Debug, Default)]
 pub struct Outbox {
     urgent: VecDeque<Payload>,
     bulk: VecDeque<Payload>,
-    /// Numbered from `acknowledged + 1`.
+    /// The frames that have been given numbers, from `acknowledged + 1` on.
     numbered: VecDeque<Payload>,
     acknowledged: u64,
     /// How many of `numbered` have gone out on the current path.
@@ -24,7 +25,11 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn push(&mut self, body: Payload, bulk: bool) {
-        if bulk { &mut self.bulk } else { &mut self.urgent }.push_back(body);
+        if bulk {
+            self.bulk.push_back(body);
+        } else {
+            self.urgent.push_back(body);
+        }
     }
 
     pub fn is_full(&self) -> bool {
@@ -71,7 +76,9 @@ impl Outbox {
 /// Which of one peer's frames have come.
 #[derive(Debug, Default)]
 pub struct Inbox {
+    /// Every frame up to this number has come.
     complete_to: u64,
+    /// The frames that have come after a gap.
     ahead: BTreeSet<u64>,
     acknowledged: u64,
     unacknowledged_bytes: usize,
@@ -99,7 +106,8 @@ impl Inbox {
     }
 
     fn acknowledge(&mut self) -> u64 {
-        (self.acknowledged, self.unacknowledged_bytes) = (self.complete_to, 0);
+        self.acknowledged = self.complete_to;
+        self.unacknowledged_bytes = 0;
         self.complete_to
     }
 }

@@ -1,3 +1,5 @@
+//! The frames in which messages travel between nodes, and the bounded encoding of values.
+
 use super::Message;
 use crate::step::{Payload, limits};
 use bytes::{Buf, BufMut, Bytes, BytesMut};

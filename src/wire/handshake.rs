@@ -1,8 +1,8 @@
 //! Peers prove the step's secret to each other.
 //!
 //! The caller sends a [`Hello`]. The callee answers with a nonce and a proof over both, and the
-//! caller returns its own proof over both, so a recording is of no use. The hello's layout never
-//! changes, which lets any two versions refuse each other by name.
+//! caller returns its own proof over both, so replaying a recorded handshake is of no use. The hello's layout never
+//! changes, so any two versions can say why they refuse each other.
 
 use crate::step::{NodeId, Peer, Secret, StepId};
 use bytes::{Buf, BufMut};
@@ -93,7 +93,7 @@ impl Hello {
         bytes.iter().zip(MAGIC).all(|(got, expected)| got == expected)
     }
 
-    /// Reads a hello that is meant for `me` of `job`. It may still be a recording.
+    /// Reads a hello that is meant for `me` of `job`. It may still be a replay, which the challenge exposes.
     pub fn open(bytes: &[u8], secret: &Secret, job: u32, me: Peer) -> Result<Self, Refusal> {
         if bytes.len() != HELLO_BYTES || !Self::may_start(bytes) {
             return Err(Refusal::Garbage);
@@ -133,11 +133,13 @@ pub fn challenge(secret: &Secret, hello: &[u8], nonce: &Nonce) -> Vec<u8> {
 /// The caller checks the callee's answer, and gives its own proof.
 pub fn respond(secret: &Secret, hello: &[u8], challenge: &[u8]) -> Result<[u8; PROOF_BYTES], Refusal> {
     let (nonce, proof) = challenge.split_at_checked(NONCE_BYTES).ok_or(Refusal::Garbage)?;
-    let genuine = verify(secret, "callee", &[hello, nonce], proof);
-    genuine.then(|| sign(secret, "caller", &[hello, nonce])).ok_or(Refusal::WrongSecret)
+    if !verify(secret, "callee", &[hello, nonce], proof) {
+        return Err(Refusal::WrongSecret);
+    }
+    Ok(sign(secret, "caller", &[hello, nonce]))
 }
 
 /// The callee checks the caller's proof.
 pub fn conclude(secret: &Secret, hello: &[u8], nonce: &Nonce, proof: &[u8]) -> Result<(), Refusal> {
-    verify(secret, "caller", &[hello, nonce], proof).then_some(()).ok_or(Refusal::WrongProof)
+    if verify(secret, "caller", &[hello, nonce], proof) { Ok(()) } else { Err(Refusal::WrongProof) }
 }

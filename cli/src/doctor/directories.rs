@@ -2,8 +2,8 @@
 
 use super::Findings;
 use crate::slurm::conf::Conf;
-use fenceline::net::socket_name;
 use fenceline::step::{Settings, StepId, hostlist};
+use fenceline::transport::socket_name;
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use std::os::unix::fs::MetadataExt;
 use std::{fs, io::ErrorKind, path::Path};

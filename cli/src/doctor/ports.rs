@@ -2,7 +2,7 @@
 
 use super::Findings;
 use crate::slurm::{conf::Conf, port_range};
-use fenceline::{net::DEFAULT_NODE_PORTS, step::Settings};
+use fenceline::{step::Settings, transport::DEFAULT_NODE_PORTS};
 use std::{net::Ipv4Addr, net::TcpListener};
 
 const TOPIC: &str = "ports";

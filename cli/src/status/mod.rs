@@ -13,7 +13,7 @@ use crate::output::{self, Exit};
 use crate::slurm::{self, Libslurm};
 use answers::Inquiry;
 use anyhow::{Context, Result};
-use fenceline::net::socket_name;
+use fenceline::transport::socket_name;
 use report::{Report, StepReport};
 use std::time::Duration;
 

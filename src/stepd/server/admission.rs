@@ -42,7 +42,7 @@ impl Admission {
         Self { namespace: namespace.into(), local_ranks, pending: HashMap::new(), pending_bytes: 0 }
     }
 
-    /// `size` is that of the notice's frame. Texts are cut to one line.
+    /// `size` is that of the notice's frame. Texts in the notice are cut to one line.
     pub fn check(&mut self, notice: &mut Notice, size: usize) -> Result<(), Violation> {
         match notice {
             Notice::Loaded { .. } | Notice::Ready(_) => return Err(Violation::OutOfTurn),

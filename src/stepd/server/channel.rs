@@ -1,25 +1,19 @@
 //! slurmstepd's end of its socket pair with the server. It never blocks.
 
 use crate::step::limits;
-use bytes::{Buf, Bytes};
+use crate::transport::write_queue::WriteQueue;
 use fenceline_common::channel::{self, Command, Decoder, FrameError, Notice};
-use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 use std::{
-    collections::VecDeque,
-    io::{ErrorKind, IoSlice},
+    io::ErrorKind,
     net::Shutdown,
     os::fd::{AsFd, BorrowedFd},
     os::unix::net::UnixStream,
 };
 
-const PIECES_IN_A_WRITE: usize = 256;
-/// What a queued piece costs beyond its bytes.
-const PIECE_BYTES: u64 = 128;
-
 pub enum Received {
-    /// With the size of its frame.
+    /// A whole notice, with the size of its frame.
     Notice(Notice, usize),
-    /// Only a part of one.
+    /// Bytes have come, and the next call may give a notice.
     Bytes,
     Nothing,
     Closed,
@@ -36,45 +30,29 @@ pub enum SendError {
 pub struct Channel {
     socket: UnixStream,
     decoder: Decoder<Notice>,
-    unsent: VecDeque<Bytes>,
-    unsent_bytes: u64,
+    unsent: WriteQueue,
 }
 
 impl Channel {
     pub fn new(socket: UnixStream) -> Self {
-        Self { socket, decoder: Decoder::default(), unsent: VecDeque::new(), unsent_bytes: 0 }
+        Self { socket, decoder: Decoder::default(), unsent: WriteQueue::default() }
     }
 
     pub fn queue(&mut self, command: Command) -> Result<(), SendError> {
-        let frame = channel::encode(command)?;
-        self.unsent_bytes += frame.len() as u64;
-        self.unsent.extend(frame.pieces().iter().cloned());
-        let held = self.unsent_bytes + self.unsent.len() as u64 * PIECE_BYTES;
-        if held > limits::SERVER_QUEUE_BYTES { Err(SendError::QueueFull) } else { Ok(()) }
+        self.unsent.push(&channel::encode(command)?);
+        if self.unsent.size_in_bytes() as u64 > limits::SERVER_QUEUE_BYTES {
+            return Err(SendError::QueueFull);
+        }
+        Ok(())
     }
 
     pub fn has_unsent(&self) -> bool {
         !self.unsent.is_empty()
     }
 
-    /// Writes what fits. A server that has gone shows when reading.
+    /// Writes what fits. An error is ignored here, since [`Self::receive`] tells of a server that has gone.
     pub fn flush(&mut self) {
-        while self.has_unsent() {
-            let slices: Vec<_> =
-                self.unsent.iter().take(PIECES_IN_A_WRITE).map(|piece| IoSlice::new(piece)).collect();
-            let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
-            let Ok(mut count) = sendmsg(&self.socket, &slices, &mut SendAncillaryBuffer::default(), flags)
-            else {
-                return;
-            };
-            self.unsent_bytes -= count as u64;
-            while let Some(piece) = self.unsent.pop_front_if(|piece| piece.len() <= count) {
-                count -= piece.len();
-            }
-            if let Some(piece) = self.unsent.front_mut() {
-                piece.advance(count);
-            }
-        }
+        let _ = self.unsent.flush(&self.socket);
     }
 
     /// Reads at most once.
@@ -90,10 +68,11 @@ impl Channel {
         })
     }
 
-    /// The server exits when it reads this.
+    /// The server exits when it sees the socket closed.
     pub fn close(&mut self) {
         let _ = self.socket.shutdown(Shutdown::Both);
-        (self.unsent, self.unsent_bytes, self.decoder) = Default::default();
+        self.unsent = WriteQueue::default();
+        self.decoder = Decoder::default();
     }
 }
 

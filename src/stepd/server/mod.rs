@@ -2,87 +2,103 @@
 
 mod admission;
 mod channel;
-mod launch;
-mod output;
+mod log_pipe;
+pub(crate) mod process;
 mod threads;
 mod watchdog;
 
 pub use admission::{Admission, Violation};
-pub use launch::ServerConfig;
 
-use super::{programs::Process, tasks::Tasks};
-use crate::step::Exit;
-use channel::{Channel, Received};
-use fenceline_common::Version;
+use super::tasks::Tasks;
+use crate::durations::SERVER_CRASH_WAIT;
+use crate::step::Settings;
+use crate::threads::fresh_token;
+use channel::Received;
 use fenceline_common::channel::{Command, KnownBug, Notice};
 use mio::{Interest, Registry, Token, unix::SourceFd};
-use output::Output;
+use process::ServerProcess;
 use std::{
     collections::VecDeque,
-    fs::File,
-    io::{self, PipeReader, Read},
+    io,
     os::fd::{AsFd, AsRawFd},
-    time::{Duration, Instant},
+    time::Instant,
 };
-use watchdog::{Finding, Sample, Task, Watchdog};
+use watchdog::{Duty, Finding, Sample, Watchdog};
 
-/// Places in `tokens` and `readable`.
+/// Indexes into `tokens` and `readable`.
 const CHANNEL: usize = 0;
-const OUTPUT: usize = 1;
+const LOG_PIPE: usize = 1;
 const CRASH_PIPE: usize = 2;
-/// A flood must not hold the loop.
+/// A flood from the server must not hold the event loop.
 const READS_IN_A_TURN: usize = 1024;
-/// A crashed server keeps its ranks' sockets open for longer, so a rank that dies by then is not its victim.
-const TIME_FOR_CAUSE: Duration = Duration::from_millis(300);
 
-pub enum Event {
+pub(crate) enum ServerEvent {
+    /// A notice that [`Admission`] has passed.
     Notice(Notice),
     /// The server is of no more use, and this line says why.
-    Failed(Failure, String),
+    Failed(ServerFailure, String),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Failure {
+pub(crate) enum ServerFailure {
     Killed,
     Crashed,
+    /// It is stuck, has given up, or has broken the protocol.
     Other,
 }
 
-enum State {
+enum ServerStatus {
     Running,
-    /// With the line, and when it is due.
+    /// It has crashed, and this line is to be reported at this time.
     Crashed(String, Instant),
-    /// It is not listened to any more, and is left alive for its ranks to be killed in peace.
+    /// It is no longer listened to. It is left alive, so that its ranks print no errors before they are killed.
     Failed,
     Stopped,
 }
 
-pub struct Server {
-    process: Process,
-    /// Taking a network namespace apart costs a millisecond of CPU, which this puts off until the step is over.
-    _network: Option<File>,
-    channel: Channel,
-    output: Output,
-    crash_pipe: PipeReader,
+pub(crate) struct Server {
+    process: ServerProcess,
     tokens: [Token; 3],
     readable: [bool; 3],
+    /// The event loop is also woken when the channel can be written.
     awaits_room: bool,
     admission: Admission,
     watchdog: Watchdog,
-    state: State,
-    node: String,
-    version: Option<Version>,
-    libpmix_thread: i32,
+    state: ServerStatus,
+    /// Advice for the user, should one of libpmix's known bugs strike.
     remedy_for_crash: Option<String>,
     remedy_for_spin: Option<String>,
+    /// A warning for the user, should libpmix print an error.
     warning_on_error: Option<String>,
-    pub events: VecDeque<Event>,
+    pub events: VecDeque<ServerEvent>,
 }
 
 impl Server {
-    fn name(&self) -> String {
-        let version = self.version.map(|version| format!(" (libpmix {version})")).unwrap_or_default();
-        format!("the PMIx server on {}{version}", self.node)
+    /// Takes over a server that is ready.
+    pub fn new(
+        process: ServerProcess,
+        admission: Admission,
+        settings: &Settings,
+        registry: &Registry,
+    ) -> io::Result<Self> {
+        let tokens = [fresh_token(), fresh_token(), fresh_token()];
+        let descriptors = [process.channel.as_fd(), process.log.as_fd(), process.crash_pipe.as_fd()];
+        for (descriptor, token) in descriptors.into_iter().zip(tokens) {
+            registry.register(&mut SourceFd(&descriptor.as_raw_fd()), token, Interest::READABLE)?;
+        }
+        Ok(Self {
+            process,
+            tokens,
+            readable: [true; 3],
+            awaits_room: false,
+            admission,
+            watchdog: Watchdog::new(settings.stall_report, settings.timeout),
+            state: ServerStatus::Running,
+            remedy_for_crash: None,
+            remedy_for_spin: None,
+            warning_on_error: None,
+            events: VecDeque::new(),
+        })
     }
 
     pub fn owns(&self, token: Token) -> bool {
@@ -95,150 +111,156 @@ impl Server {
         }
     }
 
+    /// Whether libpmix may have yet to read what ranks sent a while ago.
     pub fn is_behind(&self) -> bool {
         self.watchdog.is_behind()
     }
 
     pub fn has_stopped(&self) -> bool {
-        matches!(self.state, State::Stopped)
+        matches!(self.state, ServerStatus::Stopped)
     }
 
-    /// Somebody waits for this node, so libpmix is probed soon.
-    pub fn note_cause(&mut self, now: Instant) {
-        self.watchdog.note_cause(now);
+    /// Something waits for this node, so libpmix is probed soon.
+    pub fn note_activity(&mut self, now: Instant) {
+        self.watchdog.note_activity(now);
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
         match self.state {
             _ if !self.events.is_empty() => Some(Instant::now()),
-            State::Running if self.readable.contains(&true) => Some(Instant::now()),
-            State::Running => self.watchdog.next_deadline(),
-            State::Crashed(_, due) => Some(due),
-            State::Failed | State::Stopped => None,
+            ServerStatus::Running if self.readable.contains(&true) => Some(Instant::now()),
+            ServerStatus::Running => self.watchdog.next_deadline(),
+            ServerStatus::Crashed(_, due) => Some(due),
+            ServerStatus::Failed | ServerStatus::Stopped => None,
         }
     }
 
     pub fn send(&mut self, command: Command, now: Instant) {
-        if !matches!(self.state, State::Running) {
+        if !matches!(self.state, ServerStatus::Running) {
             return;
         }
         if let Command::Answer(ticket, _) = command {
             self.admission.answered(ticket);
         }
         if !matches!(command, Command::Probe { .. }) {
-            self.watchdog.note_cause(now);
+            self.watchdog.note_activity(now);
         }
-        if let Err(error) = self.channel.queue(command) {
-            self.fail(Failure::Other, &error.to_string(), None);
+        if let Err(error) = self.process.channel.queue(command) {
+            self.fail(ServerFailure::Other, &error.to_string(), None);
         }
     }
 
-    /// Room is waited for only when it is lacking, or each of the server's reads would wake the loop.
+    /// Writes the queued commands. The loop asks to be woken for room only while some are left, since otherwise
+    /// each of the server's reads would wake it.
     pub fn flush(&mut self, registry: &Registry) -> io::Result<()> {
-        self.channel.flush();
-        if self.channel.has_unsent() == self.awaits_room {
+        self.process.channel.flush();
+        if self.process.channel.has_unsent() == self.awaits_room {
             return Ok(());
         }
         self.awaits_room = !self.awaits_room;
         let interest =
             if self.awaits_room { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
-        registry.reregister(&mut SourceFd(&self.channel.as_fd().as_raw_fd()), self.tokens[CHANNEL], interest)
+        registry.reregister(
+            &mut SourceFd(&self.process.channel.as_fd().as_raw_fd()),
+            self.tokens[CHANNEL],
+            interest,
+        )
     }
 
-    /// Kills it. Nothing that it has yet to say is heard.
+    /// Kills the server. Notices that have not been read are lost.
     pub fn stop(&mut self) {
-        self.state = State::Stopped;
-        self.process.kill();
-        self.channel.close();
-        self.output.read();
+        self.state = ServerStatus::Stopped;
+        self.process.child.kill();
+        self.process.channel.close();
+        self.process.log.read();
     }
 
-    /// Reads without waiting to be told of bytes. Returns whether there are no more.
+    /// Reads the channel even if no event has said that it has bytes. Returns whether it is empty now.
     pub fn read_rest(&mut self, now: Instant) -> bool {
         self.readable[CHANNEL] = true;
         self.read(now);
-        !self.readable[CHANNEL] || !matches!(self.state, State::Running)
+        !self.readable[CHANNEL] || !matches!(self.state, ServerStatus::Running)
     }
 
     /// Takes in what the server has sent.
     pub fn read(&mut self, now: Instant) {
-        if self.readable[OUTPUT] {
-            self.readable[OUTPUT] = self.output.read();
+        if self.readable[LOG_PIPE] {
+            self.readable[LOG_PIPE] = self.process.log.read();
         }
         for _ in 0..READS_IN_A_TURN {
-            if !self.readable[CHANNEL] || !matches!(self.state, State::Running) {
+            if !self.readable[CHANNEL] || !matches!(self.state, ServerStatus::Running) {
                 break;
             }
-            match self.channel.receive() {
-                Ok(Received::Notice(notice, size)) => self.hear(notice, size, now),
+            match self.process.channel.receive() {
+                Ok(Received::Notice(notice, size)) => self.take_notice(notice, size, now),
                 Ok(Received::Bytes) => {}
                 Ok(Received::Nothing) => self.readable[CHANNEL] = false,
                 Ok(Received::Closed) => match self.read_crash() {
-                    Some(line) => self.state = State::Crashed(line, now),
-                    None => self.fail(Failure::Killed, "was killed", None),
+                    Some(line) => self.state = ServerStatus::Crashed(line, now),
+                    None => self.fail(ServerFailure::Killed, "was killed", None),
                 },
-                Err(error) => self.fail(Failure::Other, &format!("sent {error}"), None),
+                Err(error) => self.fail(ServerFailure::Other, &format!("sent {error}"), None),
             }
         }
         if std::mem::take(&mut self.readable[CRASH_PIPE])
-            && matches!(self.state, State::Running)
+            && matches!(self.state, ServerStatus::Running)
             && let Some(line) = self.read_crash()
         {
-            self.state = State::Crashed(line, now + TIME_FOR_CAUSE);
+            self.state = ServerStatus::Crashed(line, now + SERVER_CRASH_WAIT);
         }
-        if let State::Crashed(line, due) = &self.state
+        if let ServerStatus::Crashed(line, due) = &self.state
             && *due <= now
         {
-            self.events.push_back(Event::Failed(Failure::Crashed, line.clone()));
-            self.state = State::Failed;
+            self.events.push_back(ServerEvent::Failed(ServerFailure::Crashed, line.clone()));
+            self.state = ServerStatus::Failed;
         }
-        if let Some(text) = self.warning_on_error.take_if(|_| self.output.has_error) {
-            self.events.push_back(Event::Notice(Notice::Warning(text)));
+        if let Some(text) = self.warning_on_error.take_if(|_| self.process.log.has_error) {
+            self.events.push_back(ServerEvent::Notice(Notice::Warning(text)));
         }
     }
 
-    fn hear(&mut self, mut notice: Notice, size: usize, now: Instant) {
+    fn take_notice(&mut self, mut notice: Notice, size: usize, now: Instant) {
         if let Err(violation) = self.admission.check(&mut notice, size) {
-            return self.fail(Failure::Other, &format!("sent {violation}"), None);
+            return self.fail(ServerFailure::Other, &format!("sent {violation}"), None);
         }
         match notice {
-            Notice::Failed(reason) => self.fail(Failure::Other, &format!("cannot go on: {reason}"), None),
+            Notice::Failed(reason) => {
+                self.fail(ServerFailure::Other, &format!("cannot go on: {reason}"), None)
+            }
             Notice::WarningOnError(text) => self.warning_on_error = Some(text),
             Notice::KnownBug(KnownBug::Crashes(remedy)) => self.remedy_for_crash = Some(remedy),
             Notice::KnownBug(KnownBug::Spins(remedy, after)) => {
                 self.remedy_for_spin = Some(remedy);
                 self.watchdog.may_spin_from(now + after);
             }
-            Notice::Activity => self.watchdog.note_cause(now),
+            Notice::Activity => self.watchdog.note_activity(now),
             notice => {
                 if matches!(notice, Notice::Alive { .. }) {
                     self.watchdog.answered(now);
                 }
-                self.events.push_back(Event::Notice(notice));
+                self.events.push_back(ServerEvent::Notice(notice));
             }
         }
     }
 
     /// The line for a crash, if there has been one.
     fn read_crash(&mut self) -> Option<String> {
-        let mut signal = [0];
-        self.crash_pipe.read_exact(&mut signal).ok()?;
-        let what = format!("crashed with {}", Exit::signal_name(signal[0]));
-        // A timer that is armed twice can also corrupt the heap.
+        let what = self.process.read_crash()?;
+        // The bug that makes libpmix spin, a timer that is armed twice, can also corrupt its heap.
         Some(self.line(&what, self.remedy_for_spin.as_ref().or(self.remedy_for_crash.as_ref())))
     }
 
     /// Probes libpmix's thread when that is due, and looks into a probe that it leaves unanswered.
     pub fn watch(&mut self, now: Instant, tasks: &mut Tasks) {
-        if !matches!(self.state, State::Running) {
+        if !matches!(self.state, ServerStatus::Running) {
             return;
         }
         match self.watchdog.due(now) {
             None => {}
-            Some(Task::Probe) => self.send(Command::Probe { exited: tasks.ask_about_exits() }, now),
-            Some(Task::Sample) => {
-                let sample = match threads::sample(self.process.id, self.libpmix_thread) {
-                    Sample::Stopped if tasks.pids().any(threads::is_stopped) => Sample::Suspended,
+            Some(Duty::Probe) => self.send(Command::Probe { exited: tasks.begin_probe() }, now),
+            Some(Duty::Sample) => {
+                let sample = match threads::sample(self.process.child.id, self.process.libpmix_thread) {
+                    Sample::Stopped if tasks.running_pids().any(threads::is_stopped) => Sample::Suspended,
                     sample => sample,
                 };
                 if let Some(finding) = self.watchdog.judge(now, sample) {
@@ -251,25 +273,29 @@ impl Server {
     fn act_on(&mut self, finding: Finding, now: Instant) {
         let remedy = self.remedy_for_spin.clone().filter(|_| self.watchdog.may_spin(now));
         match finding {
-            Finding::Stuck => self.fail(Failure::Other, "is stuck", remedy.as_ref()),
+            Finding::Stuck => self.fail(ServerFailure::Other, "is stuck", remedy.as_ref()),
             Finding::TimedOut(condition, waited) => {
                 let what = format!("was still {condition} after {} s", waited.as_secs());
-                self.fail(Failure::Other, &what, remedy.as_ref())
+                self.fail(ServerFailure::Other, &what, remedy.as_ref())
             }
             Finding::Slow(condition, waited) => {
                 let line =
                     self.line(&format!("has been {condition} for {} s", waited.as_secs()), remedy.as_ref());
-                self.events.push_back(Event::Notice(Notice::Warning(line)));
+                self.events.push_back(ServerEvent::Notice(Notice::Warning(line)));
             }
         }
     }
 
     fn line(&self, what: &str, remedy: Option<&String>) -> String {
-        format!("{} {what}{}", self.name(), remedy.map(|remedy| format!("; {remedy}")).unwrap_or_default())
+        format!(
+            "{} {what}{}",
+            self.process.name,
+            remedy.map(|remedy| format!("; {remedy}")).unwrap_or_default()
+        )
     }
 
-    fn fail(&mut self, failure: Failure, what: &str, remedy: Option<&String>) {
-        self.events.push_back(Event::Failed(failure, self.line(what, remedy)));
-        self.state = State::Failed;
+    fn fail(&mut self, failure: ServerFailure, what: &str, remedy: Option<&String>) {
+        self.events.push_back(ServerEvent::Failed(failure, self.line(what, remedy)));
+        self.state = ServerStatus::Failed;
     }
 }

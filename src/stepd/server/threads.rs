@@ -6,7 +6,7 @@ use std::fs;
 /// The state's letter, and the CPU time in ticks.
 fn state_of(process: u32, thread: i32) -> Option<(char, u64)> {
     let line = fs::read(format!("/proc/{process}/task/{thread}/stat")).ok()?;
-    // The name before this may hold any bytes.
+    // The thread's name stands in parentheses before the fields, and may hold any bytes.
     let fields = str::from_utf8(&line[memchr::memrchr(b')', &line)? + 1..]).ok()?;
     let fields: Vec<_> = fields.split_whitespace().collect();
     let ticks = |field: usize| fields.get(field)?.parse::<u64>().ok();

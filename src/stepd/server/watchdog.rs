@@ -1,26 +1,25 @@
 //! Decides when to probe libpmix's thread, and what an unanswered probe means. It does no I/O.
+//!
+//! A probe is a command that only libpmix's own thread can answer. One is sent shortly after each sign of
+//! work, so an idle step is never probed.
 
+use crate::durations::{SERVER_PROBE_DELAY, SERVER_SAMPLE_INTERVAL, SERVER_STUCK_AFTER};
 use std::time::{Duration, Instant};
-
-/// From a cause to its probe, and from that to the first sample. A busy step is probed no more often.
-const PROBE_DELAY: Duration = Duration::from_millis(500);
-/// Time is counted in samples, so none passes while slurmstepd itself does not run.
-const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
-const STUCK_AFTER: Duration = Duration::from_secs(8);
 
 /// What the kernel says of the server's threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sample {
-    /// With the CPU time that they have used, in any unit.
+    /// They sleep, and have used this much CPU time, in any unit.
     Asleep(u64),
     Runnable,
     Stopped,
-    /// It is stopped, and so are the tasks.
+    /// They are stopped, and so are the tasks: the job is suspended.
     Suspended,
 }
 
+/// What the watchdog's owner is to do now.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Task {
+pub enum Duty {
     Probe,
     Sample,
 }
@@ -28,28 +27,29 @@ pub enum Task {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Finding {
     Stuck,
-    /// Worth a report. It is `busy` or `stopped`.
+    /// The server has been `busy` or `stopped` for this long, which is worth a warning.
     Slow(&'static str, Duration),
+    /// The same, for as long as the site's timeout.
     TimedOut(&'static str, Duration),
 }
 
-enum State {
+enum ProbeState {
     Idle,
     ProbeDue(Instant),
-    Waiting(Wait),
+    Waiting(PendingProbe),
 }
 
-struct Wait {
+struct PendingProbe {
     next_sample: Instant,
     /// Something has happened that the probe does not cover.
-    has_new_cause: bool,
+    has_new_activity: bool,
     last: Option<Sample>,
     waited: Duration,
     without_progress: Duration,
 }
 
 pub struct Watchdog {
-    state: State,
+    state: ProbeState,
     stall_report: Option<Duration>,
     timeout: Duration,
     /// The first and last times at which a known bug may start an endless loop. From the first until libpmix
@@ -59,18 +59,19 @@ pub struct Watchdog {
 
 impl Watchdog {
     pub fn new(stall_report: Option<Duration>, timeout: Duration) -> Self {
-        Self { state: State::Idle, stall_report, timeout, spin_starts: None }
+        Self { state: ProbeState::Idle, stall_report, timeout, spin_starts: None }
     }
 
-    /// libpmix has work, or somebody waits for this node.
-    pub fn note_cause(&mut self, now: Instant) {
+    /// libpmix has work, or something waits for this node, so a probe is called for.
+    pub fn note_activity(&mut self, now: Instant) {
         match &mut self.state {
-            State::Idle => self.state = State::ProbeDue(now + PROBE_DELAY),
-            State::ProbeDue(_) => {}
-            State::Waiting(wait) => wait.has_new_cause = true,
+            ProbeState::Idle => self.state = ProbeState::ProbeDue(now + SERVER_PROBE_DELAY),
+            ProbeState::ProbeDue(_) => {}
+            ProbeState::Waiting(wait) => wait.has_new_activity = true,
         }
     }
 
+    /// A known bug of libpmix may start an endless loop at this time.
     pub fn may_spin_from(&mut self, at: Instant) {
         self.spin_starts =
             Some(self.spin_starts.map_or((at, at), |(first, last)| (first.min(at), last.max(at))));
@@ -81,55 +82,62 @@ impl Watchdog {
     }
 
     pub fn answered(&mut self, now: Instant) {
-        self.spin_starts.take_if(|(_, last)| *last + SAMPLE_INTERVAL < now);
-        if let State::Waiting(wait) = &self.state {
-            self.state = if wait.has_new_cause { State::ProbeDue(now + PROBE_DELAY) } else { State::Idle };
+        if self.spin_starts.is_some_and(|(_, last)| last + SERVER_SAMPLE_INTERVAL < now) {
+            self.spin_starts = None;
+        }
+        if let ProbeState::Waiting(wait) = &self.state {
+            self.state = if wait.has_new_activity {
+                ProbeState::ProbeDue(now + SERVER_PROBE_DELAY)
+            } else {
+                ProbeState::Idle
+            };
         }
     }
 
     /// Whether libpmix may have yet to read what ranks sent a while ago.
     pub fn is_behind(&self) -> bool {
-        matches!(self.state, State::Waiting(Wait { last: Some(_), .. }))
+        matches!(self.state, ProbeState::Waiting(PendingProbe { last: Some(_), .. }))
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
         match self.state {
-            State::Idle => None,
-            State::ProbeDue(at) | State::Waiting(Wait { next_sample: at, .. }) => Some(at),
+            ProbeState::Idle => None,
+            ProbeState::ProbeDue(at) | ProbeState::Waiting(PendingProbe { next_sample: at, .. }) => Some(at),
         }
     }
 
-    pub fn due(&mut self, now: Instant) -> Option<Task> {
+    pub fn due(&mut self, now: Instant) -> Option<Duty> {
         self.next_deadline().filter(|&at| at <= now)?;
-        if let State::Waiting(wait) = &mut self.state {
-            wait.next_sample = now + SAMPLE_INTERVAL;
-            return Some(Task::Sample);
+        if let ProbeState::Waiting(wait) = &mut self.state {
+            wait.next_sample = now + SERVER_SAMPLE_INTERVAL;
+            return Some(Duty::Sample);
         }
-        self.state = State::Waiting(Wait {
-            next_sample: now + PROBE_DELAY,
-            has_new_cause: false,
+        self.state = ProbeState::Waiting(PendingProbe {
+            next_sample: now + SERVER_PROBE_DELAY,
+            has_new_activity: false,
             last: None,
             waited: Duration::ZERO,
             without_progress: Duration::ZERO,
         });
-        Some(Task::Probe)
+        Some(Duty::Probe)
     }
 
+    /// Takes the sample that [`Duty::Sample`] asked for.
     pub fn judge(&mut self, now: Instant, sample: Sample) -> Option<Finding> {
         let may_spin = self.may_spin(now);
-        let State::Waiting(wait) = &mut self.state else { return None };
+        let ProbeState::Waiting(wait) = &mut self.state else { return None };
         let is_unchanged = wait.last.replace(sample) == Some(sample);
-        let (condition, has_excuse) = match sample {
+        let (condition, may_be_progressing) = match sample {
             Sample::Suspended => return None,
             Sample::Stopped => ("stopped", true),
             Sample::Runnable => ("busy", !may_spin),
             Sample::Asleep(_) => ("busy", !may_spin && !is_unchanged),
         };
-        wait.waited += SAMPLE_INTERVAL;
+        wait.waited += SERVER_SAMPLE_INTERVAL;
         wait.without_progress =
-            if has_excuse { Duration::ZERO } else { wait.without_progress + SAMPLE_INTERVAL };
+            if may_be_progressing { Duration::ZERO } else { wait.without_progress + SERVER_SAMPLE_INTERVAL };
         let is_out_of_time = wait.waited >= self.timeout;
-        if wait.without_progress >= STUCK_AFTER || (is_out_of_time && !has_excuse) {
+        if wait.without_progress >= SERVER_STUCK_AFTER || (is_out_of_time && !may_be_progressing) {
             Some(Finding::Stuck)
         } else if is_out_of_time {
             Some(Finding::TimedOut(condition, wait.waited))
@@ -146,18 +154,18 @@ mod tests {
     const REPORT: Duration = Duration::from_secs(30);
     const TIMEOUT: Duration = Duration::from_secs(300);
 
-    /// The findings for a probe that is never answered, each with the whole seconds since its cause.
+    /// The findings for a probe that is never answered, each with the whole seconds since the activity.
     fn findings(
         mut watchdog: Watchdog,
         start: Instant,
         sample: impl Fn(u64) -> Sample,
     ) -> Vec<(u64, Finding)> {
-        watchdog.note_cause(start);
+        watchdog.note_activity(start);
         let mut found = Vec::new();
         loop {
             let now = watchdog.next_deadline().unwrap();
             let seconds = (now - start).as_secs();
-            if watchdog.due(now) == Some(Task::Sample) {
+            if watchdog.due(now) == Some(Duty::Sample) {
                 found.extend(watchdog.judge(now, sample(seconds)).map(|finding| (seconds, finding)));
             }
             if matches!(found.last(), Some((_, Finding::Stuck | Finding::TimedOut(..)))) {
@@ -207,17 +215,17 @@ mod tests {
     }
 
     #[test]
-    fn it_sleeps_after_an_answer_unless_there_was_a_new_cause() {
+    fn it_sleeps_after_an_answer_unless_there_was_new_activity() {
         let (mut watchdog, start) = (watchdog(), Instant::now());
-        for has_new_cause in [true, false] {
-            watchdog.note_cause(start);
+        for has_new_activity in [true, false] {
+            watchdog.note_activity(start);
             let now = watchdog.next_deadline().unwrap();
-            assert_eq!(watchdog.due(now), Some(Task::Probe));
-            if has_new_cause {
-                watchdog.note_cause(now);
+            assert_eq!(watchdog.due(now), Some(Duty::Probe));
+            if has_new_activity {
+                watchdog.note_activity(now);
             }
             watchdog.answered(now);
-            assert_eq!(watchdog.next_deadline().is_some(), has_new_cause);
+            assert_eq!(watchdog.next_deadline().is_some(), has_new_activity);
         }
     }
 }

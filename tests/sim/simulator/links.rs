@@ -1,37 +1,86 @@
-//! Plays the links: the real codec and channels over connections that delay, repeat and break.
+//! Plays TCP and `slurm_forward_data` for each node's real [`Links`]. Packets are delayed, frames overtake
+//! each other and come twice, and connections are reset.
 
-use super::{Cluster, Event, Fate, NodeEvent, ms, secs};
+use super::{Cluster, Event, Fate, Fault, NodeEvent, PORT, secs};
 use bytes::BytesMut;
+use fenceline::durations::{GONE_WHEN_UNREACHABLE, SHUTDOWN_TIMEOUT};
 use fenceline::engine::Input;
-use fenceline::step::NodeId;
-use fenceline::wire::{Frame, Inbox, Message, Outbox, encode};
+use fenceline::step::{NodeId, Peer};
+use fenceline::transport::ForwardError;
+use fenceline::transport::links::{ConnectionId, DialFailure, LinkEvent, LinkOutput, Links};
+use fenceline::wire::handshake::{Hello, Protocol};
+use fenceline::wire::{self, Frame, Message, encode};
 use rand::{Rng, rngs::SmallRng};
-use std::time::Duration;
+use std::{collections::BTreeMap, net::Ipv4Addr, time::Duration};
 
-/// How long the real links take to be sure that a peer has gone.
-const GONE_AFTER: Duration = secs(2);
+const PROTOCOL: Protocol = Protocol { wire: wire::VERSION, pmix_major: 0, shape: 0 };
+/// Slurm's default `MessageTimeout`, after which a forward to a silent node fails.
+const FORWARD_TIMEOUT: Duration = secs(10);
 
-/// One node's end of its link to another.
-#[derive(Default)]
-pub struct Link {
-    outbox: Outbox,
-    inbox: Inbox,
-    /// Counts resets. Frames of an earlier connection are lost.
-    connection: u32,
-    held: bool,
-    reached: bool,
-    told_gone: bool,
+/// One slurmstepd's links and sockets.
+pub struct Endpoint {
+    pub links: Links,
+    is_direct: bool,
+    /// By the numbers of their connections.
+    sockets: BTreeMap<usize, Socket>,
+    next_tick: Option<Duration>,
+    /// When a node whose engine has finished exits at the latest.
+    exit_by: Option<Duration>,
+    has_exited: bool,
 }
 
-pub enum LinkEvent {
-    Up,
-    Frame { connection: u32, bytes: BytesMut },
-    Gone,
+#[derive(Clone, Copy, PartialEq)]
+struct Socket {
+    other: NodeId,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Dialling,
+    Accepting,
+    Open,
+    /// Nothing passes any more, and the owner has yet to notice.
+    Reset,
+}
+
+/// The numbers are those of connections.
+pub enum Packet {
+    /// These two are answered by the host, even if the slurmstepd is stalled or absent.
+    Connect(usize),
+    Forward(Vec<Frame>),
+
+    Refused(usize),
+    /// The host has accepted the connection for a slurmstepd that is stalled.
+    Accepted(usize),
+    Hello(usize),
+    Challenge(usize),
+    Proof(usize),
+    Frame(usize, BytesMut),
+    Closed(usize),
+    Relayed(Vec<Frame>),
+    ForwardResult(Result<(), ForwardError>),
+}
+
+impl Endpoint {
+    pub fn new(me: Peer, is_direct: bool) -> Self {
+        let links = Links::new(me, PROTOCOL);
+        Self { links, is_direct, sockets: BTreeMap::new(), next_tick: None, exit_by: None, has_exited: false }
+    }
 }
 
 impl Cluster {
-    fn link(&mut self, at: NodeId, to: NodeId) -> &mut Link {
-        self.nodes[at.index()].links.entry(to).or_default()
+    fn endpoint(&mut self, node: NodeId) -> &mut Endpoint {
+        &mut self.nodes[node.index()].endpoint
+    }
+
+    /// Whether the node's slurmstepd exists. It outlives its engine until its last messages are out.
+    fn has_process(&self, node: NodeId) -> bool {
+        match self.history.fates[node.index()] {
+            Fate::Running => self.plan.starts[node.index()] <= self.agenda.now(),
+            Fate::Finished { .. } => !self.nodes[node.index()].endpoint.has_exited,
+            Fate::Crashed | Fate::Frozen | Fate::NeverStarted => false,
+        }
     }
 
     /// The network's whole model of time.
@@ -39,86 +88,192 @@ impl Cluster {
         self.plan.weather.longest_delay.mul_f64(rng.random::<f64>().powi(2))
     }
 
-    pub(super) fn hold(&mut self, node: NodeId, other: NodeId) {
-        self.link(node, other).held = true;
-        let mut rng = self.chance(("call", node, other));
+    fn post(&mut self, from: NodeId, to: NodeId, packet: Packet) {
+        let mut rng = self.chance(("packet", from, to, std::mem::discriminant(&packet)));
         let delay = self.transit(&mut rng);
-        self.agenda.after(delay, Event::Link { from: other, to: node, event: LinkEvent::Up });
-        self.notice_if_gone(node, other);
+        self.agenda.after(delay, Event::Packet { from, to, packet });
+    }
+
+    fn hello(&self, from: NodeId, to: NodeId) -> Hello {
+        let port = if self.nodes[from.index()].endpoint.is_direct { PORT } else { 0 };
+        let (from, to) = (self.plan.peer(from), self.plan.peer(to));
+        Hello { protocol: PROTOCOL, job: 1, from, to, port, nonce: [0; 16] }
     }
 
     pub(super) fn send(&mut self, from: NodeId, to: NodeId, message: Message) {
-        let bulk = message.is_bulk();
         let mut rng = self.chance(("reset", from, to, std::mem::discriminant(&message)));
-        let body = message.into_body().expect("the engine's messages are within the limits");
-        self.link(from, to).outbox.push(body, bulk);
-        self.flush(from, to);
-        self.notice_if_gone(from, to);
+        let peer = self.plan.peer(to);
+        self.endpoint(from).links.send(peer, message).expect("the engine's messages are within the limits");
         if rng.random_bool(self.plan.weather.resets) {
             let delay = self.transit(&mut rng);
             self.agenda.after(delay, Event::Reset(from, to));
         }
     }
 
-    fn flush(&mut self, from: NodeId, to: NodeId) {
-        loop {
-            let Link { outbox, inbox, connection, .. } = self.link(from, to);
-            let (Some(frame), connection) = (outbox.next_frame(inbox), *connection) else { return };
-            let kind = frame.body.pieces().first().map(|header| header[4]);
-            let mut rng = self.chance(("frame", from, to, kind));
-            let pieces = frame.into_pieces();
-            for _ in 0..=u8::from(rng.random_bool(self.plan.weather.duplicates)) {
-                let event = LinkEvent::Frame { connection, bytes: pieces.joined().into() };
-                let delay = self.transit(&mut rng);
-                self.agenda.after(delay, Event::Link { from, to, event });
+    /// Carries out all that the node's links want. Returns whether the engine has had an input.
+    pub(super) fn run_links(&mut self, id: NodeId) -> bool {
+        let (now, mut has_given) = (self.agenda.now(), false);
+        while self.has_process(id) {
+            while let Some(output) = self.endpoint(id).links.poll_output() {
+                has_given |= self.carry_out_link_output(id, output);
             }
+            let node = &mut self.nodes[id.index()];
+            if has_given {
+                return true;
+            } else if now <= node.stalled_until {
+                // A node that wakes up reads all its sockets before it looks at the clock.
+                self.tick_links_by(id, now);
+                break;
+            }
+            let spare_connections = if node.endpoint.is_direct { usize::MAX } else { 0 };
+            let Endpoint { links, exit_by, .. } = &mut node.endpoint;
+            if links.advance(self.origin + now, spare_connections, |step| node.engine.descriptor(step)) {
+                continue;
+            }
+            if exit_by.is_some_and(|at| at <= now || links.is_flushed()) {
+                self.exit(id);
+            } else if let Some(at) =
+                links.next_deadline().map(|at| at - self.origin).into_iter().chain(*exit_by).min()
+            {
+                self.tick_links_by(id, at);
+            }
+            break;
+        }
+        false
+    }
+
+    fn tick_links_by(&mut self, node: NodeId, at: Duration) {
+        let next_tick = &mut self.endpoint(node).next_tick;
+        if next_tick.is_none_or(|next| at < next) {
+            *next_tick = Some(at);
+            self.agenda.at(at, Event::LinkTick(node));
         }
     }
 
-    pub(super) fn reset(&mut self, one: NodeId, other: NodeId) {
-        for (from, to) in [(one, other), (other, one)] {
-            let link = self.link(from, to);
-            link.connection += 1;
-            link.outbox.rewind();
-            // A finished node stays until its last words are out.
-            if matches!(self.history.fates[from.index()], Fate::Running | Fate::Finished { .. }) {
-                self.flush(from, to);
-            }
+    pub(super) fn tick_links(&mut self, node: NodeId) {
+        let now = self.agenda.now();
+        if self.endpoint(node).next_tick.take_if(|at| *at <= now).is_some() && self.has_process(node) {
+            self.carry_out_outputs(node);
         }
     }
 
-    /// The node's slurmstepd has gone, which those who hold a link to it find out.
-    pub(super) fn close_links(&mut self, gone: NodeId) {
-        for other in self.nodes[gone.index()].links.keys().copied().collect::<Vec<_>>() {
-            if self.link(other, gone).held {
-                self.notice_if_gone(other, gone);
+    /// Returns whether the engine has had an input.
+    fn carry_out_link_output(&mut self, node: NodeId, output: LinkOutput) -> bool {
+        let now = self.origin + self.agenda.now();
+        match output {
+            LinkOutput::Event(event) => return self.give_link_event(node, event),
+            LinkOutput::Resolve { peer, .. } => {
+                self.endpoint(node).links.resolved(now, peer, Some(Ipv4Addr::LOCALHOST.into()))
+            }
+            LinkOutput::Dial { peer, .. } => {
+                let Some(other) = self.find(peer) else { return false };
+                self.connections += 1;
+                let connection = self.connections;
+                self.endpoint(node).sockets.insert(connection, Socket { other, stage: Stage::Dialling });
+                self.post(node, other, Packet::Connect(connection));
+            }
+            LinkOutput::AbortDial(peer) => {
+                let dial = self.find(peer).map(|other| Socket { other, stage: Stage::Dialling });
+                let mut sockets = self.endpoint(node).sockets.iter();
+                if let Some((&connection, _)) = sockets.find(|(_, socket)| Some(**socket) == dial) {
+                    self.close(node, connection);
+                }
+            }
+            LinkOutput::Write(peer, id) => {
+                while let Some(frame) = self.endpoint(node).links.next_frame(peer, id) {
+                    self.write(node, id.0, frame);
+                }
+            }
+            LinkOutput::Close(_, id) => self.close(node, id.0),
+            LinkOutput::Relay { peer, frames, .. } => {
+                if let Some(other) = self.find(peer) {
+                    self.post(node, other, Packet::Forward(frames));
+                }
             }
         }
+        false
     }
 
-    fn notice_if_gone(&mut self, node: NodeId, other: NodeId) {
-        let delay = match self.history.fates[other.index()] {
-            Fate::Crashed => {
-                ms(self.chance(("gone", node, other)).random_range(1..=GONE_AFTER.as_millis() as u64))
-            }
-            Fate::Finished { .. } => GONE_AFTER,
-            _ => return,
+    fn give_link_event(&mut self, node: NodeId, event: LinkEvent) -> bool {
+        match &event {
+            LinkEvent::Message(from, message) => self.garble(*from, node, message),
+            other => self.note(node, "link", other),
+        }
+        let input = event.into_input(self.plan.peer(node), &self.nodes[node.index()].engine);
+        input.is_some_and(|input| self.handle(node, input))
+    }
+
+    fn write(&mut self, from: NodeId, connection: usize, frame: Frame) {
+        let Socket { other: to, stage: Stage::Open } = self.endpoint(from).sockets[&connection] else {
+            return;
         };
-        // Like the real links, these cannot tell a peer that was never reached from one that starts late.
-        let link = self.link(node, other);
-        if link.reached && !std::mem::replace(&mut link.told_gone, true) {
-            self.agenda.after(delay, Event::Link { from: other, to: node, event: LinkEvent::Gone });
+        let kind = frame.body.pieces().first().map(|header| header[4]);
+        let mut rng = self.chance(("frame", from, to, kind));
+        let pieces = frame.into_pieces();
+        for _ in 0..=u8::from(rng.random_bool(self.plan.weather.duplicates)) {
+            let packet = Packet::Frame(connection, pieces.joined().into());
+            let delay = self.transit(&mut rng);
+            self.agenda.after(delay, Event::Packet { from, to, packet });
+        }
+    }
+
+    /// The other end learns of it after all that has been written.
+    fn close(&mut self, node: NodeId, connection: usize) {
+        if let Some(socket) = self.endpoint(node).sockets.remove(&connection) {
+            let event = Event::Packet { from: node, to: socket.other, packet: Packet::Closed(connection) };
+            self.agenda.after(self.plan.weather.longest_delay, event);
+        }
+    }
+
+    /// Breaks the connections between two nodes. What is on its way is lost.
+    pub(super) fn reset(&mut self, one: NodeId, other: NodeId) {
+        // A peer that is unreachable for this long after a reset is lost by the product's rule, while a plan
+        // counts its stalls and partitions as harmless.
+        let outages = self.plan.faults.iter().map(|(_, fault)| match fault {
+            Fault::Stall(_, time) | Fault::Partition(_, time) => *time,
+            _ => Duration::ZERO,
+        });
+        if outages.sum::<Duration>() + secs(1) >= GONE_WHEN_UNREACHABLE {
+            return;
+        }
+        let open_to = |other| Socket { other, stage: Stage::Open };
+        let sockets = self.endpoint(one).sockets.iter().filter(|(_, socket)| **socket == open_to(other));
+        for connection in sockets.map(|(&connection, _)| connection).collect::<Vec<_>>() {
+            if self.endpoint(other).sockets.get(&connection) != Some(&open_to(one)) {
+                continue;
+            }
+            for (from, to) in [(one, other), (other, one)] {
+                self.endpoint(to).sockets.insert(connection, Socket { other: from, stage: Stage::Reset });
+                self.post(from, to, Packet::Closed(connection));
+            }
+        }
+    }
+
+    /// The node's engine has finished.
+    pub(super) fn begin_exit(&mut self, node: NodeId) {
+        self.endpoint(node).exit_by = Some(self.agenda.now() + SHUTDOWN_TIMEOUT);
+    }
+
+    /// The node's slurmstepd is gone, and the kernel closes its sockets.
+    pub(super) fn exit(&mut self, node: NodeId) {
+        self.endpoint(node).has_exited = true;
+        while let Some((&connection, _)) = self.endpoint(node).sockets.first_key_value() {
+            self.close(node, connection);
         }
     }
 
     /// A peer that has proved itself may still send anything that decodes.
-    fn garble(&mut self, from: NodeId, to: NodeId, frame: &Frame) {
+    fn garble(&mut self, from: Peer, to: NodeId, message: &Message) {
+        if self.plan.weather.garbles == 0.0 {
+            return;
+        }
         let mut rng = self.chance(("garble", from, to));
         if !rng.random_bool(self.plan.weather.garbles) {
             return;
         }
+        let genuine = message.clone().into_body().expect("what came in can go out").joined();
         let garbled = (0..20).find_map(|_| {
-            let mut body = frame.body.joined().to_vec();
+            let mut body = genuine.to_vec();
             let mut header = u32::from_be_bytes(*body.first_chunk().unwrap()) as usize;
             for _ in 0..rng.random_range(0..3) {
                 let at = 4 + rng.random_range(0..header);
@@ -136,39 +291,96 @@ impl Cluster {
             Message::from_body(body.into()).ok()
         });
         if let Some(message) = garbled {
-            let (input, delay) = (Input::Message(self.plan.peer(from), message), self.transit(&mut rng));
-            self.agenda.after(delay, Event::Node(to, NodeEvent::Input(input)));
+            let delay = self.transit(&mut rng);
+            self.agenda.after(delay, Event::Node(to, NodeEvent::Input(Input::Message(from, message))));
         }
     }
 
-    pub(super) fn link_event(&mut self, from: NodeId, to: NodeId, event: LinkEvent) {
-        match event {
-            LinkEvent::Up if self.history.fates[from.index()] != Fate::Running => {}
-            LinkEvent::Up => {
-                self.link(to, from).reached = true;
-                self.link(from, to).reached = true;
-                self.give(to, Input::PeerUp(self.plan.peer(from)));
+    /// A packet has reached the host of node `to`.
+    pub(super) fn arrive(&mut self, from: NodeId, to: NodeId, packet: Packet) {
+        let is_frozen = self.history.fates[to.index()] == Fate::Frozen;
+        let stalled_until = self.nodes[to.index()].stalled_until;
+        let is_stalled = stalled_until > self.agenda.now();
+        match packet {
+            Packet::Forward(_) if is_frozen => {
+                // The sender's own Slurm gives this answer.
+                let packet = Packet::ForwardResult(Err(ForwardError::Unreachable));
+                self.agenda.after(FORWARD_TIMEOUT, Event::Packet { from: to, to: from, packet });
             }
-            LinkEvent::Gone => self.give(to, Input::PeerGone(self.plan.peer(from))),
-            LinkEvent::Frame { connection, mut bytes } => {
-                let frame = Frame::split_from(&mut bytes).unwrap().expect("a whole frame");
-                self.link(from, to).reached = true;
-                let link = self.link(to, from);
-                link.reached = true;
-                if connection != link.connection {
-                    return;
+            Packet::Forward(_) if !self.has_process(to) => {
+                self.post(to, from, Packet::ForwardResult(Err(ForwardError::NoListener)))
+            }
+            Packet::Forward(frames) => {
+                self.post(to, from, Packet::ForwardResult(Ok(())));
+                self.arrive(from, to, Packet::Relayed(frames));
+            }
+            Packet::Connect(_) if is_frozen => {}
+            Packet::Connect(connection) if !self.has_process(to) => {
+                self.post(to, from, Packet::Refused(connection))
+            }
+            Packet::Connect(connection) => {
+                self.endpoint(to).sockets.insert(connection, Socket { other: from, stage: Stage::Accepting });
+                if is_stalled {
+                    self.post(to, from, Packet::Accepted(connection));
                 }
-                link.outbox.acknowledge(frame.acknowledged);
-                if link.inbox.admit(&frame) {
-                    self.garble(from, to, &frame);
-                    let message = Message::from_body(frame.body.joined()).expect("what was encoded decodes");
-                    self.give(to, Input::Message(self.plan.peer(from), message));
-                }
-                self.flush(to, from);
-                if self.link(to, from).held {
-                    self.notice_if_gone(to, from);
+                self.arrive(from, to, Packet::Hello(connection));
+            }
+            _ if !self.has_process(to) => {}
+            packet if is_stalled => self.agenda.at(stalled_until, Event::Queued { from, to, packet }),
+            packet => {
+                self.read(from, to, packet);
+                self.carry_out_outputs(to);
+            }
+        }
+    }
+
+    /// The slurmstepd of node `to` reads a packet.
+    fn read(&mut self, from: NodeId, to: NodeId, packet: Packet) {
+        let (now, peer, hello) =
+            (self.origin + self.agenda.now(), self.plan.peer(from), self.hello(from, to));
+        let Endpoint { links, sockets, .. } = self.endpoint(to);
+        let connection = match packet {
+            Packet::Relayed(frames) => return links.receive_relayed(&hello, frames),
+            Packet::ForwardResult(result) => return links.relay_finished(now, peer, result),
+            Packet::Connect(_) | Packet::Forward(_) => unreachable!("the host answers these"),
+            Packet::Refused(connection)
+            | Packet::Accepted(connection)
+            | Packet::Hello(connection)
+            | Packet::Challenge(connection)
+            | Packet::Proof(connection)
+            | Packet::Frame(connection, _)
+            | Packet::Closed(connection) => connection,
+        };
+        let Some(socket) = sockets.get_mut(&connection) else { return };
+        let id = ConnectionId(connection);
+        // On a real connection, no frame overtakes the proof.
+        if socket.stage == Stage::Accepting && matches!(packet, Packet::Proof(_) | Packet::Frame(..)) {
+            socket.stage = Stage::Open;
+            assert!(links.accepted(&hello, id));
+        }
+        match (packet, socket.stage) {
+            (Packet::Accepted(_), Stage::Dialling) => links.dial_answered(peer),
+            (Packet::Hello(_), _) => self.post(to, from, Packet::Challenge(connection)),
+            (Packet::Challenge(_), _) => {
+                socket.stage = Stage::Open;
+                links.dial_succeeded(peer, id);
+                self.post(to, from, Packet::Proof(connection));
+            }
+            (Packet::Frame(_, mut bytes), Stage::Open) => {
+                links.receive(peer, Frame::split_from(&mut bytes).unwrap().expect("a whole frame"))
+            }
+            (packet @ (Packet::Refused(_) | Packet::Closed(_)), stage) => {
+                sockets.remove(&connection);
+                let refused = matches!(packet, Packet::Refused(_));
+                match stage {
+                    Stage::Dialling => {
+                        links.dial_failed(now, peer, DialFailure { refused, reason: "no listener".into() })
+                    }
+                    Stage::Open | Stage::Reset => links.closed(peer, id),
+                    Stage::Accepting => {}
                 }
             }
+            _ => {}
         }
     }
 }

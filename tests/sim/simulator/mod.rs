@@ -1,4 +1,4 @@
-//! Carries out a [`Plan`] with one real engine a node, and returns the [`History`]. It judges nothing.
+//! Carries out a [`Plan`] with a real engine and real links on each node, and returns the [`History`]. It judges nothing.
 
 mod agenda;
 mod dice;
@@ -18,11 +18,11 @@ use fenceline::engine::{Config, Engine, Input, Output, Reply};
 use fenceline::step::{
     App, Exit, Layout, NodeId, Peer, Proc, Rank, Secret, StepDescriptor, StepId, settings,
 };
-use links::{Link, LinkEvent};
+use links::{Endpoint, Packet};
 use rand::rngs::SmallRng;
 use ranks::Ranks;
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::HashSet,
     fmt::Debug,
     hash::Hash,
     sync::Arc,
@@ -30,6 +30,8 @@ use std::{
 };
 
 pub const STEP: StepId = StepId(0);
+/// Where every node listens.
+const PORT: u16 = 1;
 /// A run that is still busy after this much virtual time, or this many events a node, hangs.
 const LONGEST_RUN: Duration = secs(3 * 3600);
 const MOST_EVENTS_A_NODE: usize = 200_000;
@@ -66,12 +68,24 @@ pub fn descriptor(plan: &Plan, step: StepId) -> StepDescriptor {
         plan.ranks_of(step).map(|rank| plan.peer(plan.node_of[rank as usize]).node).collect();
     let apps = vec![App { ranks: (0..node_of.len() as u32).into(), command: None }];
     let layout = Layout::new(plan.nodes_of(step).map(node_name).collect(), node_of, apps).unwrap();
-    StepDescriptor { id: step, namespace: format!("sim.{step}"), layout, secret: Secret([0; 32]), port: 0 }
+    StepDescriptor { id: step, namespace: format!("sim.{step}"), layout, secret: Secret([0; 32]), port: PORT }
 }
 
 enum Event {
     Node(NodeId, NodeEvent),
-    Link { from: NodeId, to: NodeId, event: LinkEvent },
+    /// A packet on its way, which a partition holds up.
+    Packet {
+        from: NodeId,
+        to: NodeId,
+        packet: Packet,
+    },
+    /// A packet that has reached its host, and waits for a stalled slurmstepd.
+    Queued {
+        from: NodeId,
+        to: NodeId,
+        packet: Packet,
+    },
+    LinkTick(NodeId),
     Reset(NodeId, NodeId),
     Fault(Fault),
 }
@@ -91,7 +105,7 @@ enum NodeEvent {
 struct Node {
     engine: Engine,
     ranks: Ranks,
-    links: BTreeMap<NodeId, Link>,
+    endpoint: Endpoint,
     next_tick: Option<Duration>,
     stalled_until: Duration,
     cut_off_until: Duration,
@@ -104,6 +118,8 @@ struct Cluster {
     origin: Instant,
     agenda: Agenda<Event>,
     nodes: Vec<Node>,
+    /// How many connections have been dialled.
+    connections: usize,
     /// What the launcher has printed a report on.
     topics: HashSet<String>,
     history: History,
@@ -140,10 +156,10 @@ impl Cluster {
                 nodes.push(Node {
                     engine: Engine::new(config, origin + start),
                     ranks: Ranks::new(plan.ranks_on(node).collect(), &plan.programs[node.index()]),
-                    links: BTreeMap::new(),
+                    endpoint: Endpoint::new(plan.peer(node), settings.direct_links),
                     next_tick: None,
                     stalled_until: start,
-                    cut_off_until: start,
+                    cut_off_until: Duration::ZERO,
                 });
             }
         }
@@ -157,6 +173,7 @@ impl Cluster {
             origin,
             agenda,
             nodes,
+            connections: 0,
             topics: HashSet::new(),
             history,
             transcript: None,
@@ -191,19 +208,22 @@ impl Cluster {
     fn happen(&mut self, event: Event) {
         let node = |id: &NodeId| &self.nodes[id.index()];
         let earliest = match &event {
-            Event::Node(id, _) | Event::Link { to: id, .. } if !self.is_running(*id) => return,
+            Event::Node(id, _) if !self.is_running(*id) => return,
             // A node that wakes up reads its sockets before it looks at the clock.
-            Event::Node(id, NodeEvent::Tick) => node(id).stalled_until + Duration::from_nanos(1),
-            Event::Node(id, _) => node(id).stalled_until,
-            Event::Link { from, to, .. } => {
-                node(to).stalled_until.max(node(to).cut_off_until).max(node(from).cut_off_until)
+            Event::Node(id, NodeEvent::Tick) | Event::LinkTick(id) => {
+                node(id).stalled_until + Duration::from_nanos(1)
             }
-            Event::Reset(..) | Event::Fault(_) => Duration::ZERO,
+            Event::Node(id, _) => node(id).stalled_until,
+            Event::Packet { from, to, .. } => node(to).cut_off_until.max(node(from).cut_off_until),
+            Event::Queued { .. } | Event::Reset(..) | Event::Fault(_) => Duration::ZERO,
         };
         match event {
             event if earliest > self.agenda.now() => self.agenda.at(earliest, event),
             Event::Node(node, event) => self.node_event(node, event),
-            Event::Link { from, to, event } => self.link_event(from, to, event),
+            Event::Packet { from, to, packet } | Event::Queued { from, to, packet } => {
+                self.arrive(from, to, packet)
+            }
+            Event::LinkTick(node) => self.tick_links(node),
             Event::Reset(one, other) => self.reset(one, other),
             Event::Fault(fault) => self.inflict(fault),
         }
@@ -246,7 +266,7 @@ impl Cluster {
             Fault::Crash(node) | Fault::Freeze(node) if !self.is_running(node) => {}
             Fault::Crash(node) => {
                 self.history.fates[node.index()] = Fate::Crashed;
-                self.close_links(node);
+                self.exit(node);
             }
             Fault::Freeze(node) => self.history.fates[node.index()] = Fate::Frozen,
             Fault::Stall(node, time) => {
@@ -267,11 +287,19 @@ impl Cluster {
     }
 
     fn give(&mut self, node: NodeId, input: Input) {
-        if self.is_running(node) {
-            self.note(node, "<-", &input);
-            self.nodes[node.index()].engine.handle(self.origin + self.agenda.now(), input);
+        if self.handle(node, input) {
             self.carry_out_outputs(node);
         }
+    }
+
+    /// Returns whether the engine was there to take the input.
+    fn handle(&mut self, node: NodeId, input: Input) -> bool {
+        if !self.is_running(node) {
+            return false;
+        }
+        self.note(node, "<-", &input);
+        self.nodes[node.index()].engine.handle(self.origin + self.agenda.now(), input);
+        true
     }
 
     /// For an input that comes from another thread of the node.
@@ -280,9 +308,14 @@ impl Cluster {
     }
 
     fn carry_out_outputs(&mut self, id: NodeId) {
-        while let Some(output) = self.nodes[id.index()].engine.poll_output() {
-            self.note(id, "->", &output);
-            self.carry_out(id, output);
+        loop {
+            while let Some(output) = self.nodes[id.index()].engine.poll_output() {
+                self.note(id, "->", &output);
+                self.carry_out(id, output);
+            }
+            if !self.run_links(id) {
+                break;
+            }
         }
         let node = &mut self.nodes[id.index()];
         let deadline = node.engine.next_deadline().map(|at| at - self.origin);
@@ -300,10 +333,11 @@ impl Cluster {
                 }
             }
             Output::KeepLink(other) => {
-                if let Some(other) = self.find(other) {
-                    self.hold(node, other);
+                if self.find(other).is_some() {
+                    self.nodes[node.index()].endpoint.links.keep(other);
                 }
             }
+            Output::DropLink(other) => self.nodes[node.index()].endpoint.links.forget(other),
             Output::Answer(ticket, result) => self.answer(node, ticket, result),
             Output::ReadLocal { id, rank, last_chance } => {
                 let rank = self.plan.rank(Proc { step: self.plan.step_of[node.index()], rank });
@@ -333,9 +367,9 @@ impl Cluster {
                 if !self.nodes[node.index()].engine.leads_no_group() {
                     self.history.group_leaders.push(node);
                 }
-                self.close_links(node);
+                self.begin_exit(node);
             }
-            Output::DropLink(_) | Output::Record(_) | Output::Describe(_) | Output::Undescribe(_) => {}
+            Output::Record(_) | Output::Describe(_) | Output::Undescribe(_) => {}
         }
     }
 }

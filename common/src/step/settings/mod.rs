@@ -52,6 +52,7 @@ pub struct Settings {
     pub end_on_lost_rank: bool,
     pub recover: bool,
     pub summary: bool,
+    pub trace: bool,
     pub max_groups: usize,
     pub tree_width: usize,
     pub hierarchy: bool,

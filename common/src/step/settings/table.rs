@@ -30,7 +30,7 @@ const fn row(
     Setting { key, variable, takes, default, apply }
 }
 
-/// A switch of stock's that has no meaning here.
+/// A switch of Slurm's own plugin that is accepted, and has no meaning here.
 const fn idle_switch(key: &'static str, variable: &'static str) -> Setting {
     row(key, variable, YES_OR_NO, "no", |_, value, _| switch(value).map(drop))
 }
@@ -67,6 +67,8 @@ pub static TABLE: &[Setting] = &[
         |s, value, _| switch(value).map(|on| s.recover = on)),
     row("PMIxSummary", "SLURM_PMIX_SUMMARY", YES_OR_NO, "no",
         |s, value, _| switch(value).map(|on| s.summary = on)),
+    row("PMIxTrace", "SLURM_PMIX_TRACE", YES_OR_NO, "no",
+        |s, value, _| switch(value).map(|on| s.trace = on)),
     row("PMIxMaxGroups", "SLURM_PMIX_MAX_GROUPS", "a number from 1 to 1048576", "65536",
         |s, value, _| number(value, 1..=1 << 20).map(|most| s.max_groups = most as usize)),
     row("PMIxTreeWidth", "SLURM_PMIX_TREE_WIDTH", "a number from 2 to 1024", "16",
@@ -105,6 +107,7 @@ pub(super) fn blank() -> Settings {
         end_on_lost_rank: false,
         recover: false,
         summary: false,
+        trace: false,
         max_groups: 0,
         tree_width: 0,
         hierarchy: false,

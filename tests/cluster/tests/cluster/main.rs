@@ -41,6 +41,7 @@ mod spawn;
 mod stall;
 mod status;
 mod timeout;
+mod trace;
 mod values;
 
 mod paused_job;

@@ -10,18 +10,18 @@ const LONGEST_LINE: usize = 1000;
 const MOST_LINES: usize = 100;
 const MOST_DEBUG_LINES: usize = 20_000;
 
-pub struct Output {
+pub struct LogPipe {
     pipe: PipeReader,
     line: Vec<u8>,
     lines_left: usize,
-    /// It explains a server that could not even start.
+    /// The last whole line, which explains the exit of a server that could not start.
     pub last_line: String,
     /// libpmix has reported an error in serving a rank's call.
     pub has_error: bool,
 }
 
-impl Output {
-    /// The pipe does not block.
+impl LogPipe {
+    /// The pipe must be non-blocking.
     pub fn new(pipe: PipeReader, debug: bool) -> Self {
         let lines_left = if debug { MOST_DEBUG_LINES } else { MOST_LINES };
         Self { pipe, line: Vec::new(), lines_left, last_line: String::new(), has_error: false }
@@ -45,7 +45,7 @@ impl Output {
     }
 
     fn log_last_line(&mut self) {
-        // An error names its source file. Those of the unpacking itself also come with calls that work.
+        // libpmix names the source file of each error. Errors from other files also come with calls that work.
         self.has_error |= self.last_line.contains("PMIX ERROR") && self.last_line.contains("pmix_server");
         if self.lines_left > 0 {
             self.lines_left -= 1;
@@ -54,7 +54,7 @@ impl Output {
     }
 }
 
-impl AsFd for Output {
+impl AsFd for LogPipe {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.pipe.as_fd()
     }

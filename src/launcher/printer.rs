@@ -1,4 +1,4 @@
-//! What the launcher prints.
+//! Prints the nodes' reports on srun's output: each topic once, and only so many of Fenceline's own lines.
 
 use crate::step::text::one_line;
 use crate::wire::{Report, Stream};
@@ -15,14 +15,18 @@ const LONGEST_DIAGNOSIS: usize = 4000;
 pub struct Printer {
     topics: HashSet<String>,
     diagnoses: usize,
-    /// What follows the cause of a step's end is its consequence.
     has_ended: bool,
 }
 
 impl Printer {
-    pub fn print_end(&mut self, report: Option<&Report>) {
+    /// This report is shown however many warnings came before it.
+    pub fn print_cause_of_end(&mut self, report: &Report) {
         self.diagnoses = 0;
-        report.inspect(|report| self.print(report));
+        self.print(report);
+    }
+
+    /// Once the step is ending, further diagnoses would only describe the consequences.
+    pub fn stop_diagnoses(&mut self) {
         self.has_ended = true;
     }
 
@@ -34,7 +38,7 @@ impl Printer {
                 self.topics.insert(topic.clone());
             }
         }
-        // A closed terminal is not the step's failure.
+        // Errors are ignored, because a closed terminal must not fail the step.
         match report.stream {
             Stream::Stdout => {
                 drop(io::stdout().write_all(report.text.as_bytes()).and_then(|()| io::stdout().flush()))
@@ -53,7 +57,7 @@ impl Printer {
     }
 }
 
-/// One write, so that the line is not torn by the tasks' output.
+/// Prints one of Fenceline's own lines. It uses one write, so that the line is not torn by the tasks' output.
 pub fn diagnose(text: &str) {
     let _ = io::stderr().write_all(format!("fenceline: {}\n", one_line(text, LONGEST_DIAGNOSIS)).as_bytes());
 }

@@ -25,16 +25,15 @@ impl Summary {
 
     pub fn lines(&self) -> Vec<String> {
         let milliseconds = |time: Duration| format!("{:.3} ms", time.as_secs_f64() * 1e3);
-        let line = |(RoundRecord { collective, algorithm, bytes, time, last_node }, number): (
-            &RoundRecord,
-            usize,
-        )| {
-            format!(
+        let mut lines = Vec::new();
+        for (RoundRecord { collective, algorithm, bytes, time, last_node }, number) in
+            self.records.iter().zip(1..)
+        {
+            lines.push(format!(
                 "summary: {number}. {collective}: {algorithm}, {bytes} bytes, {}, last to arrive {last_node}",
                 milliseconds(*time)
-            )
-        };
-        let mut lines: Vec<_> = self.records.iter().zip(1..).map(line).collect();
+            ));
+        }
         if self.count > 0 {
             let shown = if self.count > MOST_LINES {
                 format!(" (the first {MOST_LINES} are shown)")

@@ -1,10 +1,12 @@
 //! Starts the steps that ranks spawn. It runs in srun, as the job's user, and starts another srun for
 //! each. The two talk over the child's standard input, so a rank's arguments are on no command line.
 
-use super::Slurm;
+use crate::durations::{SPAWN_ROOM_POLL_INTERVAL, SPAWN_ROOM_WAIT, SPAWN_START_TIMEOUT};
+use crate::slurm::Slurm;
 use crate::step::{slots, text::one_line};
 use crate::wire::{self, SpawnPlan, Spawned};
-use rustix::process::{Pid, Signal, kill_process};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use std::{
     collections::HashMap,
     env,
@@ -18,14 +20,11 @@ use std::{
         atomic::{AtomicBool, Ordering},
     },
     thread,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
-/// Tells a child's srun that its standard input is its parent's line.
+/// Tells a child's srun that its standard input is a socket to its parent's srun.
 pub const SPAWNED_VARIABLE: &str = "SLURM_PMIX_SPAWNED";
-/// Earlier children may have disconnected and not yet left their slots.
-const WAIT_FOR_ROOM: Duration = Duration::from_secs(5);
-const START_TIME: Duration = Duration::from_secs(120);
 /// srun takes its options from `SLURM_` and `SRUN_` variables too. Those with one of these words
 /// describe the parent step, and must not shape the child.
 const PARENT_WORDS: &[&str] = &[
@@ -69,72 +68,69 @@ pub struct Spawner {
     job: u32,
     slurm: Arc<dyn Slurm>,
     children: Vec<Child>,
+    /// Only then is it worth waiting for slots to come free.
     has_spawned: bool,
-    /// Set when the parent step ends.
-    orphaned: Arc<AtomicBool>,
+    parent_has_ended: Arc<AtomicBool>,
     worst_code: Option<u8>,
 }
 
 impl Spawner {
-    pub fn new(job: u32, slurm: Arc<dyn Slurm>, orphaned: Arc<AtomicBool>) -> Self {
-        Self { job, slurm, children: Vec::new(), has_spawned: false, orphaned, worst_code: None }
+    pub fn new(job: u32, slurm: Arc<dyn Slurm>, parent_has_ended: Arc<AtomicBool>) -> Self {
+        Self { job, slurm, children: Vec::new(), has_spawned: false, parent_has_ended, worst_code: None }
     }
 
-    pub fn spawn(&mut self, plan: &SpawnPlan, asked_at: Instant) -> Result<Spawned, String> {
+    /// Blocks until the new step's tasks have found their programs.
+    pub fn spawn(&mut self, plan: &SpawnPlan, asked_at: Instant) -> io::Result<Spawned> {
         self.reap(false);
-        let nodes = self.place(plan, asked_at + WAIT_FOR_ROOM)?;
-        let (mut line, childs_end) = UnixStream::pair().map_err(|error| error.to_string())?;
+        let nodes = self.place(plan, asked_at + SPAWN_ROOM_WAIT).map_err(io::Error::other)?;
+        let (socket, childs_end) = UnixStream::pair()?;
         let mut child = self
             .srun(plan, &nodes)
             .and_then(|mut srun| srun.stdin(OwnedFd::from(childs_end)).spawn())
-            .map_err(|error| format!("cannot run srun: {error}"))?;
+            .map_err(|error| io::Error::other(format!("cannot run srun: {error}")))?;
         let mut answer = Vec::new();
-        let mut converse = || {
-            line.set_read_timeout(Some(START_TIME))?;
-            line.set_write_timeout(Some(START_TIME))?;
-            line.write_all(&wire::encode(plan))?;
-            line.shutdown(Shutdown::Write)?;
-            line.read_to_end(&mut answer)
-        };
-        let timed_out = converse().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
-        let result = wire::decode(&answer).unwrap_or_else(|_| match timed_out {
-            true => Err(format!("Slurm did not start the step within {} s", START_TIME.as_secs())),
-            false => Err("srun did not start the step".into()),
-        });
-        if result.is_ok() {
-            self.has_spawned = true;
-            self.children.push(child);
-        } else {
-            if timed_out {
-                end(&child);
+        let timed_out = send_plan(&socket, plan, &mut answer)
+            .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+        let reason = match wire::decode(&answer) {
+            Ok(Ok(spawned)) => {
+                self.has_spawned = true;
+                self.children.push(child);
+                return Ok(spawned);
             }
-            let _ = child.wait();
+            Ok(Err(reason)) => reason,
+            Err(_) if timed_out => {
+                format!("Slurm did not start the step within {} s", SPAWN_START_TIMEOUT.as_secs())
+            }
+            Err(_) => "srun did not start the step".into(),
+        };
+        if timed_out {
+            // srun cancels its step on this signal.
+            let _ = kill(Pid::from_raw(child.id() as i32), Signal::SIGTERM);
         }
-        result
+        let _ = child.wait();
+        Err(io::Error::other(reason))
     }
 
+    /// Returns the node of each new task, or the reason for the user.
     fn place(&self, plan: &SpawnPlan, deadline: Instant) -> Result<Vec<String>, String> {
         let allocation =
             self.slurm.allocation(self.job).ok_or("Slurm's controller did not list the job's nodes")?;
         loop {
-            if self.orphaned.load(Ordering::Relaxed) {
+            if self.parent_has_ended.load(Ordering::Relaxed) {
                 return Err("the step is ending".into());
             }
-            let mut busy = HashMap::<String, u32>::new();
-            for step in self
+            let steps = self
                 .slurm
                 .running_steps(self.job, true)
-                .ok_or("Slurm's controller did not list the job's steps")?
-            {
-                step.nodes
-                    .into_iter()
-                    .zip(step.tasks)
-                    .for_each(|(node, tasks)| *busy.entry(node).or_default() += tasks);
+                .ok_or("Slurm's controller did not list the job's steps")?;
+            let mut busy = HashMap::<String, u32>::new();
+            for (node, tasks) in steps.into_iter().flat_map(|step| step.nodes.into_iter().zip(step.tasks)) {
+                *busy.entry(node).or_default() += tasks;
             }
             let programs = plan.programs.iter().map(|program| (program.count, program.hosts.as_str()));
             match slots::place(&allocation, busy, programs, plan.oversubscribe) {
                 Err(slots::Unplaced::NoRoom { .. }) if self.has_spawned && Instant::now() < deadline => {
-                    thread::sleep(WAIT_FOR_ROOM / 40)
+                    thread::sleep(SPAWN_ROOM_POLL_INTERVAL)
                 }
                 Ok(nodes) if nodes.is_empty() => return Err("it asks for no task".into()),
                 placed => return placed.map_err(|why| why.to_string()),
@@ -167,17 +163,18 @@ impl Spawner {
                 "--cpus-per-task=1",
                 "--input=none",
                 "--quiet",
-                // Variables may name the file that the parent is writing.
+                // An inherited variable may name the output file that the parent is writing.
                 "--open-mode=append",
             ])
             .args(env::var_os("SLURM_HET_SIZE").map(|_| "--het-group=0"))
-            // Where nothing binds, srun complains of this option.
+            // srun complains of this option at a site that has no task plugin.
             .args(self.slurm.binds_tasks().then_some("--cpu-bind=none"))
-            // Each task puts its own program in this one's place.
+            // Each forked task replaces this with its own program, from the plan.
             .arg("/bin/false");
         Ok(srun)
     }
 
+    /// Notes the exit codes of the children that have ended, or with `wait` of all.
     fn reap(&mut self, wait: bool) {
         self.children.retain_mut(|child| {
             let Ok(status) = (if wait { child.wait().map(Some) } else { child.try_wait() }) else {
@@ -191,29 +188,34 @@ impl Spawner {
     }
 
     /// Waits for the children. Returns the worst of their exit codes, if one failed.
-    pub fn finish(mut self) -> Option<u8> {
+    pub fn wait_for_children(&mut self) -> Option<u8> {
         self.reap(true);
         self.worst_code
     }
 }
 
-/// srun cancels its step on this signal.
-fn end(child: &Child) {
-    let _ = kill_process(Pid::from_child(child), Signal::TERM);
+/// Gives the child's srun its plan, and reads its answer.
+fn send_plan(mut socket: &UnixStream, plan: &SpawnPlan, answer: &mut Vec<u8>) -> io::Result<usize> {
+    socket.set_read_timeout(Some(SPAWN_START_TIMEOUT))?;
+    socket.set_write_timeout(Some(SPAWN_START_TIMEOUT))?;
+    socket.write_all(&wire::encode(plan))?;
+    socket.shutdown(Shutdown::Write)?;
+    socket.read_to_end(answer)
 }
 
-/// A spawned step's line to the srun of its parent.
-pub struct ParentLine(UnixStream);
+/// The socket from a spawned step's srun to its parent's.
+pub struct ParentChannel(UnixStream);
 
-impl ParentLine {
+impl ParentChannel {
     /// `None` unless this srun was started by a [`Spawner`].
     pub fn open() -> io::Result<Option<(Self, SpawnPlan)>> {
         if env::var_os(SPAWNED_VARIABLE).is_none() {
             return Ok(None);
         }
-        let (mut line, mut plan) = (UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?), Vec::new());
-        line.read_to_end(&mut plan)?;
-        Ok(Some((Self(line), wire::decode(&plan).map_err(io::Error::other)?)))
+        let (mut socket, mut plan) =
+            (UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?), Vec::new());
+        socket.read_to_end(&mut plan)?;
+        Ok(Some((Self(socket), wire::decode(&plan).map_err(io::Error::other)?)))
     }
 
     pub fn answer(mut self, result: &Result<Spawned, String>) {

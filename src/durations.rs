@@ -1,0 +1,113 @@
+//! Every duration that shapes behaviour, with its reason. Those that a site can change are settings.
+
+use std::time::Duration;
+
+const fn millis(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+const fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+// Links between nodes.
+
+/// How long a connection may take to prove the step's secret, and a delivery from Slurm may pause. A busy
+/// node needs seconds, and a caller that says nothing must not keep its place for ever.
+pub const HANDSHAKE_TIMEOUT: Duration = seconds(15);
+/// A host that is up answers a TCP connect sooner than this, unless a firewall drops it.
+pub const DIAL_UNANSWERED: Duration = millis(700);
+/// The pause after a failed dial. It is short, since a reset link mostly comes back at once, and then doubles.
+pub const DIAL_PAUSE_FIRST: Duration = millis(50);
+/// Where the doubling ends, so that a peer that comes back is soon found.
+pub const DIAL_PAUSE_LONGEST: Duration = seconds(2);
+/// The pause between dials once a firewall is known to be in the way. Firewalls seldom change during a step.
+pub const DIAL_PAUSE_WHEN_BLOCKED: Duration = seconds(30);
+/// How long messages wait for a connection before they go through Slurm. A peer that refuses is most likely
+/// still starting, and will dial this node when it has.
+pub const RELAY_DELAY: Duration = seconds(1);
+/// The same wait after a connection has broken or a firewall has been seen, when a late start is not the cause.
+pub const RELAY_DELAY_AFTER_TROUBLE: Duration = millis(100);
+/// The pause after Slurm has failed to deliver. It doubles, since each try costs the peer's slurmd an RPC.
+pub const RELAY_PAUSE_FIRST: Duration = millis(100);
+/// Where that doubling ends.
+pub const RELAY_PAUSE_LONGEST: Duration = seconds(4);
+/// A peer whose connection broke is gone if its host refuses dials for this long, and Slurm delivers nothing.
+/// The host is up, so only the process can be missing.
+pub const GONE_WHEN_REFUSING: Duration = seconds(2);
+/// The same if its host does not answer at all, which may be a passing fault of the network.
+pub const GONE_WHEN_UNREACHABLE: Duration = seconds(10);
+/// How long a finished node tries to get its last messages out, and then waits for its calls into Slurm. The
+/// step cannot complete meanwhile.
+pub const SHUTDOWN_TIMEOUT: Duration = seconds(5);
+
+// A node's calls to srun, the controller and `fenceline status`.
+
+/// A report that ends the step waits for this connection, so a firewall in front of srun must show quickly.
+pub const SRUN_CONNECT_TIMEOUT: Duration = seconds(1);
+/// srun answers at once unless it is suspended, or blocked on its terminal.
+pub const SRUN_ANSWER_TIMEOUT: Duration = seconds(5);
+/// After a failed call srun is not called for this long, so that each report is not delayed anew.
+pub const SRUN_PAUSE_AFTER_FAILURE: Duration = seconds(10);
+/// A spawn waits for srun without a limit. After this much silence TCP checks that srun's host is still there.
+pub const SRUN_KEEPALIVE_IDLE: Duration = seconds(10);
+/// The time between those checks.
+pub const SRUN_KEEPALIVE_INTERVAL: Duration = seconds(5);
+/// All nodes of a spawned step report their start at once, and srun may drop some. They call again after this.
+pub const START_REPORT_PAUSE: Duration = seconds(1);
+/// How long a lost rank's report waits to learn whether the step was cancelled. A slow controller must not
+/// delay the report.
+pub const CANCEL_CHECK_TIMEOUT: Duration = millis(500);
+/// Calls into Slurm wait this long for slurmstepd to finish forking. A node that is stuck there must still
+/// reach its peers and end the step.
+pub const FORK_WAIT: Duration = millis(250);
+/// Replies to `fenceline status` go out one at a time, so an address that does not answer is given up.
+pub const STATUS_REPLY_TIMEOUT: Duration = seconds(5);
+
+// Tasks.
+
+/// A forked task waits this long for the event loop to release it, and then starts anyway.
+pub const TASK_RELEASE_TIMEOUT: Duration = seconds(30);
+/// How often Slurm's record of a task is read where no pidfd tells of its exit.
+pub const TASK_POLL_INTERVAL: Duration = millis(50);
+/// When Slurm has reaped a task before its status could be read, Slurm records that status within moments.
+pub const TASK_STATUS_DELAY: Duration = millis(5);
+/// A client that disconnects is usually the task itself, whose exit status makes a better report. So the
+/// disconnect is held back for this long.
+pub const TASK_EXIT_WAIT: Duration = millis(300);
+
+// The PMIx server and the other programs that slurmstepd runs.
+
+/// However short the job's timeout is, the server gets this long to start, perhaps from a slow file system.
+pub const SERVER_START_LEAST: Duration = seconds(60);
+/// From a sign of work to the probe of libpmix's thread, and from that to the first look at the thread's
+/// state. A busy step is probed no more often.
+pub const SERVER_PROBE_DELAY: Duration = millis(500);
+/// How often the server's threads are sampled while a probe is unanswered. The wait is counted in samples, so
+/// no time passes while slurmstepd itself does not run.
+pub const SERVER_SAMPLE_INTERVAL: Duration = seconds(1);
+/// A server that leaves a probe unanswered, and shows no progress for this long, is stuck.
+pub const SERVER_STUCK_AFTER: Duration = seconds(8);
+/// A rank's death can crash libpmix, so a crash is reported only after this wait for such a death. The
+/// crashed server keeps the ranks' sockets open for longer, so a rank that dies meanwhile is not its victim.
+pub const SERVER_CRASH_WAIT: Duration = millis(300);
+/// How long the server outlives the last task, if it has yet to read that rank's last bytes. From 25.05 Slurm
+/// waits for the server, and in the end drains the node.
+pub const SERVER_GRACE: Duration = seconds(1);
+/// A killed child that has not exited by then is stuck in the kernel, and is left behind.
+pub const CHILD_EXIT_TIMEOUT: Duration = seconds(1);
+/// Discovering the hardware can hang in a GPU driver.
+pub const TOPOLOGY_TIMEOUT: Duration = seconds(20);
+/// A failed discovery is not tried again for this long, so that one step pays for the hang, and not every one.
+pub const TOPOLOGY_FAILURE_KEPT: Duration = seconds(3600);
+/// The ranks may leave many files, on a shared file system.
+pub const CLEAN_UP_TIMEOUT: Duration = seconds(60);
+
+// Spawning, in srun.
+
+/// How long a spawn waits for free slots. Earlier children may have disconnected and not yet exited.
+pub const SPAWN_ROOM_WAIT: Duration = seconds(5);
+/// How often it asks the controller meanwhile.
+pub const SPAWN_ROOM_POLL_INTERVAL: Duration = millis(125);
+/// Slurm may keep a step waiting without end, and the spawning rank needs an answer.
+pub const SPAWN_START_TIMEOUT: Duration = seconds(120);

@@ -1,0 +1,292 @@
+//! One node of a step. In each turn of the event loop, what has happened goes to the engine, and the engine's
+//! outputs are carried out.
+
+use super::programs::Programs;
+use super::rpc::RpcWorkers;
+use super::server::process::{ServerConfig, ServerProcess};
+use super::server::{Admission, Server};
+use super::supervisor::Supervisor;
+use super::tasks::{Gate, Tasks};
+use crate::durations::{SERVER_START_LEAST, SHUTDOWN_TIMEOUT};
+use crate::engine::{self, Engine, Input, Output, Timers};
+use crate::slurm::{DeferredSlurm, Slurm};
+use crate::step::text::{counted, one_line};
+use crate::threads::{Mailbox, fresh_token};
+use crate::transport::relay::{Delivery, RelaySocket};
+use crate::transport::tcp::{self, PortRange};
+use crate::transport::{connection::Identity, network::Network};
+use crate::wire::{LauncherRequest, SpawnPlan};
+use fenceline_common::channel::Command;
+use mio::{Events, Registry, Token, Waker};
+use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Instant};
+
+pub struct NodeConfig {
+    pub engine: engine::Config,
+    pub server: ServerConfig,
+    pub identity: Identity,
+    pub srun_address: Option<SocketAddr>,
+    pub programs: Arc<Programs>,
+    /// `srun --wait-for-children`. Slurm then takes the exit of a child that it does not know for an error.
+    pub waits_for_children: bool,
+    pub relay_socket: PathBuf,
+    pub ports: PortRange,
+    pub slurm: Arc<dyn Slurm>,
+    /// What the tasks are to run, if a rank of another step spawned this one.
+    pub plan: Option<Arc<SpawnPlan>>,
+}
+
+/// What the tasks need from a node that has started.
+pub struct TaskSetup {
+    pub gate: Gate,
+    /// The variables of each local rank, in the order of the ranks.
+    pub environments: Vec<Vec<(String, String)>>,
+    /// Whether this libpmix gives a fence's error to every rank.
+    pub fence_errors_reach_all: bool,
+}
+
+pub struct Node {
+    /// Inputs for the engine from other threads.
+    pub mailbox: Mailbox<Input>,
+    identity: Identity,
+    engine: Engine,
+    registry: Registry,
+    supervisor: Supervisor,
+    network: Network,
+    relay: RelaySocket,
+    rpc: RpcWorkers,
+    slurm: Arc<DeferredSlurm>,
+    /// `None` if no further program may be started, as one is for each reply to `fenceline status`.
+    programs: Option<Arc<Programs>>,
+    plan: Option<Arc<SpawnPlan>>,
+    /// Runs from when the engine has finished, while the last messages go out.
+    shutdown: Timers<()>,
+}
+
+impl Node {
+    /// Starts the PMIx server and waits for it. It makes every socket now, while slurmstepd has root's ids.
+    pub fn start(mut config: NodeConfig, registry: &Registry) -> io::Result<(Self, TaskSetup)> {
+        let settings = config.engine.settings.clone();
+        let descriptor = config.engine.descriptor.clone();
+        let ranks = descriptor.layout.ranks_on(config.engine.node);
+        let deadline = Instant::now() + settings.timeout.max(SERVER_START_LEAST);
+        let mut process = ServerProcess::launch(&config.programs, &settings, config.server)?;
+        let (version, fence_errors_reach_all) = process.wait_until_loaded(deadline)?;
+        config.engine.fence_errors_reach_all = fence_errors_reach_all;
+
+        // This part overlaps with libpmix's initialisation.
+        let mut identity = config.identity;
+        identity.protocol.pmix_major = version.major();
+        let mut listener = None;
+        if settings.direct_links {
+            let (opened, port) = tcp::listen(registry, descriptor.port, &config.ports)?;
+            log::debug!("the node listens on port {port}; the step's port is {}", descriptor.port);
+            listener = Some(opened);
+            identity.port = port;
+        }
+        let path = &config.relay_socket;
+        let relay = RelaySocket::open(registry, path, config.programs.owner.uid)
+            .map_err(|error| io::Error::other(format!("cannot listen on {}: {error}", path.display())))?;
+        let (tasks, gate) = Tasks::new(registry, ranks, config.slurm.clone(), config.waits_for_children)?;
+        let engine = Engine::new(config.engine, Instant::now());
+
+        let environments = process.wait_until_ready(deadline)?;
+        let server = Server::new(process, Admission::new(&descriptor.namespace, ranks), &settings, registry)?;
+        let waker = Arc::new(Waker::new(registry, fresh_token())?);
+        let mailbox = Mailbox::new(waker.clone());
+        let slurm = DeferredSlurm::new(config.slurm);
+        let node = Self {
+            identity,
+            engine,
+            registry: registry.try_clone()?,
+            supervisor: Supervisor::new(server, tasks),
+            network: Network::new(identity, registry.try_clone()?, listener, slurm.clone(), waker),
+            relay,
+            rpc: RpcWorkers::new(identity, config.srun_address, slurm.clone(), &mailbox),
+            slurm,
+            programs: if config.waits_for_children { None } else { Some(config.programs) },
+            plan: config.plan,
+            shutdown: Timers::default(),
+            mailbox,
+        };
+        crate::fault::panic_if_asked("start");
+        Ok((node, TaskSetup { gate, environments, fence_errors_reach_all }))
+    }
+
+    /// Whether the engine has finished, and its last messages are out or have had their time.
+    pub fn is_done(&self, now: Instant) -> bool {
+        self.shutdown.next().is_some_and(|deadline| deadline <= now || self.network.is_flushed())
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let deadlines = [
+            self.engine.next_deadline(),
+            self.network.next_deadline(),
+            self.relay.listener.next_deadline(),
+            self.supervisor.next_deadline(),
+            self.shutdown.next(),
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+
+    /// Ends the step if the event loop has failed, and waits for the calls that are still running.
+    pub fn close(mut self, outcome: io::Result<()>) {
+        self.slurm.end_forking();
+        if let Err(error) = outcome {
+            self.rpc
+                .end_step_now(&format!("{} cannot go on: {error}", self.engine.node_name(self.identity.me)));
+            self.supervisor.tasks.kill_all();
+        }
+        self.supervisor.server.stop();
+        let now = Instant::now();
+        self.network.wait_for_slurm(now);
+        self.rpc.wait_until_idle(now);
+    }
+
+    /// The engine must learn what libpmix says of a rank, then the rank's exit, and only then new upcalls. So
+    /// the server is read first, and the supervisor advances last.
+    pub fn turn(&mut self, ready: &Events, now: Instant) -> io::Result<()> {
+        for event in ready {
+            self.supervisor.server.mark_readable(event.token());
+        }
+        self.supervisor.read_server(now, &mut self.engine);
+        while let Some(input) = self.mailbox.take()? {
+            if matches!(input, Input::TasksEnded) {
+                self.slurm.end_forking();
+                self.supervisor.tasks_ended(now);
+            } else {
+                self.engine.handle(now, input);
+            }
+        }
+        self.network.take_answers(now)?;
+        for event in ready {
+            match event.token() {
+                token if self.supervisor.server.owns(token) => {}
+                token if self.supervisor.tasks.is_gate(token) => self.release_tasks(now),
+                token if self.supervisor.tasks.owns(token) => self.supervisor.tasks.ready(token, now),
+                token if self.relay.listener.owns(token) => self.take_deliveries(token, now),
+                _ => self.network.ready(event, now),
+            }
+        }
+        self.supervisor.advance(now, &mut self.engine);
+        self.relay.listener.expire(now);
+        self.run_engine(now)
+    }
+
+    /// Passes messages between the links and the engine until neither has anything left to do.
+    fn run_engine(&mut self, now: Instant) -> io::Result<()> {
+        loop {
+            while let Some(event) = self.network.poll_event(now) {
+                if let Some(input) = event.into_input(self.identity.me, &self.engine) {
+                    self.engine.handle(now, input);
+                }
+            }
+            if self.engine.next_deadline().is_some_and(|at| at <= now) {
+                // Whatever has waited this long may be waiting for libpmix.
+                self.supervisor.server.note_activity(now);
+                self.engine.handle(now, Input::Tick);
+            }
+            while let Some(output) = self.engine.poll_output() {
+                self.carry_out(output, now);
+            }
+            self.supervisor.server.flush(&self.registry)?;
+            if !self.network.advance(now, |step| self.engine.descriptor(step)) {
+                return Ok(());
+            }
+        }
+    }
+
+    /// A forked task has written to the gate.
+    fn release_tasks(&mut self, now: Instant) {
+        self.slurm.end_forking();
+        if let Some(bindings) = self.supervisor.tasks.read_gate(&self.registry, now) {
+            log::debug!("Slurm has forked {}", counted(self.supervisor.tasks.count(), "task"));
+            // The server admits no rank until it has these.
+            self.supervisor.server.send(Command::Bindings(bindings), now);
+            // The engine introduces the step to its parent, which needs the ids that slurmstepd has only now again.
+            if let Some(plan) = &self.plan {
+                self.engine.handle(now, Input::SpawnedBy(plan.parent_step));
+                if plan.parent_waits() {
+                    self.engine.handle(now, Input::ParentWaits);
+                }
+            }
+        }
+        self.report_start(now);
+    }
+
+    /// In a spawned step, tells srun when every task has found its program, or ends the step if one has not.
+    fn report_start(&mut self, now: Instant) {
+        let Some(plan) = &self.plan else { return };
+        let Some(descriptor) = self.engine.descriptor(self.identity.me.step) else { return };
+        match self.supervisor.tasks.take_start_result() {
+            None => {}
+            Some(Ok(())) => {
+                self.rpc.report_start(descriptor.namespace.clone(), descriptor.layout.nodes().len() as u32)
+            }
+            Some(Err((rank, error))) => {
+                let program = plan.program_of(rank).cloned().unwrap_or_default();
+                let [command, directory] = [program.command, program.directory]
+                    .map(|text| one_line(&String::from_utf8_lossy(&text), 500));
+                let node = self.engine.node_name(self.identity.me);
+                let text = format!("\"{command}\" cannot be run in \"{directory}\" on {node}: {error}");
+                self.engine.handle(now, Input::Fault(text));
+            }
+        }
+    }
+
+    fn take_deliveries(&mut self, token: Token, now: Instant) {
+        for delivery in self.relay.ready(token, &self.identity, now) {
+            match delivery {
+                Delivery::Frames(hello, frames) => self.network.links.receive_relayed(&hello, frames),
+                Delivery::Status(request) => {
+                    self.rpc.answer_status(request, self.programs.clone(), || self.engine.status(now))
+                }
+                Delivery::Introduction(introduction) => {
+                    self.engine.handle(now, Input::Introduced(introduction))
+                }
+            }
+        }
+    }
+
+    fn carry_out(&mut self, output: Output, now: Instant) {
+        let server = &mut self.supervisor.server;
+        match output {
+            Output::Send(peer, message) => {
+                if let Err(error) = self.network.links.send(peer, message) {
+                    let (from, to) = (self.engine.node_name(self.identity.me), self.engine.node_name(peer));
+                    self.engine.handle(now, Input::Fault(format!("{from} cannot send to {to}: {error}")));
+                }
+            }
+            Output::KeepLink(peer) => self.network.links.keep(peer),
+            Output::DropLink(peer) => self.network.links.forget(peer),
+            Output::Answer(ticket, result) => {
+                crate::fault::panic_if_asked("answer");
+                server.send(Command::Answer(ticket, result), now)
+            }
+            Output::ReadLocal { id, rank, last_chance } => {
+                server.send(Command::ReadLocal { id, rank, last_chance }, now)
+            }
+            Output::Describe(step) => server.send(Command::Describe((&*step).into()), now),
+            Output::Undescribe(step) => server.send(Command::Forget(step.id, step.namespace.clone()), now),
+            Output::Raise(event) => server.send(Command::Raise(event), now),
+            Output::Lost(step, ranks) => server.send(Command::Lost(step.namespace.clone(), ranks), now),
+            Output::Print(report) => {
+                for line in report.text.lines() {
+                    log::error!("{line}");
+                }
+            }
+            Output::Report(report) => self.rpc.tell_srun(LauncherRequest::Report(report)),
+            Output::Record(record) => self.rpc.tell_srun(LauncherRequest::Record(record)),
+            Output::Log(ticket, reports) => self.rpc.log(ticket, reports),
+            Output::AskTimeLeft(ticket) => self.rpc.ask_time_left(ticket),
+            Output::Spawn { ticket, rank, plan } => self.rpc.spawn(ticket, rank, plan),
+            Output::Introduce { descriptor, known } => self.rpc.introduce(descriptor, known),
+            Output::End { report, code, unless_cancelled } => {
+                self.rpc.report_end(report, code, unless_cancelled)
+            }
+            Output::KillStep => self.rpc.kill_step(),
+            Output::KillTasks => self.supervisor.tasks.kill_all(),
+            Output::AskIfOver => self.rpc.ask_if_over(),
+            Output::Finished => self.shutdown.set((), now + SHUTDOWN_TIMEOUT),
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Safe forms of the system calls that the standard library, mio and nix lack, and a wait on descriptors.
+
+use crate::step::Exit;
+use nix::errno::Errno;
+use nix::fcntl::{self, OFlag};
+use nix::poll::{PollFd, PollTimeout, poll};
+use nix::sys::stat::Mode;
+use std::{
+    ffi::CStr,
+    io, mem,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
+    ptr,
+    time::Instant,
+};
+
+/// A handle on one process. Unlike a pid, it never comes to name another process.
+pub struct Pidfd(OwnedFd);
+
+impl Pidfd {
+    /// `None` if the process is gone, or the kernel has no pidfds.
+    pub fn open(pid: i32) -> Option<Self> {
+        // SAFETY: the call takes only numbers.
+        let descriptor = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) }).ok()?;
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        Some(Self(unsafe { OwnedFd::from_raw_fd(descriptor as RawFd) }))
+    }
+
+    pub fn kill(&self) {
+        let no_info = ptr::null::<libc::siginfo_t>();
+        // SAFETY: the descriptor is open, and the call accepts a null pointer.
+        unsafe { libc::syscall(libc::SYS_pidfd_send_signal, self.0.as_raw_fd(), libc::SIGKILL, no_info, 0) };
+    }
+
+    /// How the process has ended, if it has. It is left for another to reap.
+    pub fn peek_exit(&self) -> nix::Result<Option<Exit>> {
+        self.wait(libc::WNOWAIT)
+    }
+
+    pub fn reap(&self) {
+        let _ = self.wait(0);
+    }
+
+    /// nix's `waitid` fails for a process that a real-time signal killed.
+    fn wait(&self, flags: libc::c_int) -> nix::Result<Option<Exit>> {
+        let flags = flags | libc::WEXITED | libc::WNOHANG;
+        // SAFETY: all zeros is a valid record, and the call fills in the fields for a child or leaves them.
+        let (code, status) = unsafe {
+            let mut info: libc::siginfo_t = mem::zeroed();
+            Errno::result(libc::waitid(libc::P_PIDFD, self.0.as_raw_fd() as libc::id_t, &mut info, flags))?;
+            (info.si_code, info.si_status() as u8)
+        };
+        Ok(match code {
+            libc::CLD_EXITED => Some(Exit::Code(status)),
+            libc::CLD_KILLED | libc::CLD_DUMPED => Some(Exit::Signal(status)),
+            _ => None,
+        })
+    }
+}
+
+impl AsFd for Pidfd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Blocks until one of the descriptors is ready. It fails with `TimedOut` at the deadline.
+pub fn wait_until_ready(descriptors: &mut [PollFd<'_>], deadline: Option<Instant>) -> io::Result<()> {
+    loop {
+        let timeout = match deadline {
+            None => PollTimeout::NONE,
+            Some(deadline) => {
+                let left = deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
+                PollTimeout::try_from(left.as_millis() + 1).unwrap_or(PollTimeout::MAX)
+            }
+        };
+        match poll(descriptors, timeout) {
+            Ok(0) | Err(Errno::EINTR) => {}
+            Ok(_) => return Ok(()),
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+/// Reads once into the vector's spare capacity, without first filling that with zeros.
+pub fn read_appending(source: impl AsFd, bytes: &mut Vec<u8>) -> nix::Result<usize> {
+    let spare = bytes.spare_capacity_mut();
+    // SAFETY: the kernel writes no more than the spare capacity.
+    let count = unsafe { libc::read(source.as_fd().as_raw_fd(), spare.as_mut_ptr().cast(), spare.len()) };
+    let count = Errno::result(count)? as usize;
+    // SAFETY: the kernel has written that many bytes after the vector's end.
+    unsafe { bytes.set_len(bytes.len() + count) };
+    Ok(count)
+}
+
+/// Limits the bytes that a TCP socket accepts beyond those that it has sent.
+pub fn limit_unsent_bytes(socket: impl AsFd, limit: u32) -> nix::Result<()> {
+    let socket = socket.as_fd().as_raw_fd();
+    let (value, size) = (ptr::from_ref(&limit).cast(), size_of_val(&limit) as libc::socklen_t);
+    // SAFETY: the pointer and the size describe `limit`.
+    let result = unsafe { libc::setsockopt(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, value, size) };
+    Errno::result(result).map(drop)
+}
+
+/// Marks every descriptor above stderr close-on-exec. It does not allocate, so a forked child may call it.
+pub fn close_others_on_exec() -> nix::Result<()> {
+    // SAFETY: the call takes only numbers, and closes nothing with this flag.
+    match unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) } {
+        0 => Ok(()),
+        _ => close_listed_on_exec(),
+    }
+}
+
+/// The same for kernels before 5.11, from the list in `/proc`.
+fn close_listed_on_exec() -> nix::Result<()> {
+    const LENGTH: usize = mem::offset_of!(libc::dirent64, d_reclen);
+    const NAME: usize = mem::offset_of!(libc::dirent64, d_name);
+    let list = fcntl::open(c"/proc/self/fd", OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty())?;
+    let mut buffer = [0u8; 4096];
+    loop {
+        // SAFETY: the kernel writes no more than the buffer holds.
+        let count = unsafe {
+            libc::syscall(libc::SYS_getdents64, list.as_raw_fd(), buffer.as_mut_ptr(), buffer.len())
+        };
+        let mut entries = &buffer[..Errno::result(count)? as usize];
+        if entries.is_empty() {
+            return Ok(());
+        }
+        while !entries.is_empty() {
+            let name = CStr::from_bytes_until_nul(&entries[NAME..]).unwrap_or_default();
+            if let Ok(descriptor @ 3..) = name.to_str().unwrap_or_default().parse::<RawFd>() {
+                // SAFETY: the call takes only numbers.
+                unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };
+            }
+            entries = &entries[u16::from_ne_bytes([entries[LENGTH], entries[LENGTH + 1]]).into()..];
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use nix::fcntl::{FcntlArg, fcntl};
+    use nix::poll::PollFlags;
+    use std::process::Command;
+
+    #[test]
+    fn descriptors_are_marked_on_a_kernel_without_close_range() {
+        let open = |_| fcntl::open("/dev/null", OFlag::O_RDONLY, Mode::empty()).unwrap();
+        // More than one read of the list returns.
+        let descriptors: Vec<_> = (0..300).map(open).collect();
+        close_listed_on_exec().unwrap();
+        assert!(descriptors.iter().all(|open| fcntl(open, FcntlArg::F_GETFD) == Ok(libc::FD_CLOEXEC)));
+        assert_eq!(fcntl(io::stderr(), FcntlArg::F_GETFD), Ok(0));
+    }
+
+    #[test]
+    fn an_exit_by_a_real_time_signal_is_read_and_the_child_is_left_to_be_reaped() {
+        let mut child = Command::new("sh").args(["-c", "kill -40 $$"]).spawn().unwrap();
+        let pidfd = Pidfd::open(child.id() as i32).unwrap();
+        wait_until_ready(&mut [PollFd::new(pidfd.as_fd(), PollFlags::POLLIN)], None).unwrap();
+        assert_eq!(pidfd.peek_exit(), Ok(Some(Exit::Signal(40))));
+        assert!(!child.wait().unwrap().success());
+    }
+}
