@@ -135,9 +135,12 @@ impl Link {
         self.firewall == Firewall::Reported
     }
 
-    /// Frames for a peer that is not known to live do not count, since they may never get out.
+    /// Whether the node could exit without keeping anything from the peer. If the peer is not known to live,
+    /// its frames count only until its host says that nothing listens, or Slurm fails to deliver.
     pub fn is_flushed(&self) -> bool {
-        !(self.is_relaying || (self.outbox.has_unsent() && self.liveness == Liveness::Alive))
+        let may_get_through = self.liveness == Liveness::Alive
+            || self.outage().is_some_and(|outage| !outage.last_dial_was_refused && !outage.has_relayed);
+        !(self.is_relaying || (self.outbox.has_unsent() && may_get_through))
     }
 
     /// The peer has sent a valid hello, on a connection or through Slurm.

@@ -179,6 +179,16 @@ fn after_a_break_the_time_until_a_peer_is_gone_depends_on_the_evidence() {
 }
 
 #[test]
+fn a_last_message_is_waited_for_after_a_break_unless_nothing_listens() {
+    for refuses in [false, true] {
+        let mut rig = Rig { refuses, ..Rig::after_a_break() };
+        rig.links.send(PEER, Message::Ping).unwrap();
+        rig.run_for(Duration::ZERO);
+        assert_eq!(rig.links.is_flushed(), refuses);
+    }
+}
+
+#[test]
 fn a_peer_that_relays_and_cannot_be_dialled_is_reported_once_as_blocked() {
     for (refuses, expected) in [(true, Duration::ZERO), (false, DIAL_UNANSWERED)] {
         let mut rig = Rig { refuses, ..Rig::new() };

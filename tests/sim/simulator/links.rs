@@ -197,10 +197,20 @@ impl Cluster {
     fn give_link_event(&mut self, node: NodeId, event: LinkEvent) -> bool {
         match &event {
             LinkEvent::Message(from, message) => self.garble(*from, node, message),
+            // The product rightly warns of a dial that a partition leaves unanswered. The checks know no
+            // partitions, and would take the warning for blame.
+            LinkEvent::Blocked { peer, .. } if self.was_just_cut_off(node, *peer) => return false,
             other => self.note(node, "link", other),
         }
         let input = event.into_input(self.plan.peer(node), &self.nodes[node.index()].engine);
         input.is_some_and(|input| self.handle(node, input))
+    }
+
+    /// Whether a partition lies between the two, or has ended less than a round trip ago.
+    fn was_just_cut_off(&self, node: NodeId, peer: Peer) -> bool {
+        let ends = [Some(node), self.find(peer)].into_iter().flatten();
+        let mut healed = ends.map(|end| self.nodes[end.index()].cut_off_until).filter(|at| !at.is_zero());
+        healed.any(|at| self.agenda.now() <= at + 2 * self.plan.weather.longest_delay)
     }
 
     fn write(&mut self, from: NodeId, connection: usize, frame: Frame) {
@@ -225,7 +235,7 @@ impl Cluster {
         }
     }
 
-    /// Breaks the connections between two nodes. What is on its way is lost.
+    /// Breaks the connections between two nodes. What is on its way is lost, and both hosts know at once.
     pub(super) fn reset(&mut self, one: NodeId, other: NodeId) {
         // A peer that is unreachable for this long after a reset is lost by the product's rule, while a plan
         // counts its stalls and partitions as harmless.
@@ -236,6 +246,7 @@ impl Cluster {
         if outages.sum::<Duration>() + secs(1) >= GONE_WHEN_UNREACHABLE {
             return;
         }
+        let mut closed = Vec::new();
         let open_to = |other| Socket { other, stage: Stage::Open };
         let sockets = self.endpoint(one).sockets.iter().filter(|(_, socket)| **socket == open_to(other));
         for connection in sockets.map(|(&connection, _)| connection).collect::<Vec<_>>() {
@@ -244,8 +255,11 @@ impl Cluster {
             }
             for (from, to) in [(one, other), (other, one)] {
                 self.endpoint(to).sockets.insert(connection, Socket { other: from, stage: Stage::Reset });
-                self.post(from, to, Packet::Closed(connection));
+                closed.push((from, to, connection));
             }
+        }
+        for (from, to, connection) in closed {
+            self.arrive(from, to, Packet::Closed(connection));
         }
     }
 
