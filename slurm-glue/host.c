@@ -96,7 +96,7 @@ static void kill_step(void)
 	kill_job_step(leader_job_id(served->het_job_id, served->step_id.job_id), served->step_id.step_id, SIGKILL);
 }
 
-/* Slurm marks a task before SIGTERM too, which the step may outlive. */
+/* Slurm sets killed_by_cmd for SIGTERM too, which a step may outlive, so the task's status is checked. */
 static bool killed_by_slurm(const stepd_step_task_info_t *task)
 {
 	siginfo_t end = { 0 };

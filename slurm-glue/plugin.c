@@ -4,10 +4,10 @@
 const char plugin_name[] = "Fenceline PMIx plugin";
 const char plugin_type[] = "mpi/pmix_rs";
 const uint32_t plugin_version = SLURM_VERSION_NUMBER;
-/* Not one of Slurm's, so that stock stays reachable beside this plugin. */
+/* No plugin of Slurm's has this id, so its own PMIx plugin can be installed beside this one. */
 const uint32_t plugin_id = 0x464c;
 
-/* Set once this process serves a step. The daemons load the plugin too, and never do. */
+/* Set once this process serves a step. slurmd and slurmctld load the plugin too, but serve none. */
 static const struct library *serving;
 
 static void set_variable(void *context, const char *name, const char *value)

@@ -55,7 +55,7 @@ pub struct Node {
     relay: RelaySocket,
     rpc: RpcWorkers,
     slurm: Arc<DeferredSlurm>,
-    /// `None` if no further program may be started, as one is for each reply to `fenceline status`.
+    /// For the replies to `fenceline status`. `None` if Slurm would take a program's exit for an error.
     programs: Option<Arc<Programs>>,
     plan: Option<Arc<SpawnPlan>>,
     /// Runs from when the engine has finished, while the last messages go out.
@@ -63,7 +63,7 @@ pub struct Node {
 }
 
 impl Node {
-    /// Starts the PMIx server and waits for it. It makes every socket now, while slurmstepd has root's ids.
+    /// Starts the PMIx server and waits for it. Every socket is made now, while slurmstepd has root's ids.
     pub fn start(mut config: NodeConfig, registry: &Registry) -> io::Result<(Self, TaskSetup)> {
         let settings = config.engine.settings.clone();
         let descriptor = config.engine.descriptor.clone();
@@ -202,7 +202,8 @@ impl Node {
             log::debug!("Slurm has forked {}", counted(self.supervisor.tasks.count(), "task"));
             // The server admits no rank until it has these.
             self.supervisor.server.send(Command::Bindings(bindings), now);
-            // The engine introduces the step to its parent, which needs the ids that slurmstepd has only now again.
+            // The engine will introduce the step to its parent. That takes root's ids, which slurmstepd lacks
+            // while it forks.
             if let Some(plan) = &self.plan {
                 self.engine.handle(now, Input::SpawnedBy(plan.parent_step));
                 if plan.parent_waits() {

@@ -6,6 +6,7 @@
 
 use super::srun_client::SrunClient;
 use crate::durations::SHUTDOWN_TIMEOUT;
+use crate::step::text::one_line;
 use crate::threads::{guarded, lock};
 use crate::wire::{LauncherRequest, Report, Stream};
 use log::{Level, LevelFilter};
@@ -34,7 +35,7 @@ struct Trace {
     to_srun: Option<(mpsc::Sender<String>, mpsc::Receiver<()>)>,
 }
 
-/// `srun` is given under `PMIxTrace`. It is a connection apart, so that no report waits behind the trace.
+/// `srun` is given under `PMIxTrace`. It is a connection of its own, so that no report waits behind the trace.
 pub fn start(label: String, started: Instant, slurm_logs_debug: bool, srun: Option<SrunClient>) {
     if !slurm_logs_debug && srun.is_none() {
         return;
@@ -76,7 +77,7 @@ pub fn finish() {
 
 impl Trace {
     fn record(&mut self, text: &str) -> Option<(Level, String)> {
-        let text = crate::step::text::one_line(&without_secrets(text), LONGEST_TEXT);
+        let text = one_line(&without_secrets(text), LONGEST_TEXT);
         let mut line = format!("trace {} +{:.6}s: {text}", self.label, self.started.elapsed().as_secs_f64());
         if self.lines_left == 0 {
             return self.slurm_logs_debug.then_some((Level::Debug, line));

@@ -1,6 +1,7 @@
 //! Carries messages between nodes: over TCP where it can, and through `slurm_forward_data` where it cannot.
 //!
-//! [`links::Links`] makes every decision, and does no I/O. `Network` carries the decisions out on sockets.
+//! [`links::Links`] makes every decision, and does no I/O. `Network` carries the decisions out, with a
+//! `Connection` for each socket. A `Listener` accepts TCP callers, and Slurm's deliveries on the `RelaySocket`.
 #![forbid(unsafe_code)]
 
 pub(crate) mod connection;

@@ -33,10 +33,10 @@ fn collective() -> impl Strategy<Value = Collective> {
     ];
     let procs =
         vec((select(&[0, 0, 0, 7][..]).prop_map(StepId), option::of((0..5_u32).prop_map(Rank))), 0..4);
-    let stranger = Proc { step: StepId(9), rank: Rank(9) };
+    let unknown = Proc { step: StepId(9), rank: Rank(9) };
     let refusal = option::weighted(
         0.1,
-        select(vec![Failure::Unsupported, Failure::Ending, Failure::NoSuchRank(stranger)]),
+        select(vec![Failure::Unsupported, Failure::Ending, Failure::NoSuchRank(unknown)]),
     );
     (select(kinds.to_vec()), procs, bytes(), any::<[bool; 3]>(), timeout(), refusal).prop_map(
         |(kind, procs, data, [collect, wants_context_id, incomplete], timeout, refusal)| Collective {

@@ -4,7 +4,7 @@ mod admission;
 mod channel;
 mod log_pipe;
 pub(crate) mod process;
-mod threads;
+mod thread_states;
 mod watchdog;
 
 pub use admission::{Admission, Violation};
@@ -259,8 +259,10 @@ impl Server {
             None => {}
             Some(Duty::Probe) => self.send(Command::Probe { exited: tasks.begin_probe() }, now),
             Some(Duty::Sample) => {
-                let sample = match threads::sample(self.process.child.id, self.process.libpmix_thread) {
-                    Sample::Stopped if tasks.running_pids().any(threads::is_stopped) => Sample::Suspended,
+                let sample = match thread_states::sample(self.process.child.id, self.process.libpmix_thread) {
+                    Sample::Stopped if tasks.running_pids().any(thread_states::is_stopped) => {
+                        Sample::Suspended
+                    }
                     sample => sample,
                 };
                 if let Some(finding) = self.watchdog.judge(now, sample) {

@@ -62,7 +62,7 @@ enum Address {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Liveness {
+enum Reachability {
     /// The peer may simply not have started, so it never counts as gone.
     #[default]
     NeverReached,
@@ -101,7 +101,7 @@ pub struct Link {
     path: Path,
     dial: Option<Dial>,
     is_relaying: bool,
-    liveness: Liveness,
+    reachability: Reachability,
     firewall: Firewall,
 }
 
@@ -128,7 +128,7 @@ impl Link {
     }
 
     pub fn is_in_doubt(&self) -> bool {
-        self.liveness == Liveness::InDoubt
+        self.reachability == Reachability::InDoubt
     }
 
     pub fn is_blocked(&self) -> bool {
@@ -138,15 +138,15 @@ impl Link {
     /// Whether the node could exit without keeping anything from the peer. If the peer is not known to live,
     /// its frames count only until its host says that nothing listens, or Slurm fails to deliver.
     pub fn is_flushed(&self) -> bool {
-        let may_get_through = self.liveness == Liveness::Alive
+        let may_get_through = self.reachability == Reachability::Alive
             || self.outage().is_some_and(|outage| !outage.last_dial_was_refused && !outage.has_relayed);
         !(self.is_relaying || (self.outbox.has_unsent() && may_get_through))
     }
 
     /// The peer has sent a valid hello, on a connection or through Slurm.
-    pub fn greeted(&mut self, port: u16) {
+    pub fn note_hello(&mut self, port: u16) {
         self.stated_port = Some(port);
-        self.liveness = Liveness::Alive;
+        self.reachability = Reachability::Alive;
     }
 
     /// The peer has sent frames through Slurm. That means nothing if a connection has come up meanwhile.
@@ -168,7 +168,7 @@ impl Link {
         }
         // What went out on the earlier path may not have arrived.
         self.outbox.rewind();
-        self.liveness = Liveness::Alive;
+        self.reachability = Reachability::Alive;
         self.firewall = Firewall::NoSign;
         outputs.push_back(LinkOutput::Event(LinkEvent::Up(peer)));
     }
@@ -181,7 +181,7 @@ impl Link {
         connections.retain(|&other| other != id);
         if connections.is_empty() {
             self.path = Path::Idle;
-            self.liveness = Liveness::InDoubt;
+            self.reachability = Reachability::InDoubt;
             outputs.push_back(LinkOutput::Event(LinkEvent::Down(peer)));
         }
     }
@@ -222,12 +222,12 @@ impl Link {
     /// When the peer counts as gone, unless it shows life first.
     pub fn gone_at(&self) -> Option<Instant> {
         let outage = self.outage()?;
-        match self.liveness {
-            Liveness::NeverReached => None,
+        match self.reachability {
+            Reachability::NeverReached => None,
             _ if outage.no_listener_answers >= NO_LISTENER_ANSWERS => Some(outage.since),
-            Liveness::Alive => None,
-            Liveness::InDoubt if outage.last_dial_was_refused => Some(outage.since + GONE_WHEN_REFUSING),
-            Liveness::InDoubt => Some(outage.since + GONE_WHEN_UNREACHABLE),
+            Reachability::Alive => None,
+            Reachability::InDoubt if outage.last_dial_was_refused => Some(outage.since + GONE_WHEN_REFUSING),
+            Reachability::InDoubt => Some(outage.since + GONE_WHEN_UNREACHABLE),
         }
     }
 
@@ -372,7 +372,7 @@ impl Link {
             Ok(()) | Err(ForwardError::Unreachable) => 0,
         };
         if result.is_ok() {
-            self.liveness = Liveness::Alive;
+            self.reachability = Reachability::Alive;
             outage.relay_pause = RELAY_PAUSE_FIRST;
         } else {
             self.outbox.rewind();

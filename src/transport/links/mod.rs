@@ -169,7 +169,7 @@ impl Links {
             self.misbehaved(peer, WireError::TooManyPeers);
             return false;
         }
-        self.change(peer).0.greeted(hello.port);
+        self.change(peer).0.note_hello(hello.port);
         true
     }
 

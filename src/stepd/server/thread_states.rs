@@ -1,4 +1,4 @@
-//! Reads threads' states from `/proc`.
+//! Reads the states of the server's threads from `/proc`, for the watchdog.
 
 use super::watchdog::Sample;
 use std::fs;
