@@ -1,6 +1,6 @@
 //! The command line. The help, the manual pages and the completions all come from here.
 
-use crate::status::Target;
+use crate::target::Target;
 use clap::{Args, Parser, Subcommand, value_parser};
 use std::path::PathBuf;
 

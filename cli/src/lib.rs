@@ -1,7 +1,9 @@
-//! The `fenceline` command, less the parts that run as a rank, which are in `rank/`.
+//! What the two programs behind the `fenceline` command share, and the subcommands that do not run as ranks.
+//! Those that do are in `rank/`.
 
 pub mod arguments;
 pub mod doctor;
 pub mod output;
-pub mod slurm;
+mod slurm;
 pub mod status;
+mod target;

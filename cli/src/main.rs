@@ -22,17 +22,18 @@ fn run(Arguments { json, command }: Arguments) -> Result<Exit> {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "fenceline", &mut script);
             output::write(&script)?;
-            Ok(Exit::Well)
+            Ok(Exit::Success)
         }
         Command::Manual { directory } => {
             clap_mangen::generate_to(Arguments::command(), &directory)
                 .with_context(|| format!("cannot write to {}", directory.display()))?;
-            Ok(Exit::Well)
+            Ok(Exit::Success)
         }
     }
 }
 
-/// An installed `fenceline` is a link into the plugin's directory, so the two are always neighbours.
+/// Executes `fenceline-rank`. An installed `fenceline` is a link into the plugin's directory, so the two
+/// programs always lie side by side.
 fn become_rank() -> Result<Exit> {
     let program =
         env::current_exe().context("cannot tell where this program is")?.with_file_name(RANK_PROGRAM);

@@ -3,12 +3,12 @@
 use fenceline::step::text::one_line;
 use serde::Serialize;
 use std::io::{self, ErrorKind, Write};
-use std::{fmt::Display, process::ExitCode};
+use std::{error::Error, fmt, fmt::Display, process::ExitCode};
 
-/// clap exits with 2 for a bad command line.
+/// The command's exit codes. 2 is missing because clap uses it for a bad command line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
-    Well = 0,
+    Success = 0,
     Fault = 1,
     Unable = 3,
     Refused = 4,
@@ -16,26 +16,41 @@ pub enum Exit {
 
 impl Exit {
     pub fn fault_if(faulty: bool) -> Self {
-        if faulty { Self::Fault } else { Self::Well }
+        if faulty { Self::Fault } else { Self::Success }
     }
 }
+
+/// The user asked about another user's job. The nodes would refuse such a request too, but without saying why.
+#[derive(Debug)]
+pub(crate) struct NotJobOwner {
+    pub job: String,
+    pub owner: String,
+}
+
+impl fmt::Display for NotJobOwner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "job {} belongs to {}; only its owner and root may see its status", self.job, self.owner)
+    }
+}
+
+impl Error for NotJobOwner {}
 
 /// Tells the user of an error, and gives the process's exit code.
 pub fn conclude(result: anyhow::Result<Exit>) -> ExitCode {
     let exit = result.unwrap_or_else(|error| {
-        complain(&error);
-        if error.is::<crate::status::NotYours>() { Exit::Refused } else { Exit::Unable }
+        print_error(&error);
+        if error.is::<NotJobOwner>() { Exit::Refused } else { Exit::Unable }
     });
     ExitCode::from(exit as u8)
 }
 
-/// For an error in what the command tests, and not in the command.
+/// Reports an error in what the command tests, as opposed to one that kept the command from its work.
 pub fn fault(error: anyhow::Error) -> Exit {
-    complain(&error);
+    print_error(&error);
     Exit::Fault
 }
 
-fn complain(error: &anyhow::Error) {
+fn print_error(error: &anyhow::Error) {
     eprintln!("fenceline: {}", printable(&format!("{error:#}")));
 }
 

@@ -1,8 +1,8 @@
 //! The server's end of its socket pair with slurmstepd.
 
 use fenceline_common::channel::{self, Command, Decoder, FrameError, Notice};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::retry_on_intr;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use std::{
     io::{self, IoSlice, Write},
     os::fd::AsFd,
@@ -10,28 +10,29 @@ use std::{
     sync::{Mutex, OnceLock},
 };
 
-/// Unset while a library is only being tried.
+/// The socket that notices go to. It is unset under `fenceline-server try`, which has no slurmstepd.
 static SENDER: OnceLock<Mutex<UnixStream>> = OnceLock::new();
 
+/// The stream of commands from slurmstepd.
 pub struct Commands {
     socket: UnixStream,
     decoder: Decoder<Command>,
 }
 
 impl Commands {
-    /// Also makes the socket the one that [`tell`] writes to.
+    /// Also makes the socket the one that [`send`] writes to.
     pub fn open(socket: UnixStream) -> io::Result<Self> {
         let sender = socket.try_clone()?;
         SENDER.get_or_init(|| Mutex::new(sender));
         Ok(Self { socket, decoder: Decoder::default() })
     }
 
-    /// Waits until a command begins to come or `other` is readable, and returns whether it is.
-    pub fn is_preceded_by(&self, other: impl AsFd) -> bool {
-        let timeout = self.decoder.holds_bytes().then(Timespec::default);
-        let mut sources = [PollFd::new(&other, PollFlags::IN), PollFd::new(&self.socket, PollFlags::IN)];
-        let _ = retry_on_intr(|| poll(&mut sources, timeout.as_ref()));
-        !sources[0].revents().is_empty()
+    /// Waits until a command begins to arrive or `other` is readable. Returns whether `other` is readable.
+    pub fn wait_unless_readable(&self, other: impl AsFd) -> bool {
+        let timeout = if self.decoder.holds_bytes() { PollTimeout::ZERO } else { PollTimeout::NONE };
+        let mut sources = [other.as_fd(), self.socket.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        while poll(&mut sources, timeout) == Err(Errno::EINTR) {}
+        sources[0].any() != Some(false)
     }
 
     /// Waits for the next command. The process ends if slurmstepd has gone.
@@ -49,8 +50,8 @@ impl Commands {
     }
 }
 
-/// Returns when the notice is in the socket, where it outlives this process.
-pub fn try_tell(notice: Notice) -> Result<(), FrameError> {
+/// Sends a notice to slurmstepd. Once this returns, the notice is delivered even if this process dies.
+pub fn try_send(notice: Notice) -> Result<(), FrameError> {
     let frame = channel::encode(notice)?;
     let Some(sender) = SENDER.get() else { return Ok(()) };
     let mut socket = sender.lock().unwrap();
@@ -66,20 +67,21 @@ pub fn try_tell(notice: Notice) -> Result<(), FrameError> {
     Ok(())
 }
 
-pub fn tell(notice: Notice) {
-    if let Err(error) = try_tell(notice) {
+/// Like [`try_send`], but a notice that is too large ends the step.
+pub fn send(notice: Notice) {
+    if let Err(error) = try_send(notice) {
         fail(format!("it cannot send {error}"));
     }
 }
 
 /// Has slurmstepd end the step.
 pub fn fail(reason: String) -> ! {
-    let _ = try_tell(Notice::Failed(reason));
+    let _ = try_send(Notice::Failed(reason));
     exit(1)
 }
 
-/// libpmix's threads are still running, so no library's destructor may.
+/// Exits without running the libraries' destructors, which would free what libpmix's threads still use.
 pub fn exit(code: i32) -> ! {
-    // SAFETY: it has no conditions.
+    // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(code) }
 }

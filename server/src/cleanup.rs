@@ -10,14 +10,16 @@ use std::{
     thread,
 };
 
-/// Removal recurses as deep as a rank has nested its directories, or as descriptors allow.
+/// `remove_dir_all` recurses as deep as a rank has nested its directories, so it gets a large stack.
 const DEEP_TREE_STACK: usize = 256 << 20;
-const DEEPEST_UNLOCKED: usize = 64;
+/// How deep [`make_removable`] descends.
+const DEEPEST_CHMOD: usize = 64;
 
-/// The two directories are emptied. Where the user may not remove the entry itself, slurmstepd does.
+/// Removes Open MPI's shared-memory files, the ranks' scratch directory and the server's own directory. If the
+/// user may not write to a directory's parent, the directory is only emptied, and slurmstepd removes it.
 pub fn remove_leftovers(namespace: &str, scratch: &Path, directory: &Path) -> Result<(), String> {
     let work = || {
-        let segments = open_mpi::segments(namespace, rustix::process::geteuid().as_raw());
+        let segments = open_mpi::segments(namespace, nix::unistd::geteuid().as_raw());
         let files = segments.iter().map(|file| (file.as_path(), fs::remove_file(file)));
         let trees = [scratch, directory].into_iter().map(|tree| (tree, remove_tree(tree)));
         let failures = files.chain(trees).filter_map(|(path, removal)| {
@@ -34,21 +36,23 @@ pub fn remove_leftovers(namespace: &str, scratch: &Path, directory: &Path) -> Re
 }
 
 fn remove_tree(path: &Path) -> io::Result<()> {
-    // A step whose start failed over somebody else's directory must leave that alone.
-    if fs::symlink_metadata(path)?.uid() != rustix::process::geteuid().as_raw() {
+    // The step may have failed to start because another user's directory was in the way. That one stays.
+    if fs::symlink_metadata(path)?.uid() != nix::unistd::geteuid().as_raw() {
         return Ok(());
     }
     fs::remove_dir_all(path).or_else(|_| {
-        unlock(path, 0);
+        make_removable(path, 0);
         let is_empty = || fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none());
         fs::remove_dir_all(path).or_else(|error| if is_empty() { Ok(()) } else { Err(error) })
     })
 }
 
-/// Ranks may leave directories that even their owner cannot empty.
-fn unlock(path: &Path, depth: usize) {
-    if depth < DEEPEST_UNLOCKED && fs::symlink_metadata(path).is_ok_and(|entry| entry.is_dir()) {
+/// Gives the owner full access to each directory of a tree, since ranks may have taken that away.
+fn make_removable(path: &Path, depth: usize) {
+    if depth < DEEPEST_CHMOD && fs::symlink_metadata(path).is_ok_and(|entry| entry.is_dir()) {
         let _ = fs::set_permissions(path, Permissions::from_mode(0o700));
-        fs::read_dir(path).into_iter().flatten().flatten().for_each(|entry| unlock(&entry.path(), depth + 1));
+        for entry in fs::read_dir(path).into_iter().flatten().flatten() {
+            make_removable(&entry.path(), depth + 1);
+        }
     }
 }

@@ -1,7 +1,8 @@
-//! Tells slurmstepd of a crash. It cannot count on the exit status, because Slurm reaps any child.
+//! Reports a crash to slurmstepd through a pipe. The exit status will not do, because Slurm reaps any child of
+//! slurmstepd before Fenceline can ask for it.
 //!
-//! The server starts with every signal blocked, so that those which users send to a step pass it by. Only
-//! the signals of a crash are let in.
+//! The server starts with every signal blocked, so that those which users send to a step do not affect it.
+//! Only the signals of a crash are unblocked.
 
 use std::{
     ffi::{c_int, c_void},

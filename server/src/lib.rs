@@ -1,17 +1,21 @@
 //! The PMIx server of one step on one node. It runs as the job's user, and holds libpmix and everything
-//! that reads a rank's bytes. `docs/architecture.md` is the tour.
+//! that parses what a rank sends. `docs/architecture.md` shows how it fits with slurmstepd.
 
 mod acceptor;
 mod channel;
-pub mod cleanup;
+mod cleanup;
+mod clients;
 mod crash;
-pub mod pmix;
+mod pmix;
 mod scratch;
 mod serve;
-pub mod topology;
+mod topology;
 mod trial;
 
+pub use cleanup::remove_leftovers;
+pub use pmix::library::Libpmix;
 pub use serve::serve;
+pub use topology::discover_as_xml;
 pub use trial::try_library;
 
 /// libpmix's and hwloc's C interface, from their headers.

@@ -1,7 +1,7 @@
 //! slurmstepd and `fenceline doctor` start this program. It is not for people to run.
 
 use fenceline_common::channel::RELEASE;
-use fenceline_server::{cleanup, pmix::Libpmix, serve, try_library};
+use fenceline_server::{Libpmix, remove_leftovers, serve, try_library};
 use std::{
     env, io,
     net::{TcpStream, ToSocketAddrs},
@@ -25,7 +25,7 @@ fn main() -> ExitCode {
         ["try"] => try_library(None),
         ["try", library] => try_library(Some(Path::new(library))),
         ["clean", namespace, scratch, directory] => {
-            cleanup::remove_leftovers(namespace, Path::new(scratch), Path::new(directory))
+            remove_leftovers(namespace, Path::new(scratch), Path::new(directory))
         }
         ["send", host, port] => send(host, port).map_err(|error| error.to_string()),
         _ => Err(USAGE.into()),
@@ -39,7 +39,8 @@ fn main() -> ExitCode {
     }
 }
 
-/// Copies the standard input to an address that the job's user has named, which root must not connect to.
+/// Copies the standard input to a TCP address. slurmstepd answers `fenceline status` in this way, because the
+/// address comes from the job's user, and root must not connect to it.
 fn send(host: &str, port: &str) -> io::Result<()> {
     let mut addresses = (host, port.parse().map_err(io::Error::other)?).to_socket_addrs()?;
     let connected = addresses.find_map(|address| TcpStream::connect_timeout(&address, SEND_TIME).ok());

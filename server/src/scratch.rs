@@ -10,13 +10,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// On a shared file system, another node's slurmstepd may have made the directory and not yet given it away.
+/// On a shared file system, another node's slurmstepd may have made the directory as root, and not yet
+/// changed its owner to the job's user. This is how long to wait for that.
 const HANDOVER_TIME: Duration = Duration::from_secs(1);
 
 /// A directory that is there already will do if it is the user's.
 pub fn create(path: &Path) -> Result<(), String> {
     let Err(error) = DirBuilder::new().mode(0o700).create(path) else { return Ok(()) };
-    let (me, deadline) = (rustix::process::geteuid().as_raw(), Instant::now() + HANDOVER_TIME);
+    let me = nix::unistd::geteuid().as_raw();
+    let deadline = Instant::now() + HANDOVER_TIME;
     loop {
         match fs::symlink_metadata(path).ok().filter(|entry| entry.is_dir()).map(|entry| entry.uid()) {
             Some(owner) if owner == me => return Ok(()),

@@ -1,18 +1,18 @@
 //! The server's main thread: it starts libpmix, and then carries out slurmstepd's commands.
 
 use crate::acceptor::{self, Acceptor};
-use crate::channel::{self, Commands, tell};
-use crate::pmix::{self, Server, workarounds};
+use crate::channel::{self, Commands, send};
+use crate::pmix::{library, server::Server, setup, workarounds};
 use crate::{crash, scratch};
 use fenceline_common::channel::{Command, Notice, Ready, Start};
-use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::{
     io,
     os::fd::{AsFd, FromRawFd, OwnedFd, RawFd},
 };
 
-/// The standard input is the socket pair. Returns only if it is not.
+/// Serves one step. The standard input must be the socket to slurmstepd, and this returns only if it is not.
 pub fn serve() -> Result<(), String> {
     let socket = io::stdin().as_fd().try_clone_to_owned().and_then(|socket| Commands::open(socket.into()));
     let mut commands = socket.map_err(|error| error.to_string())?;
@@ -22,13 +22,17 @@ pub fn serve() -> Result<(), String> {
     }));
     let Command::Start(start) = commands.receive() else { return Err("the step was not described".into()) };
     let (server, acceptor) = start_up(*start).unwrap_or_else(|reason| channel::fail(reason));
-    let (mut acceptor, mut has_bindings) = (Some(acceptor), false);
+    let mut unstarted_acceptor = Some(acceptor);
+    let mut has_bindings = false;
     loop {
-        // libpmix gives a rank the step's description when it connects, and never again, so the bindings come first.
-        // A step that does not use PMIx is spared the acceptor's thread.
-        let has_caller =
-            |acceptor: &mut Acceptor| has_bindings && commands.is_preceded_by(acceptor.listener());
-        if let Some(Err(error)) = acceptor.take_if(has_caller).map(Acceptor::start) {
+        // libpmix gives a rank the step's description only when it connects, so no rank is accepted before the
+        // CPU bindings are in it. The acceptor's thread starts with the first connection, which spares a step
+        // that does not use PMIx the cost.
+        if has_bindings
+            && let Some(acceptor) =
+                unstarted_acceptor.take_if(|acceptor| commands.wait_unless_readable(acceptor.listener()))
+            && let Err(error) = acceptor.start()
+        {
             channel::fail(format!("it cannot accept ranks: {error}"));
         }
         match commands.receive() {
@@ -51,38 +55,40 @@ pub fn serve() -> Result<(), String> {
 fn start_up(start: Start) -> Result<(&'static Server, Acceptor), String> {
     let Start { step, directory, topology, share_topology, survives_losses, .. } = start;
     crash::report_to(inherited(start.crash_pipe));
-    let (listener, socket_owners) = (inherited(start.listener), start.socket_owners.map(inherited));
+    let listener = inherited(start.listener);
+    let socket_owners = start.socket_owners.map(inherited);
     // Each rank takes up to four descriptors.
-    let files = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    }
     scratch::create(&step.scratch)?;
 
-    let libpmix = pmix::choose_library(&start.libraries, start.library_version.as_deref())?;
+    let libpmix = library::choose_library(&start.libraries, start.library_version.as_deref())?;
     let version = libpmix.version;
     let fence_errors_reach_all = workarounds::fence_errors::reach_all(version);
-    tell(Notice::Loaded { version, fence_errors_reach_all });
+    send(Notice::Loaded { version, fence_errors_reach_all });
 
     let serial_closes = survives_losses && workarounds::serial_closes::are_needed(version, &step);
     let config = acceptor::Config { step: &step, version, serial_closes };
     let mut acceptor = Acceptor::new(listener.into(), socket_owners, config)
         .map_err(|error| format!("cannot listen for ranks: {error}"))?;
     let clients = acceptor.clients();
-    let config = pmix::Config { step, directory, topology, share_topology, survives_losses, clients };
+    let config = setup::Config { step, directory, topology, share_topology, survives_losses, clients };
     let server = Server::start(libpmix, config)?;
     let mut environments = server.environments()?;
     for (name, value) in environments.iter_mut().flatten() {
         if name.starts_with("PMIX_SERVER_URI") {
-            *value = acceptor.stand_before(value)?;
+            *value = acceptor.redirect_uri(value)?;
         }
     }
-    tell(Notice::Ready(Ready { environments, thread: server.thread_id() }));
-    workarounds::timers::tell_of_group_crash(version);
+    send(Notice::Ready(Ready { environments, thread: server.thread_id() }));
+    workarounds::timers::warn_of_group_crash(version);
     Ok((server, acceptor))
 }
 
 fn inherited(descriptor: RawFd) -> OwnedFd {
     // SAFETY: slurmstepd left it open for this process, and names it once.
     let descriptor = unsafe { OwnedFd::from_raw_fd(descriptor) };
-    fcntl_setfd(&descriptor, FdFlags::CLOEXEC).expect("the descriptor is open");
+    fcntl(&descriptor, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).expect("the descriptor is open");
     descriptor
 }

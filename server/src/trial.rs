@@ -1,13 +1,14 @@
 //! Tries a library for `fenceline doctor`, by starting its server for a step of one rank.
 
-use crate::acceptor::{Clients, can_tell_owners};
-use crate::pmix::{Config, Libpmix, Server};
+use crate::pmix::{library::Libpmix, server::Server, setup::Config};
+use crate::{acceptor::owner, clients::Clients};
 use fenceline_common::channel::LocalStep;
 use fenceline_common::step::{App, Layout, NodeId, StepId};
 use std::{env, path::Path, sync::Arc};
 
-/// Prints the version, `seen` or `unseen`, `owners` if the kernel tells who owns a connection or else `none`,
-/// and the file. libpmix may write to the working directory.
+/// Prints one line of four fields: the library's version; `seen` if Fenceline knows that release, or else
+/// `unseen`; `owners` if the kernel can tell who owns a connection, or else `none`; and the library's path.
+/// libpmix may write to the working directory.
 pub fn try_library(path: Option<&Path>) -> Result<(), String> {
     let libpmix = Libpmix::open(path)?;
     let directory = env::current_dir().map_err(|error| error.to_string())?;
@@ -21,8 +22,8 @@ pub fn try_library(path: Option<&Path>) -> Result<(), String> {
         node: NodeId(0),
         universe: 1,
         parent: None,
-        uid: rustix::process::getuid().as_raw(),
-        gid: rustix::process::getgid().as_raw(),
+        uid: nix::unistd::getuid().as_raw(),
+        gid: nix::unistd::getgid().as_raw(),
         working_directory: "/".into(),
         scratch_base: directory.clone(),
         scratch: directory.clone(),
@@ -32,7 +33,7 @@ pub fn try_library(path: Option<&Path>) -> Result<(), String> {
         Config { step, directory, topology: None, share_topology: false, survives_losses: false, clients };
     Server::start(libpmix, config)?.environments()?;
     let seen = if libpmix.version.is_seen() { "seen" } else { "unseen" };
-    let owners = if can_tell_owners() { "owners" } else { "none" };
+    let owners = if owner::is_supported() { "owners" } else { "none" };
     println!("{} {seen} {owners} {}", libpmix.version, libpmix.path.display());
     crate::channel::exit(0)
 }

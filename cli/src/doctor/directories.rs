@@ -1,14 +1,14 @@
 //! The two places where a step makes its files.
 
-use super::Findings;
+use super::findings::Findings;
 use crate::slurm::conf::Conf;
 use fenceline::net::socket_name;
 use fenceline::step::{Settings, StepId, hostlist};
-use rustix::fs::{StatVfsMountFlags, statvfs};
+use nix::sys::statvfs::{FsFlags, statvfs};
 use std::os::unix::fs::MetadataExt;
 use std::{fs, io::ErrorKind, path::Path};
 
-/// `sun_path`, less its terminator.
+/// The size of `sockaddr_un`'s `sun_path`, less the final NUL.
 const LONGEST_SOCKET_PATH: usize = 107;
 /// Slurm's largest job id, and its default limit on a job's steps.
 const LARGEST_STEP: (u32, StepId) = (0x3ff_ffff, StepId(40_000));
@@ -69,11 +69,14 @@ fn trouble(directory: &Path) -> Option<(String, String)> {
         Err(error) if error.kind() == ErrorKind::NotFound => ("does not exist".into(), "create it"),
         Err(error) => (format!("cannot be examined: {error}"), "mend the path"),
         Ok(_) if !directory.is_dir() => ("is not a directory".into(), "replace it with one"),
-        Ok(system) if system.f_flag.contains(StatVfsMountFlags::RDONLY) => {
+        Ok(system) if system.flags().contains(FsFlags::ST_RDONLY) => {
             ("is on a read-only file system".into(), "mount it for writing")
         }
-        // A file system without a limit has no blocks.
-        Ok(system) if system.f_blocks > 0 && system.f_bfree.saturating_mul(system.f_frsize) < LEAST_ROOM => {
+        // A file system without a size limit reports zero blocks.
+        Ok(system)
+            if system.blocks() > 0
+                && system.blocks_free().saturating_mul(system.fragment_size()) < LEAST_ROOM =>
+        {
             (format!("has less than {} MiB free", LEAST_ROOM >> 20), "make room")
         }
         Ok(_) => return None,

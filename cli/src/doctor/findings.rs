@@ -1,4 +1,4 @@
-//! What the doctor found. Nothing can be called wrong without a remedy.
+//! The findings of `fenceline doctor`. Every warning and fault must come with a remedy.
 
 use crate::output::table;
 use serde::Serialize;
@@ -29,18 +29,18 @@ impl Findings {
     }
 
     pub fn warn(&mut self, topic: &'static str, text: impl Display, remedy: impl Display) {
-        self.complain(Level::Warning, topic, text, remedy);
+        self.add_problem(Level::Warning, topic, text, remedy);
     }
 
     pub fn fault(&mut self, topic: &'static str, text: impl Display, remedy: impl Display) {
-        self.complain(Level::Fault, topic, text, remedy);
+        self.add_problem(Level::Fault, topic, text, remedy);
     }
 
     pub fn count(&self, level: Level) -> usize {
         self.0.iter().filter(|finding| finding.level == level).count()
     }
 
-    fn complain(&mut self, level: Level, topic: &'static str, text: impl Display, remedy: impl Display) {
+    fn add_problem(&mut self, level: Level, topic: &'static str, text: impl Display, remedy: impl Display) {
         self.0.push(Finding { level, topic, text: text.to_string(), remedy: Some(remedy.to_string()) });
     }
 }

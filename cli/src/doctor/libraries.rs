@@ -1,6 +1,6 @@
 //! Tries each libpmix that the site offers, with the program that would load it for a job.
 
-use super::Findings;
+use super::findings::Findings;
 use anyhow::{Context, Result, bail};
 use fenceline::step::{Settings, text::one_line};
 use std::{
@@ -81,8 +81,8 @@ fn try_library(directory: &Path, library: Option<&Path>, settings: &Settings) ->
     let server = directory.join("fenceline-server");
     let mut command = Command::new(&server);
     command.arg("try").args(library).envs(settings.site_env.iter().cloned()).current_dir(&scratch);
-    // As for a job: libpmix does not run as root, and users must be able to read it.
-    if rustix::process::geteuid().is_root() {
+    // The trial runs as an ordinary user, as a job's server does, so it also shows that users can read the file.
+    if nix::unistd::geteuid().is_root() {
         chown(&scratch, Some(NOBODY), Some(NOBODY))?;
         command.uid(NOBODY).gid(NOBODY);
     }

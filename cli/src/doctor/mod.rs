@@ -58,7 +58,13 @@ fn read_slurm_conf(options: &Doctor, findings: &mut Findings) -> Option<(Conf, P
         Ok((conf, home))
     });
     let remedy = "mend the file, or name the right one with SLURM_CONF or --conf";
-    let (conf, home) = read.map_err(|error| findings.fault(TOPIC, format!("{error:#}"), remedy)).ok()?;
+    let (conf, home) = match read {
+        Ok(read) => read,
+        Err(error) => {
+            findings.fault(TOPIC, format!("{error:#}"), remedy);
+            return None;
+        }
+    };
     for (place, text) in &conf.unread {
         findings.fault(TOPIC, format!("{place}: Slurm cannot parse {text:?}"), "write it as Key=value");
     }

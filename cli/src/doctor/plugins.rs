@@ -1,7 +1,7 @@
 //! Which plugin each `--mpi` name leads to. Slurm tries the directories of `PluginDir` in turn, and
 //! passes in silence over a file that does not load or was built for another version.
 
-use super::Findings;
+use super::findings::Findings;
 use crate::slurm::{Libslurm, Version, conf::Conf};
 use fenceline::ffi::abi::FENCELINE_ABI;
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL, RTLD_NOW};
@@ -92,7 +92,8 @@ fn examine_directories(directories: &[PathBuf], slurms_own: &Path, findings: &mu
     }
 }
 
-/// A file that is passed over is reported once, though it has two names.
+/// Finds the plugin that Slurm would load for `--mpi=NAME`. `passed_over` lists the unusable files that have been
+/// reported, so that one which serves two names is reported once.
 fn resolve(
     name: &str,
     directories: &[PathBuf],

@@ -1,6 +1,6 @@
-//! The ports that nodes and srun listen on. A firewall between hosts cannot be seen from one.
+//! The ports that nodes and srun listen on. Only this host is examined, so a firewall goes unnoticed.
 
-use super::Findings;
+use super::findings::Findings;
 use crate::slurm::{conf::Conf, port_range};
 use fenceline::{net::DEFAULT_NODE_PORTS, step::Settings};
 use std::{net::Ipv4Addr, net::TcpListener};

@@ -1,6 +1,6 @@
 //! The settings that a job started from this environment would get.
 
-use super::Findings;
+use super::findings::Findings;
 use crate::output;
 use crate::slurm::conf::Conf;
 use fenceline::step::settings::{self, Origin, Settings, TABLE};
@@ -33,7 +33,9 @@ pub fn examine(
 ) -> (Settings, Vec<InForce>) {
     let conf = read(named, home, findings);
     report_ignored_text(&conf, findings);
-    glues.iter().for_each(|glue| report_dropped_keys(&conf, glue, findings));
+    for glue in glues {
+        report_dropped_keys(&conf, glue, findings);
+    }
 
     let pairs: Vec<_> = TABLE
         .iter()
@@ -81,7 +83,7 @@ fn read(named: Option<&Path>, home: Option<&Path>, findings: &mut Findings) -> C
     conf.unwrap_or_default()
 }
 
-/// Slurm drops all of this without a word.
+/// Reports the text in mpi.conf that Slurm would silently ignore.
 fn report_ignored_text(conf: &Conf, findings: &mut Findings) {
     for (place, text) in &conf.unread {
         findings.fault(TOPIC, format!("{place}: Slurm ignores {text:?}"), "write Key=value, in plain ASCII");
@@ -110,7 +112,8 @@ fn report_ignored_text(conf: &Conf, findings: &mut Findings) {
     }
 }
 
-/// The glue carries only the keys that it was built with, and their names stand in its file.
+/// The C part of the plugin, `glue`, passes on only the keys of mpi.conf that it was built with. Their names
+/// are strings in its file, so a search of the file shows which it lacks.
 fn report_dropped_keys(conf: &Conf, glue: &Path, findings: &mut Findings) {
     let Ok(bytes) = fs::read(glue) else { return };
     for (key, entry) in TABLE.iter().filter_map(|setting| Some((setting.key, conf.get(setting.key)?))) {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
 use std::{collections::BTreeSet, env, fmt};
 
-/// libpmix 4 and 5 never free one copy of a reply, so the process that holds them grows by every round.
+/// libpmix 4 and 5 leak one copy of each fence's result. The rounds are limited so that this much leaks at most.
 const MOST_GROWTH: u64 = 256 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -32,31 +32,32 @@ pub fn run(options: &Bench, json: bool) -> Result<Exit> {
         env::var_os("PMIX_NAMESPACE").is_some(),
         "no PMIx plugin serves this process; run srun --mpi=pmix -N4 fenceline bench"
     );
-    let patience = Duration::from_secs(options.timeout);
-    let client = Client::connect(START_TIME.max(patience))?;
-    Ok(measure(&client, options, patience, json).map_or_else(output::fault, |()| Exit::Well))
+    let timeout = Duration::from_secs(options.timeout);
+    let client = Client::connect(START_TIME.max(timeout))?;
+    Ok(measure(&client, options, timeout, json).map_or_else(output::fault, |()| Exit::Success))
 }
 
-fn measure(client: &Client, options: &Bench, patience: Duration, json: bool) -> Result<()> {
-    client.within(START_TIME.max(patience), barrier)?;
+fn measure(client: &Client, options: &Bench, timeout: Duration, json: bool) -> Result<()> {
+    client.within(START_TIME.max(timeout), barrier)?;
 
     // libpmix resends every key at every fence, so each size carries the smaller ones along.
-    let (mut fences, mut carried) = (Vec::new(), 0);
+    let mut fences = Vec::new();
+    let mut carried = 0;
     for bytes in options.sizes.iter().copied().collect::<BTreeSet<_>>() {
         carried += u64::from(bytes);
         let reply = carried.saturating_mul(client.size.into());
         let rounds = u64::from(options.rounds).min(MOST_GROWTH / reply.max(1)) as u32;
         let milliseconds = client
-            .within(patience, move |client| time_fences(client, bytes, rounds))
+            .within(timeout, move |client| time_fences(client, bytes, rounds))
             .with_context(|| format!("rank {}, in the fences of {bytes} bytes", client.rank()))?;
         fences.push(Line { bytes, milliseconds });
     }
-    let fences = client.within(patience, |client| slowest(client, fences))?;
+    let fences = client.within(timeout, |client| slowest(client, fences))?;
     if client.rank() == 0 {
         output::print(&Report { plugin: plugin(), ranks: client.size, fences }, json)?;
     }
     // A node may stop serving once its ranks are gone.
-    client.within(patience, |client| barrier(client).and_then(|()| client.finalize()))
+    client.within(timeout, |client| barrier(client).and_then(|()| client.finalize()))
 }
 
 fn barrier(client: &Client) -> Result<()> {
@@ -82,7 +83,7 @@ fn time_fences(client: &Client, bytes: u32, rounds: u32) -> Result<Vec<f64>> {
             let found = client.get(peer, key, Reach::ThisNode)?;
             ensure!(found == Value::Bytes(noise(peer, round, bytes)), "rank {peer}'s data is wrong");
         }
-        // A peer on this node would show its next value at once.
+        // A peer on this node must not put its next value while this one is still being read.
         barrier(client)?;
     }
     Ok(times)
@@ -104,7 +105,9 @@ fn slowest(client: &Client, mut lines: Vec<Line>) -> Result<Vec<Line>> {
             *longest = longest.max(time);
         }
     }
-    lines.iter_mut().for_each(|line| line.milliseconds.sort_by(f64::total_cmp));
+    for line in &mut lines {
+        line.milliseconds.sort_by(f64::total_cmp);
+    }
     Ok(lines)
 }
 

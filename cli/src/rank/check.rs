@@ -1,7 +1,7 @@
-//! `fenceline check`: every rank runs every row, and rank 0 gathers the verdicts and prints them.
+//! `fenceline check`: every rank runs every test, and rank 0 gathers the verdicts and prints them.
 
+use crate::checks::{TESTS, Test};
 use crate::client::{Client, Fence, Hung, Reach, Value, WILDCARD};
-use crate::rows::{ROWS, Row};
 use anyhow::{Context, Result, bail, ensure};
 use fenceline::step::{Rank, RankSet, text::counted};
 use fenceline_cli::arguments::Check;
@@ -12,7 +12,7 @@ use std::{env, fmt, time::Duration};
 /// Nodes may start their tasks far apart.
 pub const START_TIME: Duration = Duration::from_secs(120);
 
-/// Gravest last.
+/// Ordered from best to worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Verdict {
@@ -47,22 +47,25 @@ pub fn run(options: &Check, json: bool) -> Result<Exit> {
         env::var_os("PMIX_NAMESPACE").is_some(),
         "no PMIx plugin serves this process; run srun --mpi=pmix -N2 -n4 fenceline check"
     );
-    let patience = Duration::from_secs(options.timeout);
-    let client = Client::connect(START_TIME.max(patience))?;
-    // This only lines the ranks up. If fences are broken, the rows will say so.
-    let _ = client.within(START_TIME.max(patience), |client| client.fence(&[WILDCARD], Fence::Barrier));
+    let timeout = Duration::from_secs(options.timeout);
+    let client = Client::connect(START_TIME.max(timeout))?;
+    // This only lines the ranks up. If fences are broken, the tests will say so.
+    let _ = client.within(START_TIME.max(timeout), |client| client.fence(&[WILDCARD], Fence::Barrier));
 
-    let tests =
-        ROWS.iter().map(|row| Line { test: row.name, outcome: run_row(&client, row, patience) }).collect();
+    let tests = TESTS
+        .iter()
+        .map(|test| Line { test: test.name, outcome: run_test(&client, test, timeout) })
+        .collect();
     let report = Report { plugin: plugin(), ranks: client.size, tests };
-    let speaks = client.rank() == 0;
-    if speaks {
+    let prints = client.rank() == 0;
+    if prints {
         output::print(&report, json)?;
     }
-    // A node may stop serving once its ranks are gone, and the table is out whatever happens here.
-    let _ = client.within(patience, |client| client.fence(&client.remaining(), Fence::Collect));
-    let _ = client.within(patience, Client::finalize);
-    Ok(Exit::fault_if(speaks && report.tests.iter().any(|line| line.outcome.verdict > Verdict::Ok)))
+    // A node may stop serving once its ranks are gone, so all wait for each other. The table has been
+    // printed by now, so errors do not matter.
+    let _ = client.within(timeout, |client| client.fence(&client.remaining(), Fence::Collect));
+    let _ = client.within(timeout, Client::finalize);
+    Ok(Exit::fault_if(prints && report.tests.iter().any(|line| line.outcome.verdict > Verdict::Ok)))
 }
 
 pub fn plugin() -> String {
@@ -73,15 +76,15 @@ pub fn plugin() -> String {
     }
 }
 
-fn run_row(client: &Client, row: &'static Row, patience: Duration) -> Outcome {
-    let attempt = move |client: &Client| match row.needs.unmet(client)? {
+fn run_test(client: &Client, test: &'static Test, timeout: Duration) -> Outcome {
+    let attempt = move |client: &Client| match test.needs.unmet(client)? {
         Some(needs) => Ok(Outcome { verdict: Verdict::Skipped, detail: format!("needs {needs}") }),
-        None => (row.run)(client).map(|()| Outcome { verdict: Verdict::Ok, detail: row.shows.into() }),
+        None => (test.run)(client).map(|()| Outcome { verdict: Verdict::Ok, detail: test.shows.into() }),
     };
-    let mine = client.within(patience, attempt).unwrap_or_else(|error| Outcome::of_error(&error));
-    // Other ranks may use up all their time in the row first.
+    let mine = client.within(timeout, attempt).unwrap_or_else(|error| Outcome::of_error(&error));
+    // Other ranks may use up all their time in the test first.
     let shared = mine.clone();
-    client.within(patience * 2, move |client| gather(client, row, shared)).unwrap_or_else(|error| {
+    client.within(timeout * 2, move |client| gather(client, test, shared)).unwrap_or_else(|error| {
         let lost = Outcome::of_error(&error.context("cannot gather the ranks' verdicts"));
         if mine.verdict > Verdict::Ok {
             Outcome { detail: format!("rank 0: {}; {}", mine.detail, lost.detail), ..mine }
@@ -91,9 +94,9 @@ fn run_row(client: &Client, row: &'static Row, patience: Duration) -> Outcome {
     })
 }
 
-/// Gives rank 0 the gravest outcome, and any other rank its own.
-fn gather(client: &Client, row: &Row, mine: Outcome) -> Result<Outcome> {
-    let key = format!("fenceline.verdict.{}", row.name);
+/// Gives rank 0 the worst outcome, and any other rank its own.
+fn gather(client: &Client, test: &Test, mine: Outcome) -> Result<Outcome> {
+    let key = format!("fenceline.verdict.{}", test.name);
     client.publish(&key, &serde_json::to_vec(&mine)?)?;
     client.fence(&client.remaining(), Fence::Collect)?;
     if client.rank() != 0 {

@@ -49,13 +49,13 @@ pub struct Client {
     me: sys::pmix_proc_t,
     pub size: u32,
     last_rank_has_left: Arc<AtomicBool>,
-    /// Work that was given up makes no more calls, which would mix with the next row's.
+    /// Set when this copy's work has timed out. It then makes no more calls, which would mix with the next test's.
     deadline: Instant,
     current_call: Arc<Mutex<String>>,
 }
 
 impl Client {
-    pub fn connect(patience: Duration) -> Result<Self> {
+    pub fn connect(timeout: Duration) -> Result<Self> {
         // SAFETY: all zeros is an empty name.
         let me = unsafe { mem::zeroed() };
         let nobody = Self {
@@ -65,7 +65,7 @@ impl Client {
             deadline: Instant::now(),
             current_call: Arc::default(),
         };
-        nobody.within(patience, |nobody| {
+        nobody.within(timeout, |nobody| {
             let mut me = nobody.me;
             // SAFETY: it only fills in `me`.
             nobody.call("PMIx_Init", || unsafe { sys::PMIx_Init(&mut me, ptr::null_mut(), 0) })?;
@@ -78,17 +78,17 @@ impl Client {
     /// do, since it is the plugin under test that has to honour it.
     pub fn within<T: Send + 'static>(
         &self,
-        patience: Duration,
+        timeout: Duration,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let client =
-            Self { deadline: Instant::now() + patience, current_call: Arc::default(), ..self.clone() };
+            Self { deadline: Instant::now() + timeout, current_call: Arc::default(), ..self.clone() };
         let current_call = client.current_call.clone();
         let (sender, receiver) = mpsc::channel();
         thread::spawn(move || drop(sender.send(work(&client))));
-        receiver.recv_timeout(patience).unwrap_or_else(|_| {
+        receiver.recv_timeout(timeout).unwrap_or_else(|_| {
             let call = current_call.lock().expect("only assignments hold the lock");
-            bail!(Hung(format!("{call} did not return in {} s", patience.as_secs())))
+            bail!(Hung(format!("{call} did not return in {} s", timeout.as_secs())))
         })
     }
 
@@ -118,7 +118,8 @@ impl Client {
         let bo = sys::pmix_byte_object_t { bytes: bytes.as_ptr().cast_mut().cast(), size: bytes.len() };
         // SAFETY: all zeros is a value without a type.
         let mut value: sys::pmix_value_t = unsafe { mem::zeroed() };
-        (value.type_, value.data.bo) = (sys::PMIX_BYTE_OBJECT as _, bo);
+        value.type_ = sys::PMIX_BYTE_OBJECT as _;
+        value.data.bo = bo;
         // SAFETY: it copies the key and the value.
         self.call("PMIx_Put", || unsafe { sys::PMIx_Put(sys::PMIX_GLOBAL as _, key.as_ptr(), &mut value) })?;
         // SAFETY: it has no arguments.
@@ -206,12 +207,16 @@ pub fn name(key: &'static [u8]) -> &'static str {
     std::str::from_utf8(&key[..key.len() - 1]).expect("keys are ASCII")
 }
 
-/// Spelled out, because the functions that fill one in differ between versions.
+/// A directive whose value is true. It is filled in here, because libpmix's functions for that differ between
+/// versions.
 pub fn flag(key: &[u8]) -> sys::pmix_info_t {
     // SAFETY: all zeros is an empty info.
     let mut info: sys::pmix_info_t = unsafe { mem::zeroed() };
-    info.key.iter_mut().zip(key).for_each(|(slot, &byte)| *slot = byte as _);
-    (info.value.type_, info.value.data.flag) = (sys::PMIX_BOOL as _, true);
+    for (slot, &byte) in info.key.iter_mut().zip(key) {
+        *slot = byte as _;
+    }
+    info.value.type_ = sys::PMIX_BOOL as _;
+    info.value.data.flag = true;
     info
 }
 
@@ -239,7 +244,7 @@ pub unsafe fn read(sys::pmix_value_t { type_, data }: &sys::pmix_value_t) -> Opt
     unsafe {
         match u32::from(*type_) {
             sys::PMIX_SIZE => Some(Value::Size(data.size)),
-            // Stock gives some numbers this type, and MPI libraries bear with it.
+            // Slurm's own plugin gives some numbers this type, and MPI libraries accept that.
             sys::PMIX_INT => data.integer.try_into().ok().map(Value::Number),
             sys::PMIX_UINT16 => Some(Value::Number(data.uint16.into())),
             sys::PMIX_UINT32 | sys::PMIX_PROC_RANK => Some(Value::Number(data.uint32)),

@@ -3,8 +3,8 @@
 
 mod bench;
 mod check;
+mod checks;
 mod client;
-mod rows;
 mod services;
 
 use anyhow::anyhow;

@@ -10,11 +10,11 @@ use std::{mem, ptr, slice};
 /// Codes below libpmix's own range are left to applications.
 pub const OWN_EVENT: sys::pmix_status_t = -4000;
 
-static HEARD: Mutex<BTreeMap<sys::pmix_status_t, Option<u32>>> = Mutex::new(BTreeMap::new());
+static RECEIVED: Mutex<BTreeMap<sys::pmix_status_t, Option<u32>>> = Mutex::new(BTreeMap::new());
 
 /// Whether such an event has come, and the rank that it was about.
-pub fn heard(code: sys::pmix_status_t) -> Option<Option<u32>> {
-    HEARD.lock().expect("only look-ups and insertions hold the lock").get(&code).copied()
+pub fn received(code: sys::pmix_status_t) -> Option<Option<u32>> {
+    RECEIVED.lock().expect("only look-ups and insertions hold the lock").get(&code).copied()
 }
 
 impl Client {
@@ -51,7 +51,8 @@ impl Client {
 
     pub fn publish_name(&self, key: &str, number: u32) -> Result<()> {
         let mut name = flag(key.as_bytes());
-        (name.value.type_, name.value.data.uint32) = (sys::PMIX_UINT32 as _, number);
+        name.value.type_ = sys::PMIX_UINT32 as _;
+        name.value.data.uint32 = number;
         // SAFETY: the entry outlives the call.
         self.call("PMIx_Publish", || unsafe { sys::PMIx_Publish(&name, 1) })
     }
@@ -72,17 +73,18 @@ impl Client {
 
     pub fn log(&self, text: &CStr) -> Result<()> {
         let mut entry = flag(sys::PMIX_LOG_STDERR);
-        (entry.value.type_, entry.value.data.string) = (sys::PMIX_STRING as _, text.as_ptr().cast_mut());
+        entry.value.type_ = sys::PMIX_STRING as _;
+        entry.value.data.string = text.as_ptr().cast_mut();
         // SAFETY: the entry outlives the call, which only reads the text.
         self.call("PMIx_Log", || unsafe { sys::PMIx_Log(&entry, 1, ptr::null(), 0) })
     }
 
-    /// From now on [`heard`] tells of such events.
+    /// From now on [`received`] tells of such events.
     pub fn listen_for(&self, mut code: sys::pmix_status_t) -> Result<()> {
         let no_info = ptr::null_mut();
         // SAFETY: without a callback the call blocks. It returns the handler's number, or an error.
         self.call("PMIx_Register_event_handler", || unsafe {
-            sys::PMIx_Register_event_handler(&mut code, 1, no_info, 0, Some(hear), None, ptr::null_mut())
+            sys::PMIx_Register_event_handler(&mut code, 1, no_info, 0, Some(on_event), None, ptr::null_mut())
                 .min(0)
         })
     }
@@ -95,7 +97,7 @@ impl Client {
         })
     }
 
-    /// `key` is one of the header's.
+    /// `key` is a constant from libpmix's header, and so ends with a NUL.
     pub fn query(&self, key: &'static [u8]) -> Result<Value> {
         let mut keys = [key.as_ptr().cast_mut().cast(), ptr::null_mut()];
         let mut query = sys::pmix_query_t { keys: keys.as_mut_ptr(), qualifiers: ptr::null_mut(), nqual: 0 };
@@ -120,7 +122,7 @@ unsafe fn find(results: *const sys::pmix_info_t, count: usize, key: &[u8]) -> Op
     unsafe { read(&found.value) }
 }
 
-unsafe extern "C" fn hear(
+unsafe extern "C" fn on_event(
     _: usize,
     code: sys::pmix_status_t,
     _: *const sys::pmix_proc_t,
@@ -136,7 +138,9 @@ unsafe extern "C" fn hear(
         Some(Value::Number(rank)) => Some(rank),
         _ => None,
     };
-    HEARD.lock().expect("only look-ups and insertions hold the lock").insert(code, affected);
-    // SAFETY: this is the event's own callback and context.
-    done.inspect(|done| unsafe { done(0, ptr::null_mut(), 0, None, ptr::null_mut(), context) });
+    RECEIVED.lock().expect("only look-ups and insertions hold the lock").insert(code, affected);
+    if let Some(done) = done {
+        // SAFETY: this is the event's own callback and context.
+        unsafe { done(0, ptr::null_mut(), 0, None, ptr::null_mut(), context) };
+    }
 }

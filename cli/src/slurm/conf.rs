@@ -1,4 +1,4 @@
-//! Reads slurm.conf and mpi.conf by Slurm's rules, and keeps what Slurm would pass over.
+//! Reads slurm.conf and mpi.conf by Slurm's rules, and also keeps the text that Slurm would ignore.
 
 use anyhow::{Context, Result, bail, ensure};
 use std::path::{Path, PathBuf};
@@ -110,7 +110,8 @@ fn trim(text: &str) -> &str {
     text.trim_matches(is_space)
 }
 
-/// Lines without their comments and escapes, joined where they continue, each with its first number.
+/// Lines without their comments and escapes, joined where they continue, each with the number of its first
+/// physical line.
 fn logical_lines(text: &str) -> Vec<(usize, String)> {
     let mut lines = Vec::new();
     let mut continued = None;
@@ -144,7 +145,7 @@ fn append_unescaped(line: &mut String, physical: &str) -> bool {
     false
 }
 
-/// The directive counts only at the very start of a line.
+/// The file that an `Include` line names. Slurm recognises the directive only at the very start of a line.
 fn included(line: &str) -> Option<&str> {
     let (word, rest) = line.split_once(is_space)?;
     word.eq_ignore_ascii_case("include").then(|| trim(rest).split(is_space).next())?

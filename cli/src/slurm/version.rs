@@ -1,3 +1,6 @@
+//! The version of the installed Slurm.
+
+use super::programs::output_of;
 use std::fmt;
 
 /// Slurm's version, packed as a plugin's `plugin_version` is.
@@ -7,7 +10,7 @@ pub struct Version(pub u32);
 impl Version {
     /// slurmd is asked first, since it answers even when slurm.conf is broken.
     pub fn installed() -> Option<Self> {
-        let of = |program| Self::parse(&super::ask(program, &["-V"]).ok()?);
+        let of = |program| Self::parse(&output_of(program, &["-V"]).ok()?);
         ["slurmd", "srun", "/usr/sbin/slurmd"].into_iter().find_map(of)
     }
 

@@ -15,19 +15,20 @@ const READERS: usize = 16;
 const READ_TIME: Duration = Duration::from_secs(2);
 const LONGEST_ANSWER: u64 = 16 << 20;
 
+/// A random value that a node sends back, to show which request it answers.
 type Token = [u8; 16];
 
 /// A node's status, or why there is none.
 pub type Answer = Result<NodeStatus, String>;
 
 enum Event {
-    Heard(Token, Vec<u8>),
+    Reply(Token, Vec<u8>),
     /// Slurm is done with a request, and names the nodes that it could not give it to.
     Forwarded(Token, Result<String>),
 }
 
 /// The request to one step.
-struct Question {
+struct StepRequest {
     token: Token,
     nodes: Vec<String>,
     answers: HashMap<String, Option<Answer>>,
@@ -36,15 +37,15 @@ struct Question {
     other_version: Option<u16>,
 }
 
-pub struct Inquiry {
+pub struct StatusClient {
     libslurm: Libslurm,
     host: String,
     port: u16,
-    questions: Vec<Question>,
+    requests: Vec<StepRequest>,
     events: (Sender<Event>, Receiver<Event>),
 }
 
-impl Inquiry {
+impl StatusClient {
     pub fn open(libslurm: Libslurm, host: String, ports: Option<RangeInclusive<u16>>) -> Result<Self> {
         let listener = match ports {
             None => listen(0).context("cannot listen for the nodes' answers")?,
@@ -56,10 +57,10 @@ impl Inquiry {
         for _ in 0..READERS {
             let (listener, sender) = (listener.try_clone()?, events.0.clone());
             thread::spawn(move || {
-                listener.incoming().flatten().flat_map(hear).try_for_each(|event| sender.send(event))
+                listener.incoming().flatten().flat_map(read_reply).try_for_each(|event| sender.send(event))
             });
         }
-        Ok(Self { libslurm, host, port: listener.local_addr()?.port(), questions: Vec::new(), events })
+        Ok(Self { libslurm, host, port: listener.local_addr()?.port(), requests: Vec::new(), events })
     }
 
     pub fn ask(&mut self, nodes: &[String], socket: String) -> Result<()> {
@@ -71,12 +72,12 @@ impl Inquiry {
         let answers: HashMap<_, _> = nodes.iter().map(|node| (node.clone(), None)).collect();
         let (libslurm, sender) = (self.libslurm.clone(), self.events.0.clone());
         let list = hostlist::fold(nodes.iter().map(String::as_str));
-        // One dead node holds Slurm up for its MessageTimeout.
+        // The call gets a thread of its own, because one dead node blocks it for Slurm's MessageTimeout.
         thread::spawn(move || {
             sender.send(Event::Forwarded(token, libslurm.forward(&list, &socket, &request)))
         });
         let missing = answers.len();
-        self.questions.push(Question {
+        self.requests.push(StepRequest {
             token,
             nodes: nodes.into(),
             answers,
@@ -87,27 +88,27 @@ impl Inquiry {
         Ok(())
     }
 
-    /// For each question, every node with its answer, in the order asked.
-    pub fn collect(mut self, patience: Duration) -> Result<Vec<Vec<(String, Answer)>>> {
-        let deadline = Instant::now() + patience;
-        while self.questions.iter().any(|question| question.missing > 0) {
+    /// For each request, every node with its answer, in the order asked.
+    pub fn collect(mut self, timeout: Duration) -> Result<Vec<Vec<(String, Answer)>>> {
+        let deadline = Instant::now() + timeout;
+        while self.requests.iter().any(|request| request.missing > 0) {
             let Some(left) = deadline.checked_duration_since(Instant::now()) else { break };
             let Ok(event) = self.events.1.recv_timeout(left) else { break };
-            let (Event::Heard(token, _) | Event::Forwarded(token, _)) = &event;
-            if let Some(question) = self.questions.iter_mut().find(|question| question.token == *token) {
-                question.note(event)?;
+            let (Event::Reply(token, _) | Event::Forwarded(token, _)) = &event;
+            if let Some(request) = self.requests.iter_mut().find(|request| request.token == *token) {
+                request.handle(event)?;
             }
         }
         let place = format!("{}:{}", self.host, self.port);
-        Ok(self.questions.into_iter().map(|question| question.close(patience, &place)).collect())
+        Ok(self.requests.into_iter().map(|request| request.into_answers(timeout, &place)).collect())
     }
 }
 
-impl Question {
-    fn note(&mut self, event: Event) -> Result<()> {
+impl StepRequest {
+    fn handle(&mut self, event: Event) -> Result<()> {
         match event {
-            Event::Heard(_, bytes) => match wire::decode::<(u16, NodeStatus)>(&bytes) {
-                Ok((wire::VERSION, status)) => self.settle(&status.node.clone(), Ok(status)),
+            Event::Reply(_, bytes) => match wire::decode::<(u16, NodeStatus)>(&bytes) {
+                Ok((wire::VERSION, status)) => self.record(&status.node.clone(), Ok(status)),
                 _ => self.other_version = version_of(&bytes).filter(|&version| version != wire::VERSION),
             },
             Event::Forwarded(_, failed) => {
@@ -115,7 +116,7 @@ impl Question {
                 for node in hostlist::expand(&failed?).unwrap_or_default() {
                     const WHY: &str = "Slurm found no Fenceline server there: the step uses another --mpi, \
                         is starting or ending, or the node is down";
-                    self.settle(&node, Err(WHY.into()));
+                    self.record(&node, Err(WHY.into()));
                 }
             }
         }
@@ -123,14 +124,17 @@ impl Question {
     }
 
     /// Slurm may report a failure for a request that it did deliver, so a status always wins.
-    fn settle(&mut self, node: &str, answer: Answer) {
+    fn record(&mut self, node: &str, answer: Answer) {
         if let Some(slot) = self.answers.get_mut(node).filter(|slot| !matches!(slot, Some(Ok(_)))) {
-            self.missing -= usize::from(slot.replace(answer).is_none());
+            if slot.is_none() {
+                self.missing -= 1;
+            }
+            *slot = Some(answer);
         }
     }
 
-    fn close(mut self, patience: Duration, place: &str) -> Vec<(String, Answer)> {
-        let seconds = patience.as_secs();
+    fn into_answers(mut self, timeout: Duration, place: &str) -> Vec<(String, Answer)> {
+        let seconds = timeout.as_secs();
         let why = match self.other_version {
             Some(version) => {
                 format!("an answer had wire version {version}, and this command has {}", wire::VERSION)
@@ -148,7 +152,8 @@ impl Question {
     }
 }
 
-/// The version comes first, in one to three bytes, whatever follows it.
+/// Reads the wire version of an answer that cannot be decoded. Every version puts it in the first one to three
+/// bytes.
 fn version_of(answer: &[u8]) -> Option<u16> {
     (1..=3).find_map(|length| wire::decode(answer.get(..length)?).ok())
 }
@@ -159,10 +164,10 @@ fn listen(port: u16) -> io::Result<TcpListener> {
     TcpListener::bind(&addresses[..])
 }
 
-fn hear(mut stream: TcpStream) -> io::Result<Event> {
+fn read_reply(mut stream: TcpStream) -> io::Result<Event> {
     let (mut token, mut answer) = (Token::default(), Vec::new());
     stream.set_read_timeout(Some(READ_TIME))?;
     stream.read_exact(&mut token)?;
     stream.take(LONGEST_ANSWER).read_to_end(&mut answer)?;
-    Ok(Event::Heard(token, answer))
+    Ok(Event::Reply(token, answer))
 }

@@ -1,17 +1,13 @@
-//! `fenceline status`: asks a step's nodes through Slurm, which vouches for the user who asks.
+//! `fenceline status`: asks a step's nodes through Slurm, which authenticates the user who asks.
 
 mod answers;
 mod report;
 mod steps;
-mod target;
-
-pub use steps::NotYours;
-pub use target::Target;
 
 use crate::arguments::Status;
 use crate::output::{self, Exit};
 use crate::slurm::{self, Libslurm};
-use answers::Inquiry;
+use answers::StatusClient;
 use anyhow::{Context, Result};
 use fenceline::net::socket_name;
 use report::{Report, StepReport};
@@ -20,7 +16,7 @@ use std::time::Duration;
 pub fn run(options: &Status, json: bool) -> Result<Exit> {
     let steps = steps::find(&options.target)?;
     // A login host may have no slurm.conf of its own.
-    let config = slurm::ask("scontrol", &["show", "config"])?;
+    let config = slurm::output_of("scontrol", &["show", "config"])?;
     let setting = |key| {
         let mut pairs = config.lines().filter_map(|line| line.split_once('='));
         pairs.find(|pair| pair.0.trim() == key).map(|pair| pair.1.trim())
@@ -29,12 +25,12 @@ pub fn run(options: &Status, json: bool) -> Result<Exit> {
     let spool = setting("SlurmdSpoolDir").context("scontrol show config gives no SlurmdSpoolDir")?;
     let host = options.address.clone().map_or_else(slurm::host_name, Ok)?;
     let ports = setting("SrunPortRange").and_then(slurm::port_range);
-    let mut inquiry = Inquiry::open(Libslurm::open()?, host, ports)?;
+    let mut client = StatusClient::open(Libslurm::open()?, host, ports)?;
 
     for step in &steps {
-        inquiry.ask(&step.nodes, format!("{spool}/{}", socket_name(step.job, step.id)))?;
+        client.ask(&step.nodes, format!("{spool}/{}", socket_name(step.job, step.id)))?;
     }
-    let answers = inquiry.collect(Duration::from_secs(options.timeout))?;
+    let answers = client.collect(Duration::from_secs(options.timeout))?;
     let report = Report {
         steps: steps.iter().zip(answers).map(|(step, answers)| StepReport::new(step, answers)).collect(),
     };

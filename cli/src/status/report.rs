@@ -20,7 +20,7 @@ pub struct StepReport {
     answered: usize,
     ranks: Vec<Group>,
     waits: Vec<Wait>,
-    unanswered: Vec<Silence>,
+    unanswered: Vec<Unanswered>,
 }
 
 /// The ranks that are in one state.
@@ -41,14 +41,16 @@ struct Wait {
 }
 
 #[derive(Serialize)]
-struct Silence {
+struct Unanswered {
     nodes: String,
     reason: String,
 }
 
 impl StepReport {
     pub fn new(step: &Step, answers: Vec<(String, Answer)>) -> Self {
-        let (nodes, mut answered, mut ranks) = (answers.len(), 0, Vec::new());
+        let nodes = answers.len();
+        let mut answered = 0;
+        let mut ranks = Vec::new();
         let mut waits = BTreeMap::<_, Vec<_>>::new();
         let mut silent = BTreeMap::<_, Vec<_>>::new();
         for (node, answer) in answers {
@@ -63,7 +65,7 @@ impl StepReport {
                 Err(reason) => silent.entry(reason).or_default().push(node),
             }
         }
-        let silence = |(reason, nodes): (_, Vec<String>)| Silence {
+        let silence = |(reason, nodes): (_, Vec<String>)| Unanswered {
             nodes: hostlist::fold(nodes.iter().map(String::as_str)),
             reason,
         };
@@ -84,7 +86,7 @@ impl StepReport {
 }
 
 impl Wait {
-    /// The root tells of a collective, and so does every node whose parent is silent.
+    /// Several nodes may report one collective: the root of its tree, and every node whose parent is silent.
     fn merge(collective: String, views: &[WaitStatus]) -> Self {
         Self {
             collective,
@@ -131,7 +133,7 @@ impl fmt::Display for StepReport {
             self.answered,
             counted(self.nodes, "node")
         )?;
-        for Silence { nodes, reason } in &self.unanswered {
+        for Unanswered { nodes, reason } in &self.unanswered {
             writeln!(f, "No answer from {nodes}: {}", printable(reason))?;
         }
         if self.answered == 0 {

@@ -1,11 +1,10 @@
-//! Finds a job's running steps and their nodes. squeue's text is the same in every Slurm, and its
-//! structs are not.
+//! Finds a job's running steps and their nodes. It parses squeue's output, which is the same in every Slurm
+//! release, while libslurm's structs are not.
 
-use super::Target;
-use crate::slurm;
+use crate::{output::NotJobOwner, slurm, target::Target};
 use anyhow::{Context, Result, bail, ensure};
 use fenceline::step::{StepId, hostlist};
-use std::{collections::BTreeMap, error::Error, fmt};
+use std::collections::BTreeMap;
 
 pub struct Step {
     /// The number that the plugin knows: an array task's own, or a heterogeneous job's first.
@@ -13,21 +12,6 @@ pub struct Step {
     pub id: StepId,
     pub nodes: Vec<String>,
 }
-
-/// The nodes would refuse too, but could not say why.
-#[derive(Debug)]
-pub struct NotYours {
-    job: String,
-    owner: String,
-}
-
-impl fmt::Display for NotYours {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "job {} belongs to {}; only its owner and root may see its status", self.job, self.owner)
-    }
-}
-
-impl Error for NotYours {}
 
 struct Job {
     id: u32,
@@ -45,9 +29,9 @@ pub fn find(target: &Target) -> Result<Vec<Step>> {
     let named =
         listed.iter().find(|job| job.label == *name || job.id.to_string() == *name).or(listed.first());
     let job = named.with_context(|| format!("there is no job {name}"))?;
-    let uid = rustix::process::geteuid().as_raw();
+    let uid = nix::unistd::geteuid().as_raw();
     if uid != 0 && uid != job.uid {
-        bail!(NotYours { job: name.clone(), owner: job.user.clone() });
+        bail!(NotJobOwner { job: name.clone(), owner: job.user.clone() });
     }
     ensure!(job.state != "PENDING", "job {name} has not started");
 
@@ -67,7 +51,7 @@ pub fn find(target: &Target) -> Result<Vec<Step>> {
 
 fn jobs(name: &str) -> Result<Vec<Job>> {
     const FORMAT: &str = "--Format=JobID:|,JobArrayID:|,HetJobID:|,UserID:|,UserName:|,State:|";
-    let lines = slurm::ask("squeue", &["--noheader", "--all", "--states=all", FORMAT, "--jobs", name]);
+    let lines = slurm::output_of("squeue", &["--noheader", "--all", "--states=all", FORMAT, "--jobs", name]);
     let lines = lines.with_context(|| format!("cannot find job {name}"))?;
     let parse = |line: &str| {
         let [id, label, leader, uid, user, state, ..] =
@@ -91,10 +75,11 @@ fn jobs(name: &str) -> Result<Vec<Job>> {
         .collect()
 }
 
-/// The batch, extern and interactive steps have names for numbers, and no PMIx server.
+/// The batch, extern and interactive steps are left out: they have names in place of numbers, and no PMIx server.
 fn steps_of(job: &Job) -> Result<Vec<(StepId, Vec<String>)>> {
     let id = job.id.to_string();
-    let lines = slurm::ask("squeue", &["--noheader", "--all", "--steps", "--format=%i|%N", "--jobs", &id])?;
+    let lines =
+        slurm::output_of("squeue", &["--noheader", "--all", "--steps", "--format=%i|%N", "--jobs", &id])?;
     let parse = |line: &str| {
         let (name, nodes) = line.trim().split_once('|')?;
         let (label, step) = name.split_once('.')?;

@@ -3,16 +3,20 @@
 
 use crate::step::{Payload, limits};
 use bytes::{Buf, Bytes};
-use rustix::buffer::spare_capacity;
 use serde::{Serialize, de::DeserializeOwned};
 use std::{io, marker::PhantomData, mem, os::fd::AsFd};
 
 const PREFIX: usize = 8;
-/// Frames up to this size share a buffer. A larger one gets its own, which its data then keeps.
+/// Frames up to this size share the decoder's buffer, and their data is copied out of it. A larger frame's
+/// data takes the buffer with it instead.
 const SMALL: usize = 64 << 10;
-/// Room is made by this much, or by as much as has come, so a length that is only claimed costs little.
+/// The buffer grows by this much at most, or by as much as it already holds. A sender that announces a large
+/// frame and never sends it therefore costs little memory.
 const GROWTH: usize = 4 << 20;
+/// The buffer is zeroed only this far ahead of the data, so that it is still in the CPU's cache for the read.
+const LARGEST_READ: usize = 512 << 10;
 
+/// A message that travels in frames, with its rank data apart from its other fields.
 pub trait Framed: Serialize + DeserializeOwned {
     /// The limit on the encoded message.
     const HEADER_BYTES: u64;
@@ -40,7 +44,7 @@ fn check_lengths<T: Framed>(header: u64, data: u64) -> Result<(), FrameError> {
     Ok(())
 }
 
-/// The frame, in pieces that share the message's data.
+/// Returns the frame as a list of pieces, so that the message's data is not copied.
 pub fn encode<T: Framed>(mut message: T) -> Result<Payload, FrameError> {
     let data = message.take_data();
     let mut head = Vec::with_capacity(64);
@@ -55,24 +59,25 @@ pub fn encode<T: Framed>(mut message: T) -> Result<Payload, FrameError> {
     Ok(frame)
 }
 
-/// Gathers bytes, and gives out the messages in them.
+/// Buffers the bytes of a stream, and decodes the messages in them.
 pub struct Decoder<T> {
     buffer: Vec<u8>,
-    /// How much of the buffer has been given out.
+    /// `buffer[start..filled]` has been received and not yet decoded.
     start: usize,
+    filled: usize,
     messages: PhantomData<T>,
 }
 
 impl<T> Default for Decoder<T> {
     fn default() -> Self {
-        Self { buffer: Vec::new(), start: 0, messages: PhantomData }
+        Self { buffer: Vec::new(), start: 0, filled: 0, messages: PhantomData }
     }
 }
 
 impl<T: Framed> Decoder<T> {
     /// Where the next frame's header ends, and where the frame does.
     fn ends(&self) -> Result<Option<(usize, usize)>, FrameError> {
-        let Some(mut prefix) = self.buffer[self.start..].get(..PREFIX) else { return Ok(None) };
+        let Some(mut prefix) = self.buffer[self.start..self.filled].get(..PREFIX) else { return Ok(None) };
         let (header, data) = (prefix.get_u32(), prefix.get_u32());
         check_lengths::<T>(header.into(), data.into())?;
         let header_end = PREFIX + header as usize;
@@ -80,39 +85,50 @@ impl<T: Framed> Decoder<T> {
     }
 
     pub fn holds_bytes(&self) -> bool {
-        self.start < self.buffer.len()
+        self.start < self.filled
     }
 
-    fn drop_taken(&mut self) {
-        self.buffer.drain(..self.start);
-        self.start = 0;
+    fn discard_decoded(&mut self) {
+        if self.start > 0 {
+            self.buffer.copy_within(self.start..self.filled, 0);
+            self.filled -= self.start;
+            self.start = 0;
+        }
     }
 
-    /// Reads once, and returns the count. Call when [`Self::next_message`] has none.
+    /// Reads once, and returns the number of bytes. Call it when [`Self::next_message`] has returned `None`.
     pub fn read_from(&mut self, source: impl AsFd) -> io::Result<usize> {
-        self.drop_taken();
-        let held = self.buffer.len();
+        self.discard_decoded();
+        let held = self.filled;
         let wanted = self.ends().ok().flatten().map_or(0, |(_, end)| end).max(SMALL);
         if self.buffer.capacity() == held || wanted == SMALL {
-            self.buffer.reserve_exact(wanted.saturating_sub(held).clamp(1, held.max(GROWTH)));
+            let room = wanted.saturating_sub(held).clamp(1, held.max(GROWTH));
+            self.buffer.reserve_exact((held + room).saturating_sub(self.buffer.len()));
         }
-        Ok(rustix::io::read(source, spare_capacity(&mut self.buffer))?)
+        let end = self.buffer.capacity().min(held + LARGEST_READ);
+        self.buffer.resize(end, 0);
+        let count = nix::unistd::read(source, &mut self.buffer[held..])?;
+        self.filled += count;
+        Ok(count)
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
-        self.drop_taken();
+        self.discard_decoded();
+        self.buffer.truncate(self.filled);
         self.buffer.extend_from_slice(bytes);
+        self.filled = self.buffer.len();
     }
 
     /// The next whole message, with the size of its frame.
     pub fn next_message(&mut self) -> Result<Option<(T, usize)>, FrameError> {
         let Some((header_end, end)) = self.ends()? else { return Ok(None) };
-        let Some(frame) = self.buffer[self.start..].get(..end) else { return Ok(None) };
+        let Some(frame) = self.buffer[self.start..self.filled].get(..end) else { return Ok(None) };
         let Ok((mut message, [])) = postcard::take_from_bytes::<T>(&frame[PREFIX..header_end]) else {
             return Err(FrameError::Malformed);
         };
-        let data = if end > SMALL && end == self.buffer.len() {
-            Bytes::from(mem::take(&mut self.buffer)).slice(header_end..)
+        let data = if end > SMALL && end == self.filled {
+            self.filled = 0;
+            Bytes::from(mem::take(&mut self.buffer)).slice(header_end..end)
         } else {
             self.start += end;
             Bytes::copy_from_slice(&frame[header_end..])
@@ -121,5 +137,33 @@ impl<T: Framed> Decoder<T> {
             message.put_data(data).ok_or(FrameError::Malformed)?;
         }
         Ok(Some((message, end)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{channel::Notice, step::Rank};
+    use std::{io::Write, os::unix::net::UnixStream, thread};
+
+    #[test]
+    fn small_and_large_frames_are_read_whole_and_in_order() {
+        let sizes = [1, SMALL - 20, 3, SMALL + 1, 5, GROWTH + LARGEST_READ + 7, 2 * SMALL, 9];
+        let data = |size: usize| Bytes::from_iter((0..size).map(|at| (at % 251 + size) as u8));
+        let (mut sender, receiver) = UnixStream::pair().unwrap();
+        thread::spawn(move || {
+            for size in sizes {
+                sender.write_all(&encode(Notice::Saved(Rank(0), data(size))).unwrap().joined()).unwrap();
+            }
+        });
+        let mut decoder = Decoder::<Notice>::default();
+        let mut received = Vec::new();
+        while decoder.read_from(&receiver).unwrap() > 0 {
+            while let Some((Notice::Saved(_, data), _)) = decoder.next_message().unwrap() {
+                received.push(data);
+            }
+        }
+        assert!(received == sizes.map(data));
+        assert!(!decoder.holds_bytes());
     }
 }

@@ -1,23 +1,20 @@
 //! Ranks connect here, and not to libpmix, which believes the uid that a client claims.
 //!
-//! The kernel says who owns each connection. The greeting of one of the owner's then goes on to libpmix
-//! over a connection of our own, with the job's ids in it, so that ranks in a user namespace get in too.
-//! What follows is either relayed, or passes directly once the rank's socket is handed over.
+//! The acceptor asks the kernel who owns each connection. If it is the job's user, the acceptor opens an
+//! upstream connection to libpmix and forwards the rank's handshake, with the job's ids written into it so that
+//! ranks in a user namespace get in too. After that the rank's socket is handed over to libpmix (see
+//! [`crate::clients`]), or its bytes are relayed.
 
-mod activity;
-mod clients;
-mod greeting;
-mod owner;
+mod handshake;
+pub mod owner;
 mod relay;
 
-pub use clients::Clients;
-pub use owner::can_tell_owners;
-
-use crate::channel::{fail, tell};
+use crate::channel::{fail, send};
+use crate::clients::Clients;
 use crate::pmix::workarounds::serial_closes::SerialCloses;
 use fenceline_common::channel::{LocalStep, Notice};
 use fenceline_common::{Version, step::Rank, step::limits};
-use greeting::{Greeting, Progress};
+use handshake::{Handshake, Progress};
 use mio::{Events, Interest, Poll, Token, Waker, unix::SourceFd};
 use owner::SocketOwners;
 use relay::Relay;
@@ -33,10 +30,12 @@ use std::{
 
 const LISTENER: Token = Token(0);
 const WAKER: Token = Token(1);
-const GREETING_TIME: Duration = Duration::from_secs(30);
-/// A version that we have not seen may greet in another way. What has come by then is relayed as it is.
-const UNKNOWN_GREETING_TIME: Duration = Duration::from_secs(2);
-/// When descriptors have run out.
+/// A client that has not sent its whole handshake after this time is refused.
+const HANDSHAKE_TIME: Duration = Duration::from_secs(30);
+/// A release of libpmix that Fenceline does not know may have another handshake, whose end cannot be recognised.
+/// What has arrived after this time is relayed as it is.
+const UNKNOWN_HANDSHAKE_TIME: Duration = Duration::from_secs(2);
+/// The pause before the next `accept` after one has failed, as it does when descriptors run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 const REFUSALS_LOGGED: u64 = 10;
 
@@ -47,10 +46,10 @@ pub struct Config<'a> {
     pub serial_closes: bool,
 }
 
-/// A connection whose greeting is still to come.
-struct Caller {
+/// A connection whose handshake is still to come.
+struct PendingClient {
     socket: TcpStream,
-    greeting: Greeting,
+    handshake: Handshake,
     since: Instant,
 }
 
@@ -63,12 +62,12 @@ pub struct Acceptor {
     namespace: String,
     ids: (u32, u32),
     version: Version,
-    most_callers: usize,
+    most_pending: usize,
     clients: Arc<Clients>,
-    /// Tokens rise, so the first caller is the oldest.
-    callers: BTreeMap<Token, Caller>,
-    /// Our connections to libpmix whose ranks' sockets are yet to be handed over, by their addresses.
-    stand_ins: HashMap<Token, SocketAddr>,
+    /// Tokens only increase, so the first entry is the oldest.
+    pending: BTreeMap<Token, PendingClient>,
+    /// The local addresses of upstream connections whose ranks' sockets are yet to be handed over.
+    awaiting_handover: HashMap<Token, SocketAddr>,
     relays: HashMap<Token, Relay>,
     closes: Option<SerialCloses<Token>>,
     last_token: usize,
@@ -94,7 +93,7 @@ impl Acceptor {
         }
         let mut clients = Clients::new(version.is_seen() && !serial_closes)?;
         if serial_closes {
-            clients.wake_on_departure(Waker::new(poll.registry(), WAKER)?);
+            clients.wake_on_disconnect(Waker::new(poll.registry(), WAKER)?);
         }
         Ok(Self {
             poll,
@@ -104,10 +103,10 @@ impl Acceptor {
             namespace: step.namespace.clone(),
             ids: (step.uid, step.gid),
             version,
-            most_callers: limits::UNAUTHENTICATED_CONNECTIONS + step.local_ranks().len(),
+            most_pending: limits::UNAUTHENTICATED_CONNECTIONS + step.local_ranks().len(),
             clients: Arc::new(clients),
-            callers: BTreeMap::new(),
-            stand_ins: HashMap::new(),
+            pending: BTreeMap::new(),
+            awaiting_handover: HashMap::new(),
             relays: HashMap::new(),
             closes: serial_closes.then(SerialCloses::default),
             last_token: WAKER.0,
@@ -123,8 +122,8 @@ impl Acceptor {
         self.clients.clone()
     }
 
-    /// Notes libpmix's address, and returns its URI with ours in that place.
-    pub fn stand_before(&mut self, uri: &str) -> Result<String, String> {
+    /// Takes libpmix's address from its URI, and returns the URI with the acceptor's address in its place.
+    pub fn redirect_uri(&mut self, uri: &str) -> Result<String, String> {
         let parts =
             uri.rsplit_once("tcp4://").and_then(|(name, address)| Some((name, address.parse().ok()?)));
         let (name, server) =
@@ -142,11 +141,12 @@ impl Acceptor {
     }
 
     fn run(&mut self) -> io::Result<std::convert::Infallible> {
-        let (mut events, mut has_backlog) = (Events::with_capacity(256), false);
+        let mut events = Events::with_capacity(256);
+        let mut has_backlog = false;
         loop {
-            let greeting_due =
-                self.next_greeting_due().map(|(_, at)| at.saturating_duration_since(Instant::now()));
-            let timeout = if has_backlog { Some(ACCEPT_PAUSE) } else { greeting_due };
+            let handshake_due =
+                self.next_handshake_deadline().map(|(_, at)| at.saturating_duration_since(Instant::now()));
+            let timeout = if has_backlog { Some(ACCEPT_PAUSE) } else { handshake_due };
             match self.poll.poll(&mut events, timeout) {
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 outcome => outcome?,
@@ -154,12 +154,12 @@ impl Acceptor {
             for event in &events {
                 match event.token() {
                     LISTENER => has_backlog = true,
-                    token if self.callers.contains_key(&token) => self.read_greeting(token),
+                    token if self.pending.contains_key(&token) => self.read_handshake(token),
                     token if self.relays.contains_key(&token) => self.relay(token),
-                    // Whether libpmix refuses the rank or takes its socket, our own connection closes.
+                    // Whether libpmix refuses the rank or takes its socket, the upstream connection closes.
                     token if event.is_read_closed() => {
-                        if let Some(stand_in) = self.stand_ins.remove(&token) {
-                            self.clients.turn_away(stand_in);
+                        if let Some(address) = self.awaiting_handover.remove(&token) {
+                            self.clients.pass_on_refusal(address);
                         }
                     }
                     _ => {}
@@ -168,32 +168,35 @@ impl Acceptor {
             if has_backlog {
                 has_backlog = self.accept_some()?;
             }
-            while let Some((token, _)) = self.next_greeting_due().filter(|(_, at)| *at <= Instant::now()) {
+            while let Some((token, _)) =
+                self.next_handshake_deadline().filter(|(_, at)| *at <= Instant::now())
+            {
                 self.admit(token);
             }
             self.close_next();
         }
     }
 
-    /// The oldest caller, and when its greeting is taken as it is.
-    fn next_greeting_due(&self) -> Option<(Token, Instant)> {
-        let (&token, oldest) = self.callers.first_key_value()?;
+    /// The oldest pending client, and the time at which the wait for the rest of its handshake ends.
+    fn next_handshake_deadline(&self) -> Option<(Token, Instant)> {
+        let (&token, oldest) = self.pending.first_key_value()?;
         Some((
             token,
-            oldest.since + if self.version.is_seen() { GREETING_TIME } else { UNKNOWN_GREETING_TIME },
+            oldest.since + if self.version.is_seen() { HANDSHAKE_TIME } else { UNKNOWN_HANDSHAKE_TIME },
         ))
     }
 
-    /// Takes a bounded number, so that a flood cannot hold up the ranks. Returns whether to try again after a pause.
+    /// Accepts a bounded number of connections, so that a flood of them cannot hold up the ranks. Returns whether
+    /// to try again after a pause.
     fn accept_some(&mut self) -> io::Result<bool> {
         for _ in 0..limits::UNAUTHENTICATED_CONNECTIONS {
             match self.listener.accept() {
-                Ok((socket, from)) => self.check_caller(socket, from),
+                Ok((socket, from)) => self.check_owner(socket, from),
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 Err(error) => return Ok(error.kind() != ErrorKind::WouldBlock),
             }
         }
-        // Registering again brings the rest back.
+        // The listener is edge-triggered. Registering it again raises an event for the connections that are left.
         self.poll.registry().reregister(
             &mut SourceFd(&self.listener.as_raw_fd()),
             LISTENER,
@@ -202,17 +205,17 @@ impl Acceptor {
         Ok(false)
     }
 
-    fn check_caller(&mut self, socket: TcpStream, from: SocketAddr) {
+    fn check_owner(&mut self, socket: TcpStream, from: SocketAddr) {
         match self.owners.as_ref().map(|owners| owners.uid_of(from)) {
-            // The caller has gone already.
+            // The client has closed its socket already.
             Some(None) => return,
             Some(Some(uid)) if uid != self.ids.0 && uid != 0 => {
                 return self.refuse(&format!("uid {uid} is not the job's user"));
             }
             _ => {}
         }
-        if self.callers.len() >= self.most_callers {
-            self.callers.pop_first();
+        if self.pending.len() >= self.most_pending {
+            self.pending.pop_first();
             self.refuse("too many callers are silent");
         }
         self.last_token += 1;
@@ -222,8 +225,10 @@ impl Acceptor {
                 self.poll.registry().register(&mut SourceFd(&socket.as_raw_fd()), token, Interest::READABLE)
             });
         if registered.is_ok() {
-            self.callers
-                .insert(token, Caller { socket, greeting: Greeting::default(), since: Instant::now() });
+            self.pending.insert(
+                token,
+                PendingClient { socket, handshake: Handshake::default(), since: Instant::now() },
+            );
         }
     }
 
@@ -234,68 +239,70 @@ impl Acceptor {
         }
     }
 
-    fn read_greeting(&mut self, token: Token) {
-        let Some(caller) = self.callers.get_mut(&token) else { return };
-        match caller.greeting.read_from(&caller.socket) {
+    fn read_handshake(&mut self, token: Token) {
+        let Some(client) = self.pending.get_mut(&token) else { return };
+        match client.handshake.read_from(&client.socket) {
             Progress::Partial => {}
             Progress::Complete => self.admit(token),
-            Progress::Closed => drop(self.callers.remove(&token)),
+            Progress::Closed => drop(self.pending.remove(&token)),
         }
     }
 
     fn admit(&mut self, token: Token) {
-        let Some(Caller { socket, mut greeting, .. }) = self.callers.remove(&token) else { return };
-        let client = greeting.vouch(&self.namespace, self.ids);
-        // Only the kernel's word can stand in for a greeting that we cannot read.
+        let Some(PendingClient { socket, mut handshake, .. }) = self.pending.remove(&token) else { return };
+        let client = handshake.authenticate(&self.namespace, self.ids);
+        // An unreadable handshake is passed on only to an unknown release of libpmix, and only if the kernel has
+        // confirmed the connection's owner.
         if client.is_none() && (self.version.is_seen() || self.owners.is_none()) {
             return self.refuse("it is no rank of this step");
         }
         if let Some(version) =
             client.and_then(|(_, version)| version).filter(|its| its.major() != self.version.major())
-            && let Some(warning) = self.clients.note_other_major(version, self.version)
+            && let Some(warning) = self.clients.record_version_mismatch(version, self.version)
         {
-            tell(Notice::WarningOnError(warning));
+            send(Notice::WarningOnError(warning));
         }
         let rank = client.map(|(rank, _)| rank).filter(|_| self.version.is_seen());
-        if let Err(error) = self.forward(token, socket, rank, greeting.bytes()) {
+        if let Err(error) = self.forward(token, socket, rank, handshake.bytes()) {
             self.refuse(&format!("libpmix cannot be reached: {error}"));
         }
     }
 
-    /// `rank` is given if libpmix's end of the connection is to be looked for.
+    /// Opens the upstream connection and sends the handshake. With a `rank`, [`Clients`] tracks the connection.
     fn forward(
         &mut self,
         token: Token,
         client: TcpStream,
         rank: Option<Rank>,
-        greeting: &[u8],
+        handshake: &[u8],
     ) -> io::Result<()> {
         let registry = self.poll.registry();
         registry.deregister(&mut SourceFd(&client.as_raw_fd()))?;
         self.clients.activity.watch(&client)?;
-        let stand_in = TcpStream::connect(self.server.ok_or(ErrorKind::AddrNotAvailable)?)?;
-        let address = stand_in.local_addr()?;
-        stand_in.set_nodelay(true)?;
-        let (client, stand_in) = (Arc::new(client), Arc::new(stand_in));
+        let upstream = TcpStream::connect(self.server.ok_or(ErrorKind::AddrNotAvailable)?)?;
+        let address = upstream.local_addr()?;
+        upstream.set_nodelay(true)?;
+        let client = Arc::new(client);
+        let upstream = Arc::new(upstream);
         registry.register(
-            &mut SourceFd(&stand_in.as_raw_fd()),
+            &mut SourceFd(&upstream.as_raw_fd()),
             token,
             Interest::READABLE | Interest::WRITABLE,
         )?;
         if let Some(rank) = rank {
-            self.clients.expect(rank, client.clone(), stand_in.clone(), address);
+            self.clients.add_pending(rank, client.clone(), upstream.clone(), address);
         }
         if self.clients.hands_over {
-            self.stand_ins.insert(token, address);
-            return (&*stand_in).write_all(greeting);
+            self.awaiting_handover.insert(token, address);
+            return (&*upstream).write_all(handshake);
         }
-        stand_in.set_nonblocking(true)?;
+        upstream.set_nonblocking(true)?;
         registry.register(
             &mut SourceFd(&client.as_raw_fd()),
             token,
             Interest::READABLE | Interest::WRITABLE,
         )?;
-        self.relays.insert(token, Relay::new(client, stand_in, address, greeting));
+        self.relays.insert(token, Relay::new(client, upstream, address, handshake));
         Ok(())
     }
 
@@ -316,6 +323,7 @@ impl Acceptor {
         }
     }
 
+    /// Shows libpmix the oldest closed connection that it has not yet reported as lost.
     fn close_next(&mut self) {
         while let Some(token) = self.closes.as_ref().and_then(SerialCloses::current) {
             match self.relays.get(&token) {

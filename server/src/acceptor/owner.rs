@@ -3,7 +3,7 @@
 use netlink_packet_core::{NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload};
 use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, InetResponseHeader, SocketId, StateFlags};
 use netlink_packet_sock_diag::{AF_INET, IPPROTO_TCP, SockDiagMessage};
-use rustix::net::{AddressFamily, SocketType, netlink, socket};
+use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 use std::{
     fs::File,
     io::{Read, Write},
@@ -27,10 +27,10 @@ impl SocketOwners {
         owners.look_up(listener, (Ipv4Addr::UNSPECIFIED, 0).into()).map(|_| owners)
     }
 
-    /// `None` if the caller has closed its socket, which then has no owner.
-    pub fn uid_of(&self, caller: SocketAddr) -> Option<u32> {
-        let socket = self.look_up(caller, self.listener)?;
-        // For want of a connected socket, the kernel answers with a listener on the same port.
+    /// `None` if the client has closed its socket, which then has no owner.
+    pub fn uid_of(&self, client: SocketAddr) -> Option<u32> {
+        let socket = self.look_up(client, self.listener)?;
+        // If no connected socket matches, the kernel may answer with a listener on the client's port.
         (socket.inode != 0 && socket.socket_id.destination_port == self.listener.port()).then_some(socket.uid)
     }
 
@@ -64,13 +64,14 @@ impl SocketOwners {
     }
 }
 
-pub fn can_tell_owners() -> bool {
+/// Whether this kernel can tell who owns a connection.
+pub fn is_supported() -> bool {
     let ask = |listener: TcpListener| SocketOwners::new(open_netlink()?, listener.local_addr().ok()?);
     TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).ok().and_then(ask).is_some()
 }
 
 fn open_netlink() -> Option<OwnedFd> {
-    socket(AddressFamily::NETLINK, SocketType::DGRAM, Some(netlink::SOCK_DIAG)).ok()
+    socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::empty(), SockProtocol::NetlinkSockDiag).ok()
 }
 
 #[cfg(test)]
@@ -83,10 +84,10 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
         let owners = SocketOwners::new(open_netlink().unwrap(), address).unwrap();
-        let caller = TcpStream::connect(address).unwrap();
+        let client = TcpStream::connect(address).unwrap();
         let (_accepted, from) = listener.accept().unwrap();
-        assert_eq!(owners.uid_of(from), Some(rustix::process::geteuid().as_raw()));
-        drop(caller);
+        assert_eq!(owners.uid_of(from), Some(nix::unistd::geteuid().as_raw()));
+        drop(client);
         assert_eq!(owners.uid_of(from), None);
     }
 }

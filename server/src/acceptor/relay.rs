@@ -11,34 +11,34 @@ const CHUNK: usize = 64 << 10;
 #[derive(Clone, Copy)]
 pub enum State {
     Open,
-    /// libpmix has been given all that the rank sent.
+    /// The rank has closed its socket, and libpmix has been given all that it sent.
     RankClosed,
     ServerClosed,
 }
 
 pub struct Relay {
     client: Arc<TcpStream>,
-    stand_in: Arc<TcpStream>,
-    /// Our own end of the connection to libpmix.
+    upstream: Arc<TcpStream>,
+    /// The local address of `upstream`, which is the acceptor's connection to libpmix.
     pub address: SocketAddr,
     to_server: Vec<u8>,
     to_client: Vec<u8>,
 }
 
 impl Relay {
-    /// Neither socket blocks.
+    /// Both sockets must be non-blocking. `handshake` is the first thing that libpmix is sent.
     pub fn new(
         client: Arc<TcpStream>,
-        stand_in: Arc<TcpStream>,
+        upstream: Arc<TcpStream>,
         address: SocketAddr,
-        greeting: &[u8],
+        handshake: &[u8],
     ) -> Self {
-        Self { client, stand_in, address, to_server: greeting.into(), to_client: Vec::new() }
+        Self { client, upstream, address, to_server: handshake.into(), to_client: Vec::new() }
     }
 
     pub fn pump(&mut self) -> State {
-        let rank_is_open = copy(&self.client, &self.stand_in, &mut self.to_server);
-        let server_is_open = copy(&self.stand_in, &self.client, &mut self.to_client);
+        let rank_is_open = copy(&self.client, &self.upstream, &mut self.to_server);
+        let server_is_open = copy(&self.upstream, &self.client, &mut self.to_client);
         match (rank_is_open, server_is_open) {
             (_, false) => State::ServerClosed,
             (false, _) => State::RankClosed,
@@ -47,12 +47,12 @@ impl Relay {
     }
 
     pub fn pass_on_close(&self) {
-        let _ = self.stand_in.shutdown(Shutdown::Write);
+        let _ = self.upstream.shutdown(Shutdown::Write);
     }
 }
 
-/// Copies until either side would block. Returns whether `from` is still open. What a closed `to` cannot take
-/// is dropped, and its own direction tells of the close.
+/// Copies until either side would block. Returns whether `from` is still open. If `to` has closed, the bytes
+/// are dropped, and the copy in the other direction notices the close.
 fn copy(mut from: &TcpStream, mut to: &TcpStream, unsent: &mut Vec<u8>) -> bool {
     let mut chunk = [0; CHUNK];
     loop {

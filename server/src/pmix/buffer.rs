@@ -1,6 +1,7 @@
-//! libpmix's own packing, for data that only libpmix need understand.
+//! Packs and unpacks values with libpmix's own functions, so that they cross between nodes as opaque bytes.
 
-use super::{Libpmix, info, info::Directives, sys};
+use super::{info, info::Directives, library::Libpmix};
+use crate::sys;
 use bytes::Bytes;
 use std::{
     ffi::{CStr, c_void},
@@ -47,7 +48,7 @@ impl Drop for Packer<'_> {
     }
 }
 
-/// `None` if one of the entries is of a type that cannot travel.
+/// `None` if one of the entries is of a type that libpmix cannot pack.
 pub fn pack_entries<'a>(
     libpmix: &Libpmix,
     entries: impl IntoIterator<Item = info::Entry<'a>>,
@@ -57,9 +58,11 @@ pub fn pack_entries<'a>(
     Some(Bytes::copy_from_slice(packer.bytes()))
 }
 
-/// A key as it stands in a rank's packed data: what a second copy adds to the packing of one.
+/// The bytes by which a key appears in a rank's packed data. libpmix puts a header before whatever it packs,
+/// so the key is packed once and twice, and the difference is the key alone.
 pub fn packed_key(libpmix: &Libpmix, key: &CStr) -> Option<Bytes> {
-    let (mut one, mut two) = (Packer::new(libpmix), Packer::new(libpmix));
+    let mut one = Packer::new(libpmix);
+    let mut two = Packer::new(libpmix);
     // SAFETY: the pointers are to a terminated string.
     unsafe {
         one.pack(&[key.as_ptr()], sys::PMIX_STRING)?;
@@ -85,8 +88,11 @@ pub fn after_number_and_bytes<'a>(libpmix: &Libpmix, mut bytes: &'a [u8]) -> Opt
 /// # Safety
 /// `T` is at least as large as the C type that `kind` names, and any bits are a valid `T`.
 unsafe fn unpack<T>(libpmix: &Libpmix, bytes: &mut &[u8], kind: i32) -> Option<T> {
-    let range = (!bytes.is_empty()).then_some(bytes.as_ptr_range())?;
-    let (start, end) = (range.start.cast_mut().cast(), range.end.cast_mut().cast());
+    if bytes.is_empty() {
+        return None;
+    }
+    let start = bytes.as_ptr_range().start.cast_mut().cast();
+    let end = bytes.as_ptr_range().end.cast_mut().cast();
     let mut buffer = sys::pmix_data_buffer_t {
         base_ptr: start,
         pack_ptr: end,

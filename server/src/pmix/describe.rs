@@ -1,14 +1,11 @@
 //! Tells libpmix about a step.
 
 use super::info::{Infos, Value};
-use super::{environment, namespace, sys};
+use super::{environment, environment::LARGE_STEP, namespace};
+use crate::sys;
 use fenceline_common::Version;
 use fenceline_common::channel::{LocalStep, OtherStep};
 use fenceline_common::step::{App, Layout, NodeId, Rank, StepId};
-
-/// Describing a rank costs libpmix about 14 µs and 7 kB. In larger steps only local ranks are
-/// described one by one; the maps still give every rank's host.
-pub(super) const LARGE_STEP: u32 = 4096;
 
 fn path(path: &std::path::Path) -> Value {
     Value::Text(path.to_string_lossy().into())
@@ -25,16 +22,17 @@ fn joined(ranks: &[Rank]) -> String {
 
 /// Another step of the job. None of its ranks is this server's, even on this node.
 ///
-/// It has no maps, whose node ids would clash with this step's.
+/// It gets no `PMIX_NODE_MAP` or `PMIX_PROC_MAP`, because their node ids would clash with this step's.
 pub(super) fn other_step(own: &LocalStep, other: &OtherStep, version: Version) -> Infos {
     let layout = &other.layout;
     let mut infos = job_infos(own, other.id, layout);
-    // Open MPI hangs when ranks disagree on who shares their node, and 4 and 5 tell only the rank that spawned.
+    // Open MPI hangs when ranks disagree on who shares their node. libpmix 4 and 5 would give the other step's
+    // local peers only to the rank that spawned it, so with those versions no rank is given them.
     let here = layout.nodes().find(|&node| layout.name(node) == Some(own.node_name()));
     if let Some(here) = here.filter(|_| version.major() >= 6) {
         infos.add(sys::PMIX_NODE_INFO_ARRAY, Value::Infos(node_infos(own, layout.ranks_on(here))));
     }
-    // A client of 7 refuses another step's whole description if it has more than one application.
+    // A client of libpmix 7 refuses another step's whole description if it has more than one application.
     if layout.apps().len() == 1 || version.major() <= 6 {
         for (app, number) in layout.apps().iter().zip(0..) {
             infos.add(sys::PMIX_APP_INFO_ARRAY, Value::Infos(app_infos(app, number)));
@@ -69,8 +67,9 @@ pub(super) fn own_step(step: &LocalStep) -> Infos {
         infos.add(sys::PMIX_TMPDIR, path(&step.scratch_base));
         infos.add(sys::PMIX_NSDIR, path(&step.scratch));
     };
-    // A shared store keeps its files in the job's directories if it is told of them. They belong in libpmix's
-    // own, which is on this node and which container hooks mount, so then only the ranks are told.
+    // If the job-level data names the scratch directories, libpmix's shared-memory store puts its files there.
+    // They belong in the server's own directory, which is on this node and which container hooks mount. So
+    // with that store the directories are named in each rank's data instead.
     let store_makes_files = !environment::store_is_hash();
     if !store_makes_files {
         add_directories(&mut infos);

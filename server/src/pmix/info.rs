@@ -1,6 +1,6 @@
 //! Builds and reads libpmix's arrays of keys and values.
 
-use super::{namespace, sys};
+use crate::sys;
 use std::{
     any::Any,
     ffi::{CStr, CString, c_char},
@@ -22,7 +22,7 @@ pub enum Value {
     Proc(Box<sys::pmix_proc_t>),
     Tasks(Vec<TaskRow>),
     /// Bytes that libpmix takes over and frees.
-    Surrendered(Vec<u8>),
+    OwnedByLibpmix(Vec<u8>),
 }
 
 /// A row of the process table.
@@ -76,7 +76,7 @@ impl Infos {
                 let rows = rows.into_iter().map(row).collect();
                 self.array(sys::PMIX_PROC_INFO, rows)
             }
-            Value::Surrendered(bytes) => (sys::PMIX_BYTE_OBJECT, Data { bo: malloc_copy(&bytes) }),
+            Value::OwnedByLibpmix(bytes) => (sys::PMIX_BYTE_OBJECT, Data { bo: malloc_copy(&bytes) }),
             Value::Procs(procs) => self.array(sys::PMIX_PROC, procs),
             Value::Topology(topology) => (sys::PMIX_TOPO, Data { topo: self.keep(topology) }),
         };
@@ -89,6 +89,7 @@ impl Infos {
         self.entries.push(sys::pmix_info_t { key: fixed(key.to_bytes()), ..*entry.0 });
     }
 
+    /// Keeps `owner` alive for as long as this array.
     pub fn hold(&mut self, owner: impl Any) {
         self.keep(owner);
     }
@@ -161,10 +162,19 @@ pub fn c_string(text: impl Into<Vec<u8>>) -> CString {
     CString::new(bytes).unwrap_or_default()
 }
 
-/// A terminated character field. What does not fit is cut.
+/// Reads a fixed-size character field, such as a key or a namespace's name.
+pub fn text_in(field: &[c_char]) -> &CStr {
+    // SAFETY: `c_char` and `u8` have one layout.
+    let bytes = unsafe { std::slice::from_raw_parts(field.as_ptr().cast(), field.len()) };
+    CStr::from_bytes_until_nul(bytes).unwrap_or_default()
+}
+
+/// Makes a fixed-size character field that ends with a NUL. Text that does not fit is cut off.
 pub fn fixed<const N: usize>(text: &[u8]) -> [c_char; N] {
     let mut field = [0; N];
-    field[..N - 1].iter_mut().zip(text).for_each(|(slot, &byte)| *slot = byte as c_char);
+    for (slot, &byte) in field[..N - 1].iter_mut().zip(text) {
+        *slot = byte as c_char;
+    }
     field
 }
 
@@ -192,13 +202,13 @@ pub unsafe fn c_strs<'a>(list: *const *mut c_char) -> Vec<&'a CStr> {
     (0..).map_while(element).map(|text| unsafe { CStr::from_ptr(text) }).collect()
 }
 
-/// One entry of an array that libpmix made, so its type tag is true.
+/// One entry of an array that libpmix made, so its type tag can be trusted.
 #[derive(Clone, Copy)]
 pub struct Entry<'a>(&'a sys::pmix_info_t);
 
 impl<'a> Entry<'a> {
     pub fn key(self) -> &'a CStr {
-        namespace::name_in(&self.0.key)
+        text_in(&self.0.key)
     }
 
     pub fn raw(self) -> &'a sys::pmix_info_t {
@@ -239,7 +249,7 @@ impl<'a> Entry<'a> {
         })
     }
 
-    /// Callers are free with integer types.
+    /// Takes any integer type, because applications do not keep to the one that the standard gives for a key.
     pub fn number(self) -> Option<i64> {
         let data = &self.0.value.data;
         // SAFETY: the tag names the member.
@@ -319,7 +329,7 @@ impl<'a> Directives<'a> {
         self.get(key)?.number()
     }
 
-    /// Zero means no limit.
+    /// The caller's `PMIX_TIMEOUT`. Zero means no limit, and gives `None`.
     pub fn timeout(self) -> Option<Duration> {
         let seconds = self.number(sys::PMIX_TIMEOUT).filter(|&seconds| seconds > 0)?;
         Some(Duration::from_secs(seconds.min(u32::MAX.into()) as u64))

@@ -1,6 +1,6 @@
 //! Finds and opens libpmix.
 
-use super::sys;
+use crate::sys;
 use fenceline_common::{Version, step::settings::LIBRARY_VARIABLE};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 use std::{
@@ -21,11 +21,12 @@ pub struct Libpmix {
 }
 
 impl Libpmix {
-    /// Without a path it is the library that we were built against, or else the loader's. It stays open.
+    /// Without a path, this opens the library that the server was built against, or if that file is missing,
+    /// the one that the dynamic loader finds. The library is never closed.
     pub fn open(path: Option<&Path>) -> Result<&'static Self, String> {
         let path = path.unwrap_or_else(|| default_path());
         let cannot_load = |error| format!("cannot load libpmix {} or later: {error}", Version::OLDEST);
-        // Its own components look for its symbols in the global scope.
+        // libpmix's components look for its symbols in the global scope.
         // SAFETY: libpmix's initialisers have no conditions.
         let library = unsafe { Library::open(Some(path), RTLD_LAZY | RTLD_GLOBAL) }.map_err(cannot_load)?;
         // An old version lacks functions, so the version is read first.
@@ -85,7 +86,7 @@ pub fn choose_library(site: &[PathBuf], wanted: Option<&[u16]>) -> Result<&'stat
     Err(format!("{LIBRARY_VARIABLE} asks for libpmix {wanted}, and the site offers {}", offered.join(", ")))
 }
 
-/// In a process of its own, because two libraries would share one hwloc and one libevent.
+/// Asks a child process, because two builds of libpmix in this one would have to share hwloc and libevent.
 fn version_of(path: &Path) -> Option<Version> {
     let output =
         Command::new("/proc/self/exe").arg("version").arg(path).stderr(Stdio::inherit()).output().ok()?;

@@ -1,21 +1,19 @@
 //! Hosts libpmix's server, through its public interface.
+//!
+//! `setup` starts the server, `upcalls` takes libpmix's calls, and `answers` gives it slurmstepd's replies.
+//! All of them work on the one `server::Server`.
 
 mod answers;
 mod buffer;
+mod callbacks;
 mod describe;
 mod environment;
-pub(crate) mod info;
-mod library;
-mod namespace;
+pub mod info;
+pub mod library;
+pub mod namespace;
 mod saves;
-mod server;
+pub mod server;
+pub mod setup;
 mod tickets;
 mod upcalls;
-pub(crate) mod workarounds;
-
-use crate::sys;
-
-pub use library::Libpmix;
-pub(crate) use library::choose_library;
-pub(crate) use namespace::single_rank;
-pub(crate) use server::{Config, Server};
+pub mod workarounds;

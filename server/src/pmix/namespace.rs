@@ -1,23 +1,21 @@
 //! Namespace names, and the processes in them.
 
-use super::{info, sys};
+use super::info;
+use crate::sys;
 use fenceline_common::step::{Rank, StepId};
-use std::ffi::{CStr, c_char};
+use std::ffi::CStr;
 
 /// The step of `job` that the name belongs to.
 pub(super) fn step_of(job: u32, namespace: &CStr) -> Option<StepId> {
     let mut parts = namespace.to_str().ok()?.strip_prefix("slurm.pmix.")?.split('.');
-    (parts.next()?.parse() == Ok(job)).then(|| parts.next()?.parse().ok().map(StepId))?
+    if parts.next()?.parse() != Ok(job) {
+        return None;
+    }
+    parts.next()?.parse().ok().map(StepId)
 }
 
 pub(super) fn proc(namespace: &str, rank: u32) -> sys::pmix_proc_t {
     sys::pmix_proc_t { nspace: info::fixed(namespace.as_bytes()), rank }
-}
-
-pub(super) fn name_in(field: &[c_char]) -> &CStr {
-    // SAFETY: `c_char` and `u8` have one layout.
-    let bytes = unsafe { std::slice::from_raw_parts(field.as_ptr().cast(), field.len()) };
-    CStr::from_bytes_until_nul(bytes).unwrap_or_default()
 }
 
 /// `None` for the values that stand for sets of ranks, or for none.

@@ -1,18 +1,15 @@
 //! Copies each rank's data to slurmstepd, which serves it when this process has ended with the node's last
 //! task. A client waits only 2 s for its finalize, so the first copy is made at the rank's first commit.
 
-use super::{Server, info, namespace, sys, upcalls::with_server};
-use crate::channel::tell;
+use super::server::{Server, with_server};
+use super::{info, namespace};
+use crate::{channel::send, sys};
 use bytes::Bytes;
 use fenceline_common::{channel::Notice, step::Rank};
 use std::{
-    collections::HashMap,
     ffi::{c_char, c_void},
     hash::{DefaultHasher, Hasher},
 };
-
-/// For each rank that has connected, a digest of its saved data, once it has committed.
-pub type Saves = HashMap<Rank, Option<u64>>;
 
 impl Server {
     /// A step of one node is over when its server is, so nothing is saved for it.
@@ -25,21 +22,23 @@ impl Server {
         }
     }
 
-    /// The rank's client has finalized or gone. `then` runs on libpmix's thread when its data is saved.
+    /// Call this when the rank has finalized or gone. `then` runs on libpmix's thread once its data is saved.
     pub(super) fn save_finally(&self, rank: Rank, then: impl FnOnce() + Send + 'static) {
-        // libpmix works in order, so a commit that came before this has been saved by the first of these steps.
+        // libpmix runs its queue in order. So when the outer closure runs, an earlier first commit has been
+        // saved, and when the inner one runs, so has the latest data.
         self.on_progress_thread(move |server| {
             if server.saves.lock().unwrap().get(&rank).is_some_and(Option::is_some) {
                 server.save(rank);
             }
             server.on_progress_thread(move |_| {
-                tell(Notice::SavedAll(rank));
+                send(Notice::SavedAll(rank));
                 then();
             });
         });
     }
 
-    /// libpmix holds the request until the rank's first commit.
+    /// Sends slurmstepd the rank's data if it has changed. Before the rank's first commit, libpmix holds the
+    /// request back.
     fn save(&self, rank: Rank) {
         unsafe extern "C" fn read(
             status: sys::pmix_status_t,
@@ -47,8 +46,9 @@ impl Server {
             length: usize,
             rank: *mut c_void,
         ) {
+            let rank = Rank(rank.addr() as u32);
             // SAFETY: the data is valid during the call.
-            let (rank, data) = (Rank(rank.addr() as u32), unsafe { info::slice(data.cast::<u8>(), length) });
+            let data = unsafe { info::slice(data.cast::<u8>(), length) };
             with_server(|server| {
                 let mut digest = DefaultHasher::new();
                 digest.write(data);
@@ -56,7 +56,7 @@ impl Server {
                 if status == sys::PMIX_SUCCESS
                     && server.saves.lock().unwrap().insert(rank, digest) != Some(digest)
                 {
-                    tell(Notice::Saved(rank, Bytes::copy_from_slice(data)));
+                    send(Notice::Saved(rank, Bytes::copy_from_slice(data)));
                 }
             });
         }

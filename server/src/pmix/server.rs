@@ -1,103 +1,50 @@
-//! Starts libpmix's server, and tells it of the step.
+//! The state that libpmix's thread and the main thread share, and the operations that several upcalls need.
 
-use super::info::{self, Infos, MallocText, Value};
-use super::upcalls::{self, SERVER};
-use super::{Libpmix, describe, environment, namespace, saves::Saves, sys, tickets::Tickets, workarounds};
-use crate::{acceptor::Clients, channel::tell, topology};
-use fenceline_common::channel::{LocalStep, Notice, OtherStep};
-use fenceline_common::step::{Rank, StepId};
+use super::info::{self, Infos};
+use super::tickets::{Callback, CallbackData, Tickets};
+use super::{callbacks::release, library::Libpmix, namespace};
+use crate::channel::{send, try_send};
+use crate::{clients::Clients, sys};
+use fenceline_common::channel::{LocalStep, Notice};
+use fenceline_common::step::{Proc, ProcList, Rank, StepId};
+use fenceline_common::{Request, fault};
 use std::{
     collections::{HashMap, HashSet},
-    path::PathBuf,
+    ffi::c_void,
     ptr,
-    sync::{Arc, Mutex, mpsc},
+    sync::{Arc, Mutex, OnceLock},
 };
 
-pub struct Config {
-    pub step: LocalStep,
-    pub directory: PathBuf,
-    pub topology: Option<String>,
-    pub share_topology: bool,
-    pub survives_losses: bool,
-    pub clients: Arc<Clients>,
+/// Upcalls carry no pointer to their host's state, so the process's one server is found here.
+pub static SERVER: OnceLock<Server> = OnceLock::new();
+
+/// Runs an upcall's body. A panic in it ends the process, and so never unwinds into C.
+pub fn with_server<T>(body: impl FnOnce(&'static Server) -> T) -> T {
+    body(SERVER.get().expect("it is set before libpmix starts"))
 }
 
-/// It runs until the process is killed. Finalizing it would only delay that.
+/// libpmix's server. It is never finalized, since that would only delay the end of the process.
 pub struct Server {
     pub(super) libpmix: &'static Libpmix,
     pub(super) step: LocalStep,
     pub(super) survives_losses: bool,
     pub(super) clients: Arc<Clients>,
     pub(super) tickets: Tickets,
-    pub(super) saves: Mutex<Saves>,
+    /// For each rank that has connected, a digest of the data that slurmstepd has been sent for it, if any.
+    pub(super) saves: Mutex<HashMap<Rank, Option<u64>>>,
     /// Steps that libpmix has been told to forget.
-    pub(super) departed: Mutex<HashSet<StepId>>,
+    pub(super) forgotten_steps: Mutex<HashSet<StepId>>,
 }
 
 impl Server {
-    pub fn start(libpmix: &'static Libpmix, config: Config) -> Result<&'static Self, String> {
-        let Config { step, directory, topology, share_topology, survives_losses, clients } = config;
-        environment::configure(libpmix.version, step.layout.size(), &directory);
-        let server = SERVER.get_or_init(|| Self {
-            libpmix,
-            step,
-            survives_losses,
-            clients,
-            tickets: Tickets::new(),
-            saves: Mutex::default(),
-            departed: Mutex::default(),
-        });
-        let (loaded, xml) = topology::load(libpmix, topology)?;
-        let path = || Value::Text(directory.to_string_lossy().into());
-        let mut infos = Infos::default()
-            .with(sys::PMIX_SERVER_TMPDIR, path())
-            .with(sys::PMIX_SYSTEM_TMPDIR, path())
-            .with(sys::PMIX_HOSTNAME, Value::Text(server.step.node_name().into()))
-            .with(sys::PMIX_HOSTNAME_KEEP_FQDN, Value::Bool(true))
-            .with(sys::PMIX_NODEID, Value::U32(server.step.node.0))
-            .with(sys::PMIX_TOPOLOGY2, Value::Topology(loaded));
-        let ((info, count), mut table) = (infos.raw(), upcalls::table());
-        // SAFETY: libpmix copies the table, whose padding covers any later size, and what it needs of the array.
-        libpmix.check("start its server", unsafe {
-            libpmix.PMIx_server_init(ptr::from_mut(&mut table).cast(), info, count)
-        })?;
-
-        server.watch_connections()?;
-        let mut description = describe::own_step(&server.step);
-        // A shared-memory copy would have ranks complain wherever a container hides its file.
-        if let Some(xml) = xml.filter(|_| share_topology) {
-            description.add(sys::PMIX_HWLOC_XML_V2, Value::Text(xml));
-        }
-        if workarounds::absent_rank::is_needed(libpmix.version, &server.step) {
-            workarounds::absent_rank::register(server, description)?;
-        } else {
-            server.register(description)?;
-        }
-        Ok(server)
-    }
-
-    fn watch_connections(&self) -> Result<(), String> {
-        let (mut code, handler) = (sys::PMIX_ERR_LOST_CONNECTION, upcalls::clients::lost_connection);
-        // SAFETY: without a callback the call blocks, and keeps no argument but the handler.
-        let id = unsafe {
-            self.libpmix.PMIx_Register_event_handler(
-                &mut code,
-                1,
-                ptr::null_mut(),
-                0,
-                Some(handler),
-                None,
-                ptr::null_mut(),
-            )
-        };
-        self.libpmix.check("register a handler", id.min(sys::PMIX_SUCCESS))
-    }
-
+    /// Registers the step and all its local ranks.
+    ///
     /// Every client must be registered before the first fence, or libpmix packs data in another format.
     pub(super) fn register(&self, mut infos: Infos) -> Result<(), String> {
         let Self { libpmix, step, .. } = self;
         let local = step.local_ranks();
-        let (job, (info, count)) = (namespace::proc(&step.namespace, sys::RANK_WILDCARD), infos.raw());
+        let job = namespace::proc(&step.namespace, sys::RANK_WILDCARD);
+        let (info, count) = infos.raw();
         // SAFETY: without a callback the call blocks, and copies what it keeps.
         let status = unsafe {
             libpmix.PMIx_server_register_nspace(
@@ -127,68 +74,6 @@ impl Server {
         })
     }
 
-    /// For each local rank, the variables by which it finds the server.
-    pub fn environments(&self) -> Result<Vec<Vec<(String, String)>>, String> {
-        self.step.local_ranks().iter().map(|&rank| self.environment(rank)).collect()
-    }
-
-    fn environment(&self, rank: Rank) -> Result<Vec<(String, String)>, String> {
-        let (proc, mut list) = (namespace::proc(&self.step.namespace, rank.0), ptr::null_mut());
-        // SAFETY: libpmix allocates the list and each string in it, and leaves them to us.
-        let (status, assignments) = unsafe {
-            let status = self.libpmix.PMIx_server_setup_fork(&proc, &mut list);
-            let texts: Vec<_> = info::c_strs(list)
-                .iter()
-                .filter_map(|text| MallocText::own(text.as_ptr().cast_mut()))
-                .collect();
-            libc::free(list.cast());
-            (status, texts)
-        };
-        self.libpmix.check("prepare a rank's environment", status)?;
-        let split = |assignment: &MallocText| {
-            let assignment = assignment.as_c_str().to_string_lossy();
-            assignment.split_once('=').map(|(name, value)| (name.into(), value.into()))
-        };
-        Ok(assignments.iter().filter_map(split).collect())
-    }
-
-    /// The kernel's id for libpmix's thread.
-    pub fn thread_id(&self) -> i32 {
-        let (sender, id) = mpsc::channel();
-        self.on_progress_thread(move |_| _ = sender.send(rustix::thread::gettid()));
-        id.recv().expect("libpmix calls back").as_raw_nonzero().get()
-    }
-
-    pub fn answer_probe(&self, mut exited: Vec<Rank>) {
-        self.clients.activity.rearm();
-        self.on_progress_thread(move |server| {
-            exited.retain(|&rank| server.clients.has_unread_bytes(rank));
-            // libpmix queues a message that it has read, and may queue it once more before the upcall.
-            server.on_progress_thread(|server| {
-                server.on_progress_thread(|_| tell(Notice::Alive { unread: exited }))
-            });
-        });
-    }
-
-    pub fn describe_step(&self, other: &OtherStep) {
-        self.register_other(&other.namespace, describe::other_step(&self.step, other, self.libpmix.version));
-    }
-
-    /// libpmix hands these to a rank with the rest of the job's description, when it connects.
-    pub fn set_bindings(&self, cpus: &[(Rank, String)]) {
-        let mut ranks_in_package = HashMap::<String, u16>::new();
-        for (rank, cpus) in cpus {
-            let Some(binding) = topology::binding(self.libpmix, cpus) else { continue };
-            let package_rank = ranks_in_package.entry(binding.packages).or_default();
-            let infos = Infos::default()
-                .with(sys::PMIX_CPUSET, Value::Text(binding.cpuset))
-                .with(sys::PMIX_LOCALITY_STRING, Value::Text(binding.locality))
-                .with(sys::PMIX_PACKAGE_RANK, Value::U16(*package_rank));
-            *package_rank += 1;
-            self.store(rank.0, infos).unwrap_or_else(|error| eprintln!("{error}"));
-        }
-    }
-
     /// Adds to the step's description.
     pub(super) fn store(&self, rank: u32, mut infos: Infos) -> Result<(), String> {
         let Self { libpmix, step, .. } = self;
@@ -198,5 +83,114 @@ impl Server {
             let status = unsafe { libpmix.PMIx_Store_internal(&proc, entry.key.as_ptr(), &mut entry.value) };
             libpmix.check("add to the step's description", status)
         })
+    }
+
+    pub fn answer_op(
+        &self,
+        callback: sys::pmix_op_cbfunc_t,
+        context: CallbackData,
+        status: sys::pmix_status_t,
+    ) {
+        self.on_progress_thread(move |_| {
+            let context = context;
+            if let Some(callback) = callback {
+                // SAFETY: this is the upcall's own callback and context, used once.
+                unsafe { callback(status, context.0) };
+            }
+        });
+    }
+
+    /// Makes a non-blocking registration `call`, and keeps `infos` alive until libpmix has read them. libpmix
+    /// does that on its own thread, before it handles any answer that is given later.
+    pub fn register_soon(
+        &self,
+        mut infos: Infos,
+        call: impl FnOnce(*mut sys::pmix_info_t, usize, sys::pmix_op_cbfunc_t, *mut c_void) -> sys::pmix_status_t,
+    ) {
+        unsafe extern "C" fn done(status: sys::pmix_status_t, infos: *mut c_void) {
+            // SAFETY: this runs once, with the pointer that was given.
+            unsafe { release::<Infos>(infos) };
+            with_server(|server| {
+                if let Err(error) = server.libpmix.check("learn of another step or a group", status) {
+                    eprintln!("{error}");
+                }
+            });
+        }
+        let (info, count) = infos.raw();
+        let context = Box::into_raw(Box::new(infos)).cast();
+        match call(info, count, Some(done), context) {
+            sys::PMIX_SUCCESS => {}
+            // SAFETY: after any other status libpmix does not call back.
+            status => unsafe { done(status, context) },
+        }
+    }
+
+    /// Runs `work` on libpmix's own thread, after all that is queued there. Some callbacks need that, because
+    /// they touch a client's queue without a lock. libpmix has no call for it, but deregistering a client that
+    /// does not exist runs a callback on that thread and does nothing else.
+    pub fn on_progress_thread<F: FnOnce(&'static Self) + Send + 'static>(&self, work: F) {
+        unsafe extern "C" fn run<F: FnOnce(&'static Server)>(_: sys::pmix_status_t, work: *mut c_void) {
+            // SAFETY: libpmix calls this once, with the pointer that it was given.
+            let work = unsafe { Box::from_raw(work.cast::<F>()) };
+            with_server(work);
+        }
+        let nobody = namespace::proc("fenceline.nobody", 0);
+        // SAFETY: libpmix copies the name, and passes the box to `run`.
+        unsafe {
+            self.libpmix.PMIx_server_deregister_client(
+                &nobody,
+                Some(run::<F>),
+                Box::into_raw(Box::new(work)).cast(),
+            )
+        }
+    }
+
+    /// Sends a request to slurmstepd, and stores the callback for its answer. Returns the upcall's status.
+    pub(super) fn request(
+        &self,
+        callback: Callback,
+        context: *mut c_void,
+        request: Request,
+    ) -> sys::pmix_status_t {
+        fault::panic_if_asked("upcall");
+        let ticket = self.tickets.insert(callback, context);
+        let Err(error) = try_send(Notice::Request(ticket, request)) else { return sys::PMIX_SUCCESS };
+        self.tickets.take(ticket);
+        send(Notice::Warning(format!("a rank's call on {} fails: it makes {error}", self.step.node_name())));
+        sys::PMIX_ERR_OUT_OF_RESOURCE
+    }
+
+    /// For a request whose answer libpmix does not wait for.
+    pub(super) fn request_without_answer(&self, request: Request) {
+        send(Notice::Request(self.tickets.issue(), request));
+    }
+
+    /// `None` unless it is one rank of this job.
+    pub(super) fn proc(&self, proc: &sys::pmix_proc_t) -> Option<Proc> {
+        let step = namespace::step_of(self.step.job, info::text_in(&proc.nspace))?;
+        Some(Proc { step, rank: namespace::single_rank(proc.rank)? })
+    }
+
+    /// # Safety
+    /// `proc` is null or valid.
+    pub(super) unsafe fn own_rank(&self, proc: *const sys::pmix_proc_t) -> Option<Rank> {
+        // SAFETY: by the caller's promise.
+        self.proc(unsafe { proc.as_ref() }?).filter(|proc| proc.step == self.step.id).map(|proc| proc.rank)
+    }
+
+    /// `None` if one of them is not of this job. An empty list is the whole step.
+    pub(super) fn proc_list(&self, procs: &[sys::pmix_proc_t]) -> Option<ProcList> {
+        let mut list = if procs.is_empty() { ProcList::all(self.step.id) } else { ProcList::default() };
+        for proc in procs {
+            let step = namespace::step_of(self.step.job, info::text_in(&proc.nspace))?;
+            match proc.rank {
+                sys::RANK_WILDCARD => list.0.push((step, None)),
+                sys::RANK_LOCAL_NODE | sys::RANK_LOCAL_PEERS if step == self.step.id => {
+                    list.0.extend(self.step.local_ranks().iter().map(|&rank| (step, Some(rank))));
+                }
+                rank => list.0.push((step, Some(Rank(rank)))),
+            }
+        }
+        Some(list)
     }
 }

@@ -1,12 +1,13 @@
 //! Upcalls that wait for their answers. Taking a ticket out is the only way to answer, so no upcall is
 //! answered twice.
 
-use super::sys;
+use crate::sys;
 use dashmap::DashMap;
-use fenceline_common::Ticket;
+use fenceline_common::{Reply, Ticket};
 use rustc_hash::FxBuildHasher;
 use std::{
-    ffi::c_void,
+    collections::VecDeque,
+    ffi::{CString, c_void},
     sync::atomic::{AtomicU64, Ordering},
 };
 
@@ -26,49 +27,66 @@ pub enum Callback {
     Op(sys::pmix_op_cbfunc_t),
     /// libpmix may answer by itself from that time on, and must then not be called.
     OpUntil(sys::pmix_op_cbfunc_t, std::time::Instant),
-    /// With the members.
+    /// A group's construction or destruction, with its members.
     Group(sys::pmix_info_cbfunc_t, Vec<sys::pmix_proc_t>),
     Lookup(sys::pmix_lookup_cbfunc_t),
-    Query(super::upcalls::query::Inquiry),
+    Query(PendingQuery),
     Spawn(sys::pmix_spawn_cbfunc_t),
 }
 
+/// One key of a query, with the process set that it asks about, if any.
+pub struct QueryKey {
+    pub key: CString,
+    pub pset: Option<CString>,
+}
+
+/// A query whose keys are answered one after the other.
+pub struct PendingQuery {
+    pub callback: sys::pmix_info_cbfunc_t,
+    pub unanswered: VecDeque<QueryKey>,
+    /// Each key has slurmstepd's reply, if it needed one.
+    pub answered: Vec<(QueryKey, Option<Reply>)>,
+    /// How many keys the caller asked for, including those that are not offered.
+    pub asked: usize,
+}
+
 pub struct Tickets {
-    parked: DashMap<Ticket, (Callback, CallbackData), FxBuildHasher>,
+    waiting: DashMap<Ticket, (Callback, CallbackData), FxBuildHasher>,
     issued: AtomicU64,
 }
 
 impl Tickets {
     pub fn new() -> Self {
-        // Two threads use it, however many CPUs the node has.
-        Self { parked: DashMap::with_hasher_and_shard_amount(FxBuildHasher, 2), issued: AtomicU64::new(0) }
+        // The default number of shards grows with the node's CPUs, but only two threads use this map.
+        Self { waiting: DashMap::with_hasher_and_shard_amount(FxBuildHasher, 2), issued: AtomicU64::new(0) }
     }
 
-    /// For a request whose answer nobody waits for.
-    pub fn unparked(&self) -> Ticket {
+    /// A new ticket with no callback, as for a request whose answer nobody waits for.
+    pub fn issue(&self) -> Ticket {
         Ticket(self.issued.fetch_add(1, Ordering::Relaxed))
     }
 
-    pub fn park(&self, callback: Callback, data: *mut c_void) -> Ticket {
-        let ticket = self.unparked();
-        self.parked.insert(ticket, (callback, CallbackData(data)));
+    pub fn insert(&self, callback: Callback, data: *mut c_void) -> Ticket {
+        let ticket = self.issue();
+        self.waiting.insert(ticket, (callback, CallbackData(data)));
         ticket
     }
 
+    /// Whether an upcall with this context is waiting already.
     pub fn holds(&self, data: *mut c_void) -> bool {
-        self.parked.iter().any(|parked| parked.1.0 == data)
+        self.waiting.iter().any(|waiting| waiting.1.0 == data)
     }
 
     /// libpmix can make these upcalls twice with one context, which must get one answer.
     pub fn may_be_repeated(&self, ticket: Ticket) -> bool {
-        self.parked
+        self.waiting
             .get(&ticket)
-            .is_some_and(|parked| matches!(parked.0, Callback::OtherStep(..) | Callback::Group(..)))
+            .is_some_and(|waiting| matches!(waiting.0, Callback::OtherStep(..) | Callback::Group(..)))
     }
 
     pub fn take_gets_from(&self, namespace: &str) -> Vec<(sys::pmix_modex_cbfunc_t, CallbackData)> {
         let mut taken = Vec::new();
-        self.parked.retain(|_, parked| match parked {
+        self.waiting.retain(|_, waiting| match waiting {
             (Callback::OtherStep(callback, name), data) if name == namespace => {
                 taken.push((*callback, *data));
                 false
@@ -79,6 +97,6 @@ impl Tickets {
     }
 
     pub fn take(&self, ticket: Ticket) -> Option<(Callback, CallbackData)> {
-        self.parked.remove(&ticket).map(|(_, parked)| parked)
+        self.waiting.remove(&ticket).map(|(_, waiting)| waiting)
     }
 }

@@ -1,7 +1,7 @@
 //! The node's hardware, through hwloc.
 
-use crate::pmix::Libpmix;
 use crate::pmix::info::{self, MallocText, c_string};
+use crate::pmix::library::Libpmix;
 use crate::sys;
 use std::{ffi::CStr, fs, ptr};
 
@@ -22,24 +22,29 @@ pub fn discover_as_xml(libpmix: &Libpmix) -> Result<String, String> {
     }
 }
 
-/// The topology for libpmix, which lives as long as the process, and its XML if that could be read. The last
-/// resort lacks what hwloc's plugins find, so ranks are then left to look for themselves.
+/// Loads the topology from `xml`, or discovers it if there is none or it cannot be read. The topology lives as
+/// long as the process. The XML is returned only if it was used: discovery in this process lacks the devices
+/// that hwloc's plugins find, so its result is not passed on, and ranks then discover for themselves.
 pub(crate) fn load(
     libpmix: &Libpmix,
     xml: Option<String>,
 ) -> Result<(sys::pmix_topology_t, Option<String>), String> {
-    let read =
-        xml.and_then(|xml| Some((open(libpmix, Some(c_string(&*xml).as_bytes_with_nul()))?, Some(xml))));
-    let (topology, xml) = read.or_else(|| Some((open(libpmix, None)?, None))).ok_or(CANNOT_DISCOVER)?;
+    let from_xml = xml.as_deref().and_then(|xml| open(libpmix, Some(c_string(xml).as_bytes_with_nul())));
+    let (topology, xml) = match from_xml {
+        Some(topology) => (topology, xml),
+        None => (open(libpmix, None).ok_or(CANNOT_DISCOVER)?, None),
+    };
     Ok((sys::pmix_topology_t { source: c"hwloc".as_ptr().cast_mut(), topology: topology.cast() }, xml))
 }
 
-/// Reads `xml`, which ends with a NUL, or else discovers.
+/// Loads a topology from `xml`, which must end with a NUL. Without `xml`, hwloc discovers it.
 fn open(libpmix: &Libpmix, xml: Option<&[u8]>) -> Option<sys::hwloc_topology_t> {
     let mut topology = ptr::null_mut();
     // SAFETY: this is hwloc's documented sequence, and the buffer outlives the load.
     unsafe {
-        (libpmix.hwloc_topology_init(&mut topology) == 0).then_some(())?;
+        if libpmix.hwloc_topology_init(&mut topology) != 0 {
+            return None;
+        }
         let loaded = xml.is_none_or(|xml| {
             libpmix.hwloc_topology_set_xmlbuffer(topology, xml.as_ptr().cast(), xml.len() as i32) == 0
         }) && libpmix
@@ -67,8 +72,8 @@ pub(crate) struct Binding {
     pub packages: String,
 }
 
-/// `cpus` is a list such as `0-3,8`. `None` if the rank may run anywhere on a node of several packages:
-/// it would seem to share a socket with everyone.
+/// `cpus` is a list such as `0-3,8`. Returns `None` if the rank may run anywhere on a node of several packages,
+/// because a binding would make it seem to share a socket with every other rank.
 pub(crate) fn binding(libpmix: &Libpmix, cpus: &str) -> Option<Binding> {
     let cpuset = format!("hwloc:{cpus}");
     let (mut parsed, mut locality) = (sys::pmix_cpuset_t::default(), ptr::null_mut());

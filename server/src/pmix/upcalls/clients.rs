@@ -1,8 +1,9 @@
-//! Ranks come, go and abort.
+//! A rank connects, finalizes, loses its connection or aborts.
 
-use super::{Callback, with_server};
-use crate::channel::tell;
-use crate::pmix::{info, info::Directives, namespace, sys, tickets::CallbackData};
+use crate::pmix::server::with_server;
+use crate::pmix::tickets::{Callback, CallbackData};
+use crate::pmix::{info, info::Directives, namespace};
+use crate::{channel::send, sys};
 use fenceline_common::Request;
 use fenceline_common::channel::{ClientEvent, Notice};
 use std::{
@@ -22,7 +23,7 @@ pub unsafe extern "C" fn connected(
     with_server(|server| {
         // SAFETY: libpmix's arguments are valid during the call.
         if let Some(rank) = unsafe { server.own_rank(proc) } {
-            tell(Notice::Client(rank, ClientEvent::Connected));
+            send(Notice::Client(rank, ClientEvent::Connected));
             server.clients.connected(rank);
             server.save_at_first_commit(rank);
         }
@@ -40,8 +41,8 @@ pub unsafe extern "C" fn finalized(
     with_server(|server| {
         // SAFETY: libpmix's arguments are valid during the call.
         let Some(rank) = (unsafe { server.own_rank(proc) }) else { return sys::PMIX_OPERATION_SUCCEEDED };
-        tell(Notice::Client(rank, ClientEvent::Finalized));
-        server.clients.departed(rank);
+        send(Notice::Client(rank, ClientEvent::Finalized));
+        server.clients.disconnected(rank);
         let context = CallbackData(context);
         server.save_finally(rank, move || server.answer_op(callback, context, sys::PMIX_SUCCESS));
         sys::PMIX_SUCCESS
@@ -54,8 +55,8 @@ unsafe fn disconnected(proc: *const sys::pmix_proc_t) {
     with_server(|server| {
         // SAFETY: by the caller's promise.
         if let Some(rank) = unsafe { server.own_rank(proc) } {
-            tell(Notice::Client(rank, ClientEvent::Disconnected));
-            server.clients.departed(rank);
+            send(Notice::Client(rank, ClientEvent::Disconnected));
+            server.clients.disconnected(rank);
             server.save_finally(rank, || {});
         }
     })
@@ -78,11 +79,13 @@ pub unsafe extern "C" fn lost_connection(
         disconnected(source);
         for others in Directives::new(info, info_count).iter().filter(|entry| entry.key() == sys::PMIX_PROCID)
         {
-            others.procs().iter().for_each(|proc| disconnected(proc));
+            for proc in others.procs() {
+                disconnected(proc);
+            }
         }
-        done.inspect(|done| {
-            done(sys::PMIX_EVENT_ACTION_COMPLETE, ptr::null_mut(), 0, None, ptr::null_mut(), context)
-        });
+        if let Some(done) = done {
+            done(sys::PMIX_EVENT_ACTION_COMPLETE, ptr::null_mut(), 0, None, ptr::null_mut(), context);
+        }
     }
 }
 
@@ -107,7 +110,7 @@ pub unsafe extern "C" fn abort(
     })
 }
 
-/// Without this slot libpmix admits any local process that brings a name of its own.
+/// Refuses every PMIx tool. Without this upcall, libpmix admits any local process that brings a name of its own.
 pub unsafe extern "C" fn refuse_tool(
     _: *mut sys::pmix_info_t,
     _: usize,
@@ -115,11 +118,13 @@ pub unsafe extern "C" fn refuse_tool(
     context: *mut c_void,
 ) {
     let mut nobody = namespace::proc("", sys::RANK_UNDEF);
-    // SAFETY: this is the upcall's own callback and context, and libpmix copies the name.
-    callback.inspect(|callback| unsafe { callback(sys::PMIX_ERR_NOT_SUPPORTED, &mut nobody, context) });
+    if let Some(callback) = callback {
+        // SAFETY: this is the upcall's own callback and context, and libpmix copies the name.
+        unsafe { callback(sys::PMIX_ERR_NOT_SUPPORTED, &mut nobody, context) };
+    }
 }
 
-/// With this slot filled, libpmix itself removes the files that a rank names for clean-up, as Open MPI does
+/// If this upcall exists, libpmix itself removes the files that a rank names for clean-up, as Open MPI does
 /// with its shared memory. Only other requests come here.
 pub unsafe extern "C" fn control_job(
     _: *const sys::pmix_proc_t,

@@ -1,9 +1,11 @@
 //! Fence, connect and disconnect.
 
-use super::{Callback, with_server};
+use crate::pmix::server::{Server, with_server};
+use crate::pmix::tickets::{Callback, CallbackData};
 use crate::pmix::workarounds::timers::{self, Lifetime};
 use crate::pmix::workarounds::{fence_errors, relative_ranks, unreported_loss};
-use crate::pmix::{Server, answers::answer_modex, info, info::Directives, sys, tickets::CallbackData};
+use crate::pmix::{callbacks::answer_modex, info, info::Directives};
+use crate::sys;
 use bytes::Bytes;
 use fenceline_common::step::{Failure, Kind, ProcList, limits};
 use fenceline_common::{Collective, Request};
@@ -37,6 +39,8 @@ impl Drop for Blob {
 }
 
 impl Server {
+    /// Builds the request for any collective, without its data. `known` lists the directives that this kind of
+    /// collective understands, beyond those that all do.
     pub(super) fn collective(
         &self,
         kind: Kind,
@@ -50,15 +54,15 @@ impl Server {
         let refusal = unsupported.or(procs.is_none().then_some(Failure::ForeignNamespace));
         let procs = procs.unwrap_or_else(|| ProcList::all(self.step.id));
         let statuses = directives.iter().filter(|entry| entry.key() == sys::PMIX_LOCAL_COLLECTIVE_STATUS);
-        let gave_up = statuses.filter_map(|entry| entry.number()).any(|status| status != 0);
+        let lost_member = statuses.filter_map(|entry| entry.number()).any(|status| status != 0);
         let timeout = directives.timeout();
         if let Some(timeout) = timeout {
-            timers::tell_of_endless_loop(self, &kind, &procs, timeout);
+            timers::warn_of_endless_loop(self, &kind, &procs, timeout);
         }
-        let lifetime = timers::lifetime(self, &kind, &procs, timeout, gave_up);
+        let lifetime = timers::lifetime(self, &kind, &procs, timeout, lost_member);
         let collective = Collective {
             timeout: timeout.map(|timeout| timers::engine_timeout(self.libpmix.version, &kind, timeout)),
-            incomplete: gave_up || unreported_loss::has_dropped_member(self, &procs),
+            incomplete: lost_member || unreported_loss::has_dropped_member(self, &procs),
             refusal,
             kind,
             procs,
@@ -84,12 +88,14 @@ pub unsafe extern "C" fn fence(
         // SAFETY: libpmix's arguments are valid during the call.
         let (procs, directives) =
             unsafe { (info::slice(procs, proc_count), Directives::new(info, info_count)) };
-        let (blob, collect) = (Blob(data, data_length), directives.flag(sys::PMIX_COLLECT_DATA));
+        let blob = Blob(data, data_length);
+        let collect = directives.flag(sys::PMIX_COLLECT_DATA);
         let (mut fence, lifetime) = server.collective(Kind::Fence, procs, directives, &[]);
         fence.collect = collect;
         if let Lifetime::Unknown = lifetime {
             server.request_without_answer(Request::Collective(fence));
-            // Otherwise the step ends, or libpmix's timer gives every rank an error.
+            // The error is given during the upcall, before libpmix's timer can free the call. Where it is not
+            // given, the step ends, or that timer gives every rank an error.
             if server.survives_losses && fence_errors::reach_all(server.libpmix.version) {
                 answer_modex(callback, CallbackData(context), sys::PMIX_ERR_PROC_TERM_WO_SYNC, Bytes::new());
             }
@@ -98,7 +104,7 @@ pub unsafe extern "C" fn fence(
         if data_length as u64 > limits::COLLECTIVE_BYTES {
             fence.refusal = Some(Failure::TooLarge { bytes: data_length as u64 });
         } else if collect && relative_ranks::can_share_data(server, &fence.procs) {
-            // Version 6 sends a flag even when it does not collect; nobody needs it.
+            // libpmix 6 passes a few bytes even for a fence that does not collect. No node needs those.
             fence.data = Bytes::from_owner(blob);
         }
         server.request(Callback::Modex(callback), context, Request::Collective(fence))
@@ -107,7 +113,7 @@ pub unsafe extern "C" fn fence(
 
 /// # Safety
 /// The arguments are an upcall's.
-unsafe fn meet(
+unsafe fn connect_or_disconnect(
     kind: Kind,
     (procs, proc_count): (*const sys::pmix_proc_t, usize),
     (info, info_count): (*const sys::pmix_info_t, usize),
@@ -123,7 +129,7 @@ unsafe fn meet(
         match lifetime {
             Lifetime::UntilAnswered => server.request(Callback::Op(callback), context, call),
             Lifetime::Until(at) => server.request(Callback::OpUntil(callback, at), context, call),
-            // The step ends, or libpmix's timer gives every rank an error.
+            // A later answer is unsafe. The step ends, or libpmix's timer gives every rank an error.
             Lifetime::Unknown => {
                 server.request_without_answer(call);
                 sys::PMIX_SUCCESS
@@ -141,7 +147,9 @@ pub unsafe extern "C" fn connect(
     context: *mut c_void,
 ) -> sys::pmix_status_t {
     // SAFETY: this is an upcall.
-    unsafe { meet(Kind::Connect, (procs, proc_count), (info, info_count), callback, context) }
+    unsafe {
+        connect_or_disconnect(Kind::Connect, (procs, proc_count), (info, info_count), callback, context)
+    }
 }
 
 pub unsafe extern "C" fn disconnect(
@@ -153,5 +161,7 @@ pub unsafe extern "C" fn disconnect(
     context: *mut c_void,
 ) -> sys::pmix_status_t {
     // SAFETY: this is an upcall.
-    unsafe { meet(Kind::Disconnect, (procs, proc_count), (info, info_count), callback, context) }
+    unsafe {
+        connect_or_disconnect(Kind::Disconnect, (procs, proc_count), (info, info_count), callback, context)
+    }
 }

@@ -1,10 +1,11 @@
 //! Events and log texts.
 
-use super::{Callback, Server, with_server};
-use crate::channel::tell;
 use crate::pmix::buffer::{Unpacked, pack_entries};
-use crate::pmix::info::{Directives, Infos, Value};
-use crate::pmix::{answers, namespace, sys};
+use crate::pmix::info::{self, Directives, Infos, Value};
+use crate::pmix::server::{Server, with_server};
+use crate::pmix::tickets::{Callback, CallbackData};
+use crate::pmix::{callbacks::release, namespace};
+use crate::{channel::send, sys};
 use fenceline_common::step::{RankSet, limits};
 use fenceline_common::{EventBody, Report, Stream};
 use fenceline_common::{Request, channel::Notice};
@@ -36,9 +37,8 @@ pub unsafe extern "C" fn notify(
         };
         let whole_job = match i32::from(range) {
             sys::PMIX_RANGE_NAMESPACE => false,
-            sys::PMIX_RANGE_CUSTOM => targets().any(|target| {
-                namespace::name_in(&target.nspace).to_bytes() != server.step.namespace.as_bytes()
-            }),
+            sys::PMIX_RANGE_CUSTOM => targets()
+                .any(|target| info::text_in(&target.nspace).to_bytes() != server.step.namespace.as_bytes()),
             sys::PMIX_RANGE_SESSION | sys::PMIX_RANGE_GLOBAL | sys::PMIX_RANGE_UNDEF => true,
             _ => return sys::PMIX_OPERATION_SUCCEEDED,
         };
@@ -50,7 +50,7 @@ pub unsafe extern "C" fn notify(
                 "an event of rank {rank} stays on its node: it cannot be packed within the limit of {} bytes",
                 limits::EVENT_BYTES
             );
-            tell(Notice::Warning(text));
+            send(Notice::Warning(text));
             return sys::PMIX_ERR_OUT_OF_RESOURCE;
         };
         let event = EventBody { code, range, source: (server.step.namespace.clone(), rank.0), info };
@@ -59,7 +59,7 @@ pub unsafe extern "C" fn notify(
     })
 }
 
-/// There is nothing to arrange, but without this slot libpmix refuses handlers for system events.
+/// There is nothing to arrange, but without this upcall libpmix refuses handlers for system events.
 pub unsafe extern "C" fn register(
     _: *mut sys::pmix_status_t,
     _: usize,
@@ -90,9 +90,9 @@ pub unsafe extern "C" fn log(
                 if status == sys::PMIX_ERR_OUT_OF_RESOURCE {
                     let text =
                         format!("a rank's log text is past the limit of {} bytes", limits::EVENT_BYTES);
-                    tell(Notice::Warning(text));
+                    send(Notice::Warning(text));
                 }
-                server.answer_op(callback, crate::pmix::tickets::CallbackData(context), status);
+                server.answer_op(callback, CallbackData(context), status);
                 status
             }
         }
@@ -108,9 +108,9 @@ fn reports(data: Directives<'_>, directives: Directives<'_>) -> Result<Vec<Repor
         .filter(|_| aggregated)
         .map(|name| format!("{name:?}"));
     let channels = [(sys::PMIX_LOG_STDERR, Stream::Stderr), (sys::PMIX_LOG_STDOUT, Stream::Stdout)];
-    let report = |entry: crate::pmix::info::Entry<'_>| {
-        let (stream, text) =
-            (channels.iter().find(|channel| channel.0 == entry.key())?.1, entry.text()?.to_string_lossy());
+    let report = |entry: info::Entry<'_>| {
+        let stream = channels.iter().find(|channel| channel.0 == entry.key())?.1;
+        let text = entry.text()?.to_string_lossy();
         let line_end = if text.is_empty() || text.ends_with('\n') { "" } else { "\n" };
         Some(Report { stream, topic: topic.clone(), text: format!("{text}{line_end}") })
     };
@@ -136,13 +136,17 @@ fn reports(data: Directives<'_>, directives: Directives<'_>) -> Result<Vec<Repor
 impl Server {
     /// Gives another node's event to the local ranks.
     pub fn raise(&self, event: &EventBody) {
-        let (unpacked, mut infos) = (Unpacked::new(self.libpmix, &event.info), Infos::default());
-        unpacked.directives().iter().for_each(|entry| infos.borrow(entry.key(), entry));
+        let unpacked = Unpacked::new(self.libpmix, &event.info);
+        let mut infos = Infos::default();
+        for entry in unpacked.directives().iter() {
+            infos.borrow(entry.key(), entry);
+        }
         infos.hold(unpacked);
         self.notify_ranks(event.code, &namespace::proc(&event.source.0, event.source.1), event.range, infos);
     }
 
-    /// Open MPI's fault tolerance takes every process in the event for a victim.
+    /// Raises one event for each lost rank. The rank is also the event's source, because Open MPI's fault
+    /// tolerance takes every process that the event names for a lost one.
     pub fn announce_losses(&self, namespace: &str, ranks: &RankSet) {
         for victim in ranks.iter().map(|rank| namespace::proc(namespace, rank.0)) {
             let infos = Infos::default().with(sys::PMIX_EVENT_AFFECTED_PROC, Value::Proc(victim.into()));
@@ -153,9 +157,9 @@ impl Server {
     fn notify_ranks(&self, code: sys::pmix_status_t, source: &sys::pmix_proc_t, range: u8, mut infos: Infos) {
         unsafe extern "C" fn sent(_: sys::pmix_status_t, infos: *mut c_void) {
             // SAFETY: libpmix calls this once, with the pointer that it was given.
-            unsafe { answers::release::<Infos>(infos) }
+            unsafe { release::<Infos>(infos) }
         }
-        // From version 6 on the source is read later, on libpmix's thread.
+        // From libpmix 6 on the source is read later, on libpmix's thread.
         let source: *const sys::pmix_proc_t = infos.keep(*source);
         let (info, count) = infos.raw();
         // SAFETY: the array and the source live until `sent`.

@@ -1,11 +1,11 @@
 //! Group construction and destruction.
 
-use super::{Callback, Server, with_server};
-use crate::channel::tell;
 use crate::pmix::buffer::{Unpacked, pack_entries};
 use crate::pmix::info::{self, Directives, Infos, Value};
+use crate::pmix::server::{Server, with_server};
+use crate::pmix::tickets::Callback;
 use crate::pmix::workarounds::relative_ranks;
-use crate::pmix::{namespace, sys};
+use crate::{channel::send, sys};
 use bytes::Bytes;
 use fenceline_common::step::{Failure, Kind};
 use fenceline_common::{Collective, Request, channel::Notice};
@@ -18,7 +18,8 @@ const KNOWN: &[&CStr] = &[
     sys::PMIX_GROUP_LOCAL_ONLY,
     sys::PMIX_EMBED_BARRIER,
 ];
-/// Members that only some of the callers name. Ignoring these would make another group than was asked for.
+/// Directives that add members which only some of the callers name. They are refused even when optional, because
+/// ignoring them would make another group than was asked for.
 const JOINING_LATER: [&CStr; 2] = [c"pmix.grp.add", c"pmix.grp.btstrp"];
 const GROUP_INFO_ARRAY: &CStr = c"pmix.grp.infoarray";
 
@@ -43,8 +44,8 @@ pub unsafe extern "C" fn group(
             sys::PMIX_GROUP_DESTRUCT => Kind::Destruct(name.into()),
             _ => return sys::PMIX_ERR_NOT_SUPPORTED,
         };
-        if let Some(warning) = server.clients.other_major() {
-            tell(Notice::Warning(warning.clone()));
+        if let Some(warning) = server.clients.version_mismatch() {
+            send(Notice::Warning(warning.clone()));
         }
         let (mut call, _) = server.collective(kind, procs, directives, KNOWN);
         if JOINING_LATER.iter().any(|key| directives.get(key).is_some()) {
@@ -56,7 +57,7 @@ pub unsafe extern "C" fn group(
                 || directives.get(sys::PMIX_GROUP_INFO).is_some();
             call.data = server.member_data(&call, directives);
         } else if directives.flag(sys::PMIX_GROUP_LOCAL_ONLY) && server.tickets.holds(context) {
-            // libpmix 4.2.3 to 5.0.11 make this upcall twice, and the first has the answer coming.
+            // libpmix 4.2.3 to 5.0.11 make this upcall twice, and only the first may be answered.
             return sys::PMIX_SUCCESS;
         }
         server.request(Callback::Group(callback, procs.to_vec()), context, Request::Collective(call))
@@ -64,7 +65,7 @@ pub unsafe extern "C" fn group(
 }
 
 impl Server {
-    /// 4 and 5 hand over a group's data as one packed object; later ones as an entry for each rank.
+    /// libpmix 4 and 5 hand over a group's data as one packed object; later ones as an entry for each rank.
     fn packs_group_data(&self) -> bool {
         self.libpmix.version.major() <= 5
     }
@@ -94,17 +95,18 @@ impl Server {
         context_id: Option<u64>,
     ) -> Infos {
         let mut results =
-            Infos::default().with(sys::PMIX_GROUP_MEMBERSHIP, Value::Procs(self.spell_out(members)));
+            Infos::default().with(sys::PMIX_GROUP_MEMBERSHIP, Value::Procs(self.expand_wildcards(members)));
         if let Some(id) = context_id {
             results.add(sys::PMIX_GROUP_CONTEXT_ID, Value::Size(id as usize));
         }
         if data.is_empty() {
             return results;
         } else if self.packs_group_data() {
-            return results.with(sys::PMIX_GROUP_ENDPT_DATA, Value::Surrendered(data.into()));
+            return results.with(sys::PMIX_GROUP_ENDPT_DATA, Value::OwnedByLibpmix(data.into()));
         }
         let unpacked = Unpacked::new(self.libpmix, data);
-        let (mut endpoints, mut packed) = (Infos::default(), Vec::new());
+        let mut endpoints = Infos::default();
+        let mut packed = Vec::new();
         for entry in unpacked.directives().iter() {
             match packed_data(entry) {
                 Some(bytes) => packed.extend_from_slice(bytes),
@@ -115,7 +117,7 @@ impl Server {
             }
         }
         if !packed.is_empty() {
-            results.add(sys::PMIX_GROUP_ENDPT_DATA, Value::Surrendered(packed));
+            results.add(sys::PMIX_GROUP_ENDPT_DATA, Value::OwnedByLibpmix(packed));
         }
         if !endpoints.entries().is_empty() {
             // SAFETY: the entries' values live in the results, which libpmix is done with later.
@@ -127,11 +129,12 @@ impl Server {
         results
     }
 
-    /// Clients number a group's ranks by their places in this list.
-    fn spell_out(&self, members: Vec<sys::pmix_proc_t>) -> Vec<sys::pmix_proc_t> {
+    /// Replaces this step's wildcard by its ranks, because clients number a group's members by their places in
+    /// the list.
+    fn expand_wildcards(&self, members: Vec<sys::pmix_proc_t>) -> Vec<sys::pmix_proc_t> {
         let is_whole_step = |proc: &sys::pmix_proc_t| {
             proc.rank == sys::RANK_WILDCARD
-                && namespace::name_in(&proc.nspace).to_bytes() == self.step.namespace.as_bytes()
+                && info::text_in(&proc.nspace).to_bytes() == self.step.namespace.as_bytes()
         };
         let ranks = |proc: &sys::pmix_proc_t| {
             if is_whole_step(proc) { 0..=self.step.layout.size() - 1 } else { proc.rank..=proc.rank }
@@ -140,7 +143,8 @@ impl Server {
     }
 }
 
-/// A version that we have not seen may use either form, so both travel.
+/// Members' data in the packed form of libpmix 4 and 5. An unknown release may use this form or the later one,
+/// so both are passed on.
 fn packed_data(entry: info::Entry<'_>) -> Option<&[u8]> {
     entry.bytes().filter(|_| entry.key() == sys::PMIX_GROUP_ENDPT_DATA)
 }

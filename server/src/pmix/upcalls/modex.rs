@@ -1,9 +1,10 @@
 //! Direct modex: both the request for a remote rank's data, and the reading of a local one's.
 
-use super::{Callback, Server, with_server};
-use crate::channel::tell;
 use crate::pmix::buffer::packed_key;
-use crate::pmix::{answers::answer_modex, info, info::Directives, info::Infos, info::Value, namespace, sys};
+use crate::pmix::info::{self, Directives, Infos, Value};
+use crate::pmix::server::{Server, with_server};
+use crate::pmix::{callbacks::answer_modex, namespace, tickets::Callback};
+use crate::{channel::send, sys};
 use bytes::Bytes;
 use fenceline_common::step::{Rank, StepId};
 use fenceline_common::{Request, channel::Notice};
@@ -19,35 +20,37 @@ pub unsafe extern "C" fn direct_modex(
     with_server(|server| {
         // SAFETY: libpmix's arguments are valid during the call.
         let (owner, directives) = unsafe { (proc.as_ref(), Directives::new(info, info_count)) };
-        // libpmix already holds all that is known of the job as a whole.
+        // A get of job-level data is not passed on, since libpmix already holds all that is known of that.
         let Some((owner, proc)) = owner.and_then(|owner| Some((owner, server.proc(owner)?))) else {
             return sys::PMIX_ERR_NOT_FOUND;
         };
         let callback = if proc.step == server.step.id {
             Callback::Modex(callback)
-        } else if server.departed.lock().unwrap().contains(&proc.step) {
+        } else if server.forgotten_steps.lock().unwrap().contains(&proc.step) {
             return sys::PMIX_ERR_NOT_FOUND;
         } else if server.tickets.holds(context) {
-            // Told of a step, libpmix repeats the gets that wait for it, yet frees each at its first answer.
+            // When a step is registered, libpmix repeats the gets that wait for it. It frees each at its first
+            // answer, so the repeat must get none.
             return sys::PMIX_SUCCESS;
         } else {
-            Callback::OtherStep(callback, namespace::name_in(&owner.nspace).to_string_lossy().into())
+            Callback::OtherStep(callback, info::text_in(&owner.nspace).to_string_lossy().into())
         };
         let packed_key = directives
             .get(sys::PMIX_REQUIRED_KEY)
             .and_then(|entry| packed_key(server.libpmix, entry.text()?));
-        let (refresh, timeout) = (directives.flag(sys::PMIX_GET_REFRESH_CACHE), directives.timeout());
+        let refresh = directives.flag(sys::PMIX_GET_REFRESH_CACHE);
+        let timeout = directives.timeout();
         server.request(callback, context, Request::Fetch { proc, packed_key, refresh, timeout })
     })
 }
 
 impl Server {
-    /// libpmix drops the gets that wait for the step without a word to their callers. So those that
-    /// slurmstepd has not seen yet are answered first, and later ones on the spot.
+    /// Deregisters another step. libpmix would drop the gets that wait for that step, and leave their callers
+    /// waiting. So those gets are failed first, and later ones are failed at once.
     pub fn forget_step(&'static self, step: StepId, name: String) {
         unsafe extern "C" fn forgotten(_: sys::pmix_status_t, _: *mut c_void) {}
         self.on_progress_thread(move |_| {
-            self.departed.lock().unwrap().insert(step);
+            self.forgotten_steps.lock().unwrap().insert(step);
             for (callback, context) in self.tickets.take_gets_from(&name) {
                 answer_modex(callback, context, sys::PMIX_ERR_UNREACH, Bytes::new());
             }
@@ -63,8 +66,9 @@ impl Server {
         });
     }
 
-    /// An answer makes libpmix note an unknown namespace as one that is about to start here, and later
-    /// calls that name it would wait for ever. This changes nothing for a step that it knows.
+    /// Registers a namespace as having no ranks here. Otherwise the answer to a get makes libpmix take an
+    /// unknown namespace for one that is about to start on this node, and later calls that name it wait for
+    /// ever. This changes nothing for a step that libpmix knows.
     pub fn mark_as_remote(&self, name: &str) {
         self.register_other(name, Infos::default().with(sys::PMIX_REGISTER_NODATA, Value::Bool(true)));
     }
@@ -77,6 +81,8 @@ impl Server {
         });
     }
 
+    /// Sends slurmstepd a local rank's data, once the rank has committed some. With `last_chance`, slurmstepd
+    /// is told if there is none yet.
     pub fn read_local(&'static self, id: u64, rank: Rank, last_chance: bool) {
         unsafe extern "C" fn read(
             status: sys::pmix_status_t,
@@ -87,14 +93,14 @@ impl Server {
             // SAFETY: the data is valid during the call.
             let data = (status == sys::PMIX_SUCCESS)
                 .then(|| Bytes::copy_from_slice(unsafe { info::slice(data.cast(), length) }));
-            tell(Notice::LocalData { id: id as u64, data });
+            send(Notice::LocalData { id: id as u64, data });
         }
         let proc = namespace::proc(&self.step.namespace, rank.0);
         // SAFETY: libpmix copies the name, and the context is only a number.
         let status = unsafe { self.libpmix.PMIx_server_dmodex_request(&proc, Some(read), id as *mut c_void) };
-        // libpmix works in order, so if the rank had committed anything, that has been told first.
+        // libpmix runs its queue in order, so if the rank has committed anything, `read` sends that first.
         if last_chance || status != sys::PMIX_SUCCESS {
-            self.on_progress_thread(move |_| tell(Notice::LocalData { id, data: None }));
+            self.on_progress_thread(move |_| send(Notice::LocalData { id, data: None }));
         }
     }
 }

@@ -1,9 +1,11 @@
 //! Publish, lookup and unpublish.
 
-use super::{Callback, Server, with_server};
 use crate::pmix::buffer::{Unpacked, pack_entries};
 use crate::pmix::info::{self, Directives};
-use crate::pmix::{namespace, sys, tickets::CallbackData};
+use crate::pmix::namespace;
+use crate::pmix::server::{Server, with_server};
+use crate::pmix::tickets::{Callback, CallbackData};
+use crate::sys;
 use bytes::Bytes;
 use fenceline_common::Request;
 use fenceline_common::{Lookup, Name, Persistence, Range};
@@ -12,7 +14,7 @@ use std::ffi::{CStr, c_char, c_void};
 const KNOWN: &[&CStr] =
     &[sys::PMIX_RANGE, sys::PMIX_PERSISTENCE, sys::PMIX_WAIT, sys::PMIX_USERID, sys::PMIX_GRPID];
 
-/// `None` for a custom or unknown range. A job is Slurm's session, and nothing reaches beyond it.
+/// `None` for a custom or unknown range. PMIx's session is Slurm's job, and no name is seen beyond it.
 fn range(directives: Directives<'_>) -> Option<Range> {
     match directives.number(sys::PMIX_RANGE).map_or(sys::PMIX_RANGE_UNDEF, |range| range as i32) {
         sys::PMIX_RANGE_PROC_LOCAL => Some(Range::Process),
@@ -28,9 +30,8 @@ fn range(directives: Directives<'_>) -> Option<Range> {
 /// Open MPI 5's `MPI_Lookup_name` passes an uninitialised range. So a range is heeded only if the
 /// caller requires it.
 fn lookup_range(directives: Directives<'_>) -> Option<Range> {
-    let (range, required) =
-        (range(directives), directives.get(sys::PMIX_RANGE).is_some_and(|entry| entry.is_required()));
-    if required { range } else { Some(Range::Job) }
+    let required = directives.get(sys::PMIX_RANGE).is_some_and(|entry| entry.is_required());
+    if required { range(directives) } else { Some(Range::Job) }
 }
 
 fn copied(key: &CStr) -> Bytes {
@@ -115,8 +116,8 @@ pub unsafe extern "C" fn unpublish(
             return sys::PMIX_ERR_NOT_SUPPORTED;
         };
         let Some(rank) = rank else { return sys::PMIX_ERR_BAD_PARAM };
-        let (keys, range) =
-            (keys.into_iter().map(copied).collect(), directives.get(sys::PMIX_RANGE).map(|_| range));
+        let keys = keys.into_iter().map(copied).collect();
+        let range = directives.get(sys::PMIX_RANGE).map(|_| range);
         server.request(Callback::Op(callback), context, Request::Unpublish { rank, keys, range })
     })
 }
@@ -140,7 +141,9 @@ impl Server {
             })
         };
         let mut found: Vec<_> = names.iter().zip(&values).filter_map(found).collect();
-        // SAFETY: this is the upcall's own callback and context, and libpmix copies the data during the call.
-        callback.inspect(|callback| unsafe { callback(status, found.as_mut_ptr(), found.len(), context.0) });
+        if let Some(callback) = callback {
+            // SAFETY: this is the upcall's own callback and context, and libpmix copies the data during the call.
+            unsafe { callback(status, found.as_mut_ptr(), found.len(), context.0) };
+        }
     }
 }

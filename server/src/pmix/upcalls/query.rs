@@ -1,8 +1,10 @@
-//! Queries. Keys that need slurmstepd are answered one after the other.
+//! Queries. A new key goes in [`OFFERED`] and in `value_for`, and in `advance_query` if slurmstepd must be asked.
 
-use super::{Callback, Server, with_server};
 use crate::pmix::info::{self, Directives, Infos, Value};
-use crate::pmix::{answers, describe::pset_name, namespace, sys, tickets::CallbackData};
+use crate::pmix::server::{Server, with_server};
+use crate::pmix::tickets::{Callback, CallbackData, PendingQuery, QueryKey};
+use crate::pmix::{callbacks::answer_infos, describe::pset_name, namespace};
+use crate::sys;
 use fenceline_common::step::{Exit, Loss, Rank};
 use fenceline_common::{RankState, TaskInfo};
 use fenceline_common::{Reply, Request};
@@ -31,19 +33,6 @@ const OFFERED: [&CStr; 8] = [
     sys::PMIX_TIME_REMAINING,
 ];
 
-struct Question {
-    key: CString,
-    pset: Option<CString>,
-}
-
-pub struct Inquiry {
-    callback: sys::pmix_info_cbfunc_t,
-    open: VecDeque<Question>,
-    /// With slurmstepd's reply, where one was needed.
-    settled: Vec<(Question, Option<Reply>)>,
-    asked: usize,
-}
-
 pub unsafe extern "C" fn query(
     _: *mut sys::pmix_proc_t,
     queries: *mut sys::pmix_query_t,
@@ -52,7 +41,8 @@ pub unsafe extern "C" fn query(
     context: *mut c_void,
 ) -> sys::pmix_status_t {
     with_server(|server| {
-        let mut inquiry = Inquiry { callback, open: VecDeque::new(), settled: Vec::new(), asked: 0 };
+        let mut pending =
+            PendingQuery { callback, unanswered: VecDeque::new(), answered: Vec::new(), asked: 0 };
         // SAFETY: libpmix's arguments are valid during the call.
         for query in unsafe { info::slice(queries, count) } {
             // SAFETY: as above.
@@ -66,63 +56,71 @@ pub unsafe extern "C" fn query(
                 .is_some_and(|name| name.to_bytes() != server.step.namespace.as_bytes());
             let is_table =
                 |key: &CStr| key == sys::PMIX_QUERY_PROC_TABLE || key == sys::PMIX_QUERY_LOCAL_PROC_TABLE;
-            inquiry.asked += keys.len();
+            pending.asked += keys.len();
             let offered = keys
                 .into_iter()
                 .filter(|key| OFFERED.contains(key) && !(about_another_step && is_table(key)));
-            inquiry.open.extend(offered.map(|key| Question {
+            pending.unanswered.extend(offered.map(|key| QueryKey {
                 key: key.into(),
                 pset: text_of(sys::PMIX_PSET_NAME).map(CString::from),
             }));
         }
-        // An error at once also has libpmix resolve peers and nodes by itself.
-        if inquiry.open.is_empty() {
+        // On an immediate error libpmix answers what it can by itself, such as `PMIx_Resolve_peers`.
+        if pending.unanswered.is_empty() {
             return sys::PMIX_ERR_NOT_SUPPORTED;
         }
-        server.pursue(inquiry, CallbackData(context));
+        server.advance_query(pending, CallbackData(context));
         sys::PMIX_SUCCESS
     })
 }
 
 impl Server {
-    pub fn continue_query(&'static self, mut inquiry: Inquiry, context: CallbackData, reply: Option<Reply>) {
-        inquiry.settled.extend(inquiry.open.pop_front().map(|question| (question, reply)));
-        self.pursue(inquiry, context);
+    pub fn continue_query(
+        &'static self,
+        mut pending: PendingQuery,
+        context: CallbackData,
+        reply: Option<Reply>,
+    ) {
+        pending.answered.extend(pending.unanswered.pop_front().map(|query_key| (query_key, reply)));
+        self.advance_query(pending, context);
     }
 
-    fn pursue(&'static self, mut inquiry: Inquiry, context: CallbackData) {
-        while let Some(question) = inquiry.open.front() {
-            let request = match &*question.key {
+    /// Asks slurmstepd about the next key that needs it, one at a time. When none is left, answers libpmix.
+    fn advance_query(&'static self, mut pending: PendingQuery, context: CallbackData) {
+        while let Some(query_key) = pending.unanswered.front() {
+            let request = match &*query_key.key {
                 key if key == sys::PMIX_QUERY_NAMESPACES => Request::Namespaces,
                 key if key == sys::PMIX_QUERY_PROC_TABLE => Request::Tasks { local_only: false },
                 key if key == sys::PMIX_QUERY_LOCAL_PROC_TABLE => Request::Tasks { local_only: true },
                 key if key == sys::PMIX_TIME_REMAINING => Request::TimeLeft,
                 _ => {
-                    inquiry.settled.extend(inquiry.open.pop_front().map(|question| (question, None)));
+                    pending
+                        .answered
+                        .extend(pending.unanswered.pop_front().map(|query_key| (query_key, None)));
                     continue;
                 }
             };
-            self.request(Callback::Query(inquiry), context.0, request);
+            self.request(Callback::Query(pending), context.0, request);
             return;
         }
         self.on_progress_thread(move |_| {
             let mut results = Infos::default();
-            for (question, reply) in inquiry.settled {
-                if let Some(value) = self.value_for(&question, reply) {
-                    results.add(&question.key, value);
+            for (query_key, reply) in pending.answered {
+                if let Some(value) = self.value_for(&query_key, reply) {
+                    results.add(&query_key.key, value);
                 }
             }
             let status = match results.entries().len() {
                 0 => sys::PMIX_ERR_NOT_FOUND,
-                found if found < inquiry.asked => sys::PMIX_QUERY_PARTIAL_SUCCESS,
+                found if found < pending.asked => sys::PMIX_QUERY_PARTIAL_SUCCESS,
                 _ => sys::PMIX_SUCCESS,
             };
-            answers::answer_infos(inquiry.callback, context, status, results);
+            answer_infos(pending.callback, context, status, results);
         });
     }
 
-    fn value_for(&self, question: &Question, reply: Option<Reply>) -> Option<Value> {
-        let (step, key) = (&self.step, &*question.key);
+    fn value_for(&self, query_key: &QueryKey, reply: Option<Reply>) -> Option<Value> {
+        let (step, key) = (&self.step, &*query_key.key);
         let apps = step.layout.apps();
         Some(match reply {
             Some(Reply::Namespaces(names)) => Value::Text(names.join(",")),
@@ -137,7 +135,10 @@ impl Server {
             }
             _ if key == sys::PMIX_QUERY_PSET_MEMBERSHIP => {
                 let number = (0..apps.len()).find(|&number| {
-                    question.pset.as_ref().is_some_and(|name| name.to_bytes() == pset_name(number).as_bytes())
+                    query_key
+                        .pset
+                        .as_ref()
+                        .is_some_and(|name| name.to_bytes() == pset_name(number).as_bytes())
                 })?;
                 Value::Procs(
                     apps[number].ranks.iter().map(|rank| namespace::proc(&step.namespace, rank.0)).collect(),

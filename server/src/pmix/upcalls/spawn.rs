@@ -1,8 +1,8 @@
 //! Spawn. Nothing is run here: the request goes to the job's own srun.
 
-use super::{Callback, with_server};
 use crate::pmix::info::{self, Directives};
-use crate::pmix::sys;
+use crate::pmix::{server::with_server, tickets::Callback};
+use crate::sys;
 use fenceline_common::Program;
 use fenceline_common::Request;
 use std::ffi::{CStr, c_void};
@@ -30,7 +30,8 @@ pub unsafe extern "C" fn spawn(
         let (rank, job, apps) = unsafe {
             (server.own_rank(proc), Directives::new(info, info_count), info::slice(apps, app_count))
         };
-        let (mut programs, mut oversubscribe) = (Vec::new(), false);
+        let mut programs = Vec::new();
+        let mut oversubscribe = false;
         for app in apps {
             // SAFETY: as above.
             let (own, command, directory, argv, environment) = unsafe {

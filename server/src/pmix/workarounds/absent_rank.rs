@@ -1,12 +1,12 @@
 //! When a rank goes, libpmix's `lost_connection` ends a collective that lies within the node without telling
 //! its host, and the other ranks take that for success. So a step of one node is registered with one more
-//! rank that is elsewhere.
+//! rank than it has. libpmix takes that rank to be on another node, and so passes every collective on.
 //!
 //! Versions: 4.2.0 to 5.0.11. 6.0.0 and 6.1.0 have the bug too, and this has not been checked for them.
 //! Test: `lost_rank::the_child_of_a_wrapper_that_runs_on`, on trixie.
 
 use crate::pmix::info::{Infos, Value};
-use crate::pmix::{Server, environment};
+use crate::pmix::{environment, server::Server};
 use crate::sys;
 use fenceline_common::{Version, channel::LocalStep};
 
@@ -17,11 +17,12 @@ pub fn is_needed(version: Version, step: &LocalStep) -> bool {
         && environment::store_is_hash()
 }
 
-/// libpmix counts by the last size that is registered, and ranks read the one that is stored.
+/// libpmix counts a collective's members by the registered size, while ranks read the stored one. So the size is
+/// registered with the extra rank, and then stored without it.
 pub fn register(server: &Server, description: Infos) -> Result<(), String> {
     let size = server.step.layout.size();
     server.register(description.with(sys::PMIX_JOB_SIZE, Value::U32(size + 1)))?;
-    // No rank can connect while the last has no data.
+    // libpmix lets no rank connect while the extra one has no data.
     server.store(size, Infos::default().with(c"fenceline.absent", Value::Bool(true)))?;
     server.store(sys::RANK_WILDCARD, Infos::default().with(sys::PMIX_JOB_SIZE, Value::U32(size)))
 }

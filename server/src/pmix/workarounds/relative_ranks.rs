@@ -2,10 +2,11 @@
 //! node happens to host, so it would give one step's data to another's ranks. A collective of several steps
 //! carries no rank's data then, and direct modex does the work.
 //!
-//! Versions: 4.2.0 to 5.0.11. The numbering belongs to the format of 4 and 5, so it covers all their releases.
+//! Versions: 4.2.0 to 5.0.11. The numbering belongs to the data format of libpmix 4 and 5, so the workaround
+//! covers all their releases.
 //! Test: `several_steps::gets_fences_groups_and_events_cross_steps`.
 
-use crate::pmix::{Server, buffer};
+use crate::pmix::{buffer, server::Server};
 use fenceline_common::step::ProcList;
 
 pub fn can_share_data(server: &Server, procs: &ProcList) -> bool {

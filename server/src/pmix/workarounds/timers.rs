@@ -13,12 +13,13 @@
 //!
 //! Tests: `libpmix_bugs::a_connects_answer_comes_after_libpmix_has_given_up_on_it`, and the others there.
 
-use crate::{channel::tell, pmix::Server};
+use crate::{channel::send, pmix::server::Server};
 use fenceline_common::channel::{KnownBug, Notice};
 use fenceline_common::{Version, step::Kind, step::Proc, step::ProcList};
 use std::time::{Duration, Instant};
 
-/// Time to withdraw from a round before libpmix's own timer fires.
+/// The engine's timeout is this much shorter than libpmix's, so that the engine has withdrawn the call and
+/// answered before libpmix's timer fires.
 const HEAD_START: Duration = Duration::from_millis(300);
 
 /// How long libpmix keeps a call for its answer.
@@ -51,23 +52,23 @@ pub fn engine_timeout(version: Version, kind: &Kind, timeout: Duration) -> Durat
     if times_out_by_itself(version, kind) { timeout - HEAD_START } else { timeout }
 }
 
-/// Call during the upcall. `gave_up` is whether the loss of a rank has caused it.
+/// Call during the upcall. `lost_member` is whether the loss of a rank has caused it.
 pub fn lifetime(
     server: &Server,
     kind: &Kind,
     procs: &ProcList,
     timeout: Option<Duration>,
-    gave_up: bool,
+    lost_member: bool,
 ) -> Lifetime {
     let Some(timeout) = timeout.filter(|_| has_connect_bugs(server.libpmix.version)) else {
         return Lifetime::UntilAnswered;
     };
     match kind {
-        Kind::Fence | Kind::Connect if gave_up => Lifetime::Unknown,
+        Kind::Fence | Kind::Connect if lost_member => Lifetime::Unknown,
         Kind::Connect => {
             // libevent counts from when its loop woke, which was after the last member's call had come.
             let step = server.step.id;
-            let passed = server.clients.since_last_heard(|rank| procs.names(Proc { step, rank }));
+            let passed = server.clients.time_since_last_data(|rank| procs.names(Proc { step, rank }));
             Lifetime::Until(Instant::now() + timeout.saturating_sub(passed))
         }
         _ => Lifetime::UntilAnswered,
@@ -75,7 +76,7 @@ pub fn lifetime(
 }
 
 /// Call during the upcall of a collective that has a timeout.
-pub fn tell_of_endless_loop(server: &Server, kind: &Kind, procs: &ProcList, timeout: Duration) {
+pub fn warn_of_endless_loop(server: &Server, kind: &Kind, procs: &ProcList, timeout: Duration) {
     let step = server.step.id;
     let mut members = server.step.local_ranks().iter().filter(|&&rank| procs.names(Proc { step, rank }));
     if !times_out_by_itself(server.libpmix.version, kind) || members.nth(1).is_none() {
@@ -87,14 +88,14 @@ pub fn tell_of_endless_loop(server: &Server, kind: &Kind, procs: &ProcList, time
         "this libpmix can loop for ever once several ranks of a node give PMIX_TIMEOUT to {call}: \
         leave the timeout out, or use libpmix {fixed} or later"
     );
-    tell(Notice::KnownBug(KnownBug::Spins(remedy, timeout)));
+    send(Notice::KnownBug(KnownBug::Spins(remedy, timeout)));
 }
 
-/// The crash comes before any upcall, so it is told of at the start.
-pub fn tell_of_group_crash(version: Version) {
+/// The crash comes before any upcall, so slurmstepd is given the remedy when the server starts.
+pub fn warn_of_group_crash(version: Version) {
     if has_group_bugs(version) {
         let remedy = "this libpmix crashes if a group's PMIX_TIMEOUT passes: \
             if the job gives one, leave it out, or use libpmix 4.2.3 or later";
-        tell(Notice::KnownBug(KnownBug::Crashes(remedy.into())));
+        send(Notice::KnownBug(KnownBug::Crashes(remedy.into())));
     }
 }

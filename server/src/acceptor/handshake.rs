@@ -1,6 +1,6 @@
 //! A client's first message, as libpmix 4.2.0 to 7.0.0 read it in `pmix_ptl_base_connection_handler`.
 
-use crate::pmix::single_rank;
+use crate::pmix::namespace::single_rank;
 use fenceline_common::{Version, step::Rank};
 use std::{
     io::{ErrorKind, Read},
@@ -13,25 +13,25 @@ const LONGEST: usize = 1 << 16;
 
 pub enum Progress {
     Partial,
-    /// All has come, or it is too long for a greeting.
+    /// The whole message has arrived, or its header announces more than any handshake has.
     Complete,
     Closed,
 }
 
 #[derive(Default)]
-pub struct Greeting(Vec<u8>);
+pub struct Handshake(Vec<u8>);
 
-impl Greeting {
+impl Handshake {
     pub fn bytes(&self) -> &[u8] {
         &self.0
     }
 
-    /// With the header, once that has come.
+    /// The length of the whole message, which is known once its header has arrived.
     fn length(&self) -> Option<usize> {
         Some(HEADER_BYTES + u32::from_ne_bytes(*self.0.get(8..HEADER_BYTES)?.first_chunk()?) as usize)
     }
 
-    /// Reads nothing beyond the greeting.
+    /// Reads nothing beyond the handshake.
     pub fn read_from(&mut self, socket: &TcpStream) -> Progress {
         loop {
             let length = self.length().unwrap_or(HEADER_BYTES);
@@ -46,10 +46,16 @@ impl Greeting {
         }
     }
 
-    /// If it is from a rank of this namespace, puts the job's uid and gid in it, and returns the rank and its
-    /// libpmix. A greeting is the method's name, the credential's length and bytes, a zero for a plain
-    /// client, the namespace, the rank, the version, and more.
-    pub fn vouch(&mut self, namespace: &str, (uid, gid): (u32, u32)) -> Option<(Rank, Option<Version>)> {
+    /// If the handshake names a rank of this namespace, writes the job's uid and gid into its credential, and
+    /// returns the rank and the version of its libpmix.
+    ///
+    /// The body holds, in order: the security method's name, the credential's length and bytes, a zero that
+    /// marks an ordinary client, the namespace, the rank, the version, and fields that are not read here.
+    pub fn authenticate(
+        &mut self,
+        namespace: &str,
+        (uid, gid): (u32, u32),
+    ) -> Option<(Rank, Option<Version>)> {
         if self.length() != Some(self.0.len()) {
             return None;
         }
@@ -58,7 +64,8 @@ impl Greeting {
         let (length, rest) = rest.split_first_chunk_mut()?;
         let (credential, rest) = rest.split_at_mut_checked(u32::from_be_bytes(*length) as usize)?;
         let (name, rest) = rest.strip_prefix(&[0])?.split_at_checked(namespace.len())?;
-        // Where the kernel cannot name the caller this name is the only guard, so it is compared in constant time.
+        // If the kernel cannot tell who owns the connection, the namespace's name is the only secret that
+        // guards the step. So it is compared in constant time.
         let differences = name.iter().zip(namespace.as_bytes()).fold(0, |seen, (a, b)| seen | (a ^ b));
         let (rank, rest) = rest.strip_prefix(&[0])?.split_first_chunk()?;
         let rank = single_rank(u32::from_be_bytes(*rank)).filter(|_| differences == 0)?;
@@ -75,7 +82,7 @@ impl Greeting {
 mod tests {
     use super::*;
 
-    fn greeting(uid: u32, namespace: &str) -> Greeting {
+    fn handshake(uid: u32, namespace: &str) -> Handshake {
         let ids = [uid.to_ne_bytes(), uid.to_ne_bytes()];
         let body = [
             b"native\0\0\0\0\x08",
@@ -87,23 +94,23 @@ mod tests {
         .concat();
         let mut header = [0; HEADER_BYTES];
         header[8..12].copy_from_slice(&(body.len() as u32).to_ne_bytes());
-        Greeting([&header[..], &body].concat())
+        Handshake([&header[..], &body].concat())
     }
 
     #[test]
     fn a_rank_of_the_step_gets_the_jobs_ids() {
-        let mut sent = greeting(0, "step");
-        assert_eq!(sent.vouch("step", (7, 7)), Some((Rank(3), Some(Version(4, 2, 2)))));
-        assert_eq!(sent.bytes(), greeting(7, "step").bytes());
+        let mut sent = handshake(0, "step");
+        assert_eq!(sent.authenticate("step", (7, 7)), Some((Rank(3), Some(Version(4, 2, 2)))));
+        assert_eq!(sent.bytes(), handshake(7, "step").bytes());
     }
 
     #[test]
     fn another_namespace_or_a_part_of_a_greeting_is_left_as_it_is() {
-        let whole = greeting(0, "step").0;
+        let whole = handshake(0, "step").0;
         let parts = (0..whole.len()).map(|length| whole[..length].to_vec());
-        for bytes in parts.chain([greeting(0, "stop").0, greeting(0, "steps").0]) {
-            let mut sent = Greeting(bytes.clone());
-            assert_eq!(sent.vouch("step", (7, 7)), None);
+        for bytes in parts.chain([handshake(0, "stop").0, handshake(0, "steps").0]) {
+            let mut sent = Handshake(bytes.clone());
+            assert_eq!(sent.authenticate("step", (7, 7)), None);
             assert_eq!(sent.bytes(), bytes);
         }
     }

@@ -1,4 +1,4 @@
-//! Rows that synchronise ranks and move their data.
+//! Tests that synchronise ranks and move their data.
 
 use crate::client::{Client, Fence, Reach, Value, WILDCARD};
 use anyhow::{Result, ensure};

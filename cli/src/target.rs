@@ -1,3 +1,5 @@
+//! The job and step that `fenceline status` is asked about.
+
 use fenceline::step::StepId;
 use std::str::FromStr;
 

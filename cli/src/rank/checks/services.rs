@@ -1,7 +1,7 @@
-//! Rows for what MPI Sessions, dynamic processes and fault tolerance are built on.
+//! Tests for what MPI Sessions, dynamic processes and fault tolerance are built on.
 
 use crate::client::{Client, Fence, Reach, Value, WILDCARD, name};
-use crate::services::{OWN_EVENT, heard};
+use crate::services::{OWN_EVENT, received};
 use anyhow::{Context, Result, bail, ensure};
 use pmix_sys as sys;
 use std::thread::sleep;
@@ -51,7 +51,7 @@ pub fn events(client: &Client) -> Result<()> {
 fn await_event(code: sys::pmix_status_t, what: &str) -> Result<Option<u32>> {
     let start = Instant::now();
     loop {
-        if let Some(affected) = heard(code) {
+        if let Some(affected) = received(code) {
             return Ok(affected);
         }
         ensure!(start.elapsed() < EVENT_TIME, "{what} did not come in {} s", EVENT_TIME.as_secs());
@@ -68,7 +68,8 @@ pub fn recovery(client: &Client) -> Result<()> {
     let (listening, victim) = (client.listen_for(sys::PMIX_ERR_PROC_TERM_WO_SYNC), client.size - 1);
     client.fence(&[WILDCARD], Fence::Barrier)?;
     if client.rank() == victim {
-        // SAFETY: it has no conditions. The code leaves srun's own to the table.
+        // The code is 0, so that srun's exit code is decided by the tests' verdicts.
+        // SAFETY: `_exit` has no preconditions.
         unsafe { libc::_exit(0) };
     }
     client.leave_out_last_rank();

@@ -1,4 +1,4 @@
-//! The row that compares what the plugin says of the job with itself and with Slurm's variables.
+//! The test that compares what the plugin says of the job with itself and with Slurm's variables.
 
 use crate::client::{Client, WILDCARD, name};
 use anyhow::{Context, Result, ensure};

@@ -1,0 +1,225 @@
+//! The ranks' connections, which the acceptor's thread and libpmix's thread share.
+//!
+//! A rank's own connection, `client`, ends at the acceptor. The acceptor opens a second one, `upstream`, to
+//! libpmix, and sends the rank's handshake over it. When libpmix has accepted the rank, `client` is normally
+//! handed over: it replaces the socket behind libpmix's descriptor. Otherwise the acceptor relays the bytes.
+
+mod activity;
+
+use activity::Activity;
+use fenceline_common::Version;
+use fenceline_common::step::{Rank, settings::LIBRARY_VARIABLE};
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use std::{
+    collections::BTreeMap,
+    io::{self, Read, Write},
+    mem::{self, ManuallyDrop},
+    net::{SocketAddr, TcpStream},
+    os::fd::{AsFd, AsRawFd, FromRawFd, RawFd},
+    sync::{Arc, Mutex, OnceLock},
+    time::Duration,
+};
+
+/// libpmix's descriptor for an upstream connection is searched for within this distance of ours. Each was the
+/// lowest free number when it was opened, so the two are usually close.
+const SEARCH_DISTANCE: RawFd = 1 << 16;
+/// The margin for two coarse clocks: the kernel's count of a socket's idle time, and the one that libevent reads.
+const CLOCK_TICKS: Duration = Duration::from_millis(20);
+
+/// A rank whose handshake libpmix is reading.
+struct Pending {
+    rank: Rank,
+    client: Arc<TcpStream>,
+    upstream: Arc<TcpStream>,
+    /// The local address of `upstream`, which identifies the connection.
+    address: SocketAddr,
+}
+
+struct Connected {
+    /// A copy of the socket that libpmix reads.
+    socket: TcpStream,
+    /// The local address of the upstream connection that carried the handshake.
+    address: SocketAddr,
+}
+
+/// The pending and the connected ranks. Both stay empty with a release of libpmix that Fenceline does not know,
+/// because its handshake may not be readable.
+pub struct Clients {
+    pub activity: Activity,
+    /// Whether ranks' sockets are handed over to libpmix, and not relayed.
+    pub hands_over: bool,
+    pending: Mutex<Vec<Pending>>,
+    connected: Mutex<BTreeMap<Rank, Connected>>,
+    disconnect_waker: Option<mio::Waker>,
+    version_mismatch: OnceLock<String>,
+}
+
+impl Clients {
+    pub fn new(hands_over: bool) -> io::Result<Self> {
+        Ok(Self {
+            activity: Activity::new()?,
+            hands_over,
+            pending: Mutex::default(),
+            connected: Mutex::default(),
+            disconnect_waker: None,
+            version_mismatch: OnceLock::new(),
+        })
+    }
+
+    pub fn wake_on_disconnect(&mut self, waker: mio::Waker) {
+        self.disconnect_waker = Some(waker);
+    }
+
+    pub fn add_pending(
+        &self,
+        rank: Rank,
+        client: Arc<TcpStream>,
+        upstream: Arc<TcpStream>,
+        address: SocketAddr,
+    ) {
+        self.pending.lock().unwrap().push(Pending { rank, client, upstream, address });
+    }
+
+    fn take_pending(&self, address: SocketAddr) -> Option<Pending> {
+        self.pending.lock().unwrap().extract_if(.., |pending| pending.address == address).next()
+    }
+
+    pub fn forget_pending(&self, address: SocketAddr) {
+        self.take_pending(address);
+    }
+
+    /// Call this when libpmix has closed an upstream connection. If the rank is still pending, libpmix has
+    /// refused it, and the rank is sent libpmix's answer.
+    pub fn pass_on_refusal(&self, address: SocketAddr) {
+        if let Some(pending) = self.take_pending(address) {
+            pending.pass_on_answer();
+        }
+    }
+
+    /// Call this from the `client_connected` upcall. libpmix 4.2.0 to 7.0.0 start to watch the socket only
+    /// after that upcall, so the socket can still be replaced.
+    pub fn connected(&self, rank: Rank) {
+        // A rank may have several pending connections. libpmix reads their handshakes oldest first.
+        let mut all = self.pending.lock().unwrap();
+        let mut of_rank = all.iter().enumerate().filter(|(_, pending)| pending.rank == rank);
+        let Some((index, accepted)) =
+            of_rank.find_map(|(index, pending)| Some((index, pending.other_end()?)))
+        else {
+            return;
+        };
+        let pending = all.remove(index);
+        drop(all);
+        if self.hands_over {
+            let blocks =
+                fcntl(&*accepted, FcntlArg::F_GETFL).is_ok_and(|flags| flags & libc::O_NONBLOCK == 0);
+            let _ = pending.client.set_nonblocking(!blocks);
+            // SAFETY: libpmix owns `accepted`, but this is its thread, and it holds only the number.
+            if unsafe { libc::dup3(pending.client.as_raw_fd(), accepted.as_raw_fd(), libc::O_CLOEXEC) } < 0 {
+                return;
+            }
+            pending.pass_on_answer();
+        }
+        if let Ok(socket) = accepted.try_clone() {
+            self.connected.lock().unwrap().insert(rank, Connected { socket, address: pending.address });
+        }
+    }
+
+    /// Call this when libpmix reports that the rank has finalized or lost its connection.
+    pub fn disconnected(&self, rank: Rank) {
+        self.connected.lock().unwrap().remove(&rank);
+        if let Some(waker) = &self.disconnect_waker {
+            let _ = waker.wake();
+        }
+    }
+
+    pub fn is_connected(&self, address: SocketAddr) -> bool {
+        self.connected.lock().unwrap().values().any(|connected| connected.address == address)
+    }
+
+    pub fn has_unread_bytes(&self, rank: Rank) -> bool {
+        let connected = self.connected.lock().unwrap();
+        connected.get(&rank).is_some_and(|rank| unread_bytes(&rank.socket) > 0)
+    }
+
+    /// Whether libpmix has shut down the socket of one of these ranks, and not yet reported the loss.
+    pub fn any_shut_down(&self, is_member: impl Fn(Rank) -> bool) -> bool {
+        let connected = self.connected.lock().unwrap();
+        let mut states: Vec<_> =
+            connected.values().map(|rank| PollFd::new(rank.socket.as_fd(), PollFlags::empty())).collect();
+        poll(&mut states, PollTimeout::ZERO).is_ok_and(|count| count > 0)
+            && connected
+                .keys()
+                .zip(&states)
+                .any(|(&rank, state)| state.any() != Some(false) && is_member(rank))
+    }
+
+    /// An upper bound on the time since any of these ranks last sent something.
+    pub fn time_since_last_data(&self, is_member: impl Fn(Rank) -> bool) -> Duration {
+        let connected = self.connected.lock().unwrap();
+        let members = connected.iter().filter(|(rank, _)| is_member(**rank));
+        members.filter_map(|(_, rank)| idle_time(&rank.socket)).min().unwrap_or_default() + CLOCK_TICKS
+    }
+
+    /// Records that a rank's libpmix is of another major version. The first call returns a warning for the user.
+    pub fn record_version_mismatch(&self, client: Version, server: Version) -> Option<String> {
+        let text = format!(
+            "the ranks use libpmix {client} and the PMIx server {server}, which can break groups (MPI Sessions) \
+            and spawn; set {LIBRARY_VARIABLE}={} if the site's PMIxLibrary has that version",
+            client.major()
+        );
+        self.version_mismatch.set(text.clone()).ok().map(|()| text)
+    }
+
+    /// The warning for the user, if a rank's libpmix is of another major version.
+    pub fn version_mismatch(&self) -> Option<&String> {
+        self.version_mismatch.get()
+    }
+}
+
+impl Pending {
+    /// The descriptor by which libpmix accepted the upstream connection.
+    fn other_end(&self) -> Option<ManuallyDrop<TcpStream>> {
+        let ours = self.upstream.as_raw_fd();
+        let server = self.upstream.peer_addr().ok()?;
+        let nearest_first = (1..SEARCH_DISTANCE).flat_map(|distance| [ours + distance, ours - distance]);
+        nearest_first.filter(|&descriptor| descriptor >= 0).find_map(|descriptor| {
+            // SAFETY: it is never closed here, and asking a number for its addresses changes nothing.
+            let socket = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(descriptor) });
+            (socket.peer_addr().ok()? == self.address && socket.local_addr().ok()? == server)
+                .then_some(socket)
+        })
+    }
+
+    /// Gives the rank what libpmix wrote before it closed the upstream connection. Some versions answer a
+    /// handshake before `client_connected`, and some after, so there may be nothing.
+    fn pass_on_answer(&self) {
+        let mut answer = Vec::new();
+        let _ = (&*self.upstream).read_to_end(&mut answer);
+        let _ = (&*self.client).write_all(&answer);
+    }
+}
+
+fn unread_bytes(socket: &TcpStream) -> libc::c_int {
+    let mut count = 0;
+    // SAFETY: `FIONREAD` writes one `int`, or nothing if it fails.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::FIONREAD, &raw mut count) };
+    count
+}
+
+/// The time since the socket last received data.
+fn idle_time(socket: &TcpStream) -> Option<Duration> {
+    // SAFETY: all zeros is a valid record, and the kernel writes no more than its length.
+    unsafe {
+        let mut about = mem::zeroed::<libc::tcp_info>();
+        let mut length = size_of::<libc::tcp_info>() as libc::socklen_t;
+        let status = libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            (&raw mut about).cast(),
+            &mut length,
+        );
+        (status == 0).then(|| Duration::from_millis(about.tcpi_last_data_recv.into()))
+    }
+}

@@ -1,0 +1,153 @@
+//! Starts libpmix's server, and tells it about the step.
+
+use super::info::{self, Infos, MallocText, Value};
+use super::server::{SERVER, Server};
+use super::{describe, environment, library::Libpmix, namespace, tickets::Tickets, upcalls, workarounds};
+use crate::{channel::send, clients::Clients, sys, topology};
+use fenceline_common::channel::{LocalStep, Notice, OtherStep};
+use fenceline_common::step::Rank;
+use std::{
+    collections::HashMap,
+    path::PathBuf,
+    ptr,
+    sync::{Arc, Mutex, mpsc},
+};
+
+pub struct Config {
+    pub step: LocalStep,
+    pub directory: PathBuf,
+    pub topology: Option<String>,
+    pub share_topology: bool,
+    pub survives_losses: bool,
+    pub clients: Arc<Clients>,
+}
+
+impl Server {
+    pub fn start(libpmix: &'static Libpmix, config: Config) -> Result<&'static Self, String> {
+        let Config { step, directory, topology, share_topology, survives_losses, clients } = config;
+        environment::configure(libpmix.version, step.layout.size(), &directory);
+        let server = SERVER.get_or_init(|| Self {
+            libpmix,
+            step,
+            survives_losses,
+            clients,
+            tickets: Tickets::new(),
+            saves: Mutex::default(),
+            forgotten_steps: Mutex::default(),
+        });
+        let (loaded, xml) = topology::load(libpmix, topology)?;
+        let path = || Value::Text(directory.to_string_lossy().into());
+        let mut infos = Infos::default()
+            .with(sys::PMIX_SERVER_TMPDIR, path())
+            .with(sys::PMIX_SYSTEM_TMPDIR, path())
+            .with(sys::PMIX_HOSTNAME, Value::Text(server.step.node_name().into()))
+            .with(sys::PMIX_HOSTNAME_KEEP_FQDN, Value::Bool(true))
+            .with(sys::PMIX_NODEID, Value::U32(server.step.node.0))
+            .with(sys::PMIX_TOPOLOGY2, Value::Topology(loaded));
+        let (info, count) = infos.raw();
+        let mut table = upcalls::table();
+        // SAFETY: libpmix copies the table, whose padding covers any later size, and what it needs of the array.
+        libpmix.check("start its server", unsafe {
+            libpmix.PMIx_server_init(ptr::from_mut(&mut table).cast(), info, count)
+        })?;
+
+        server.watch_connections()?;
+        let mut description = describe::own_step(&server.step);
+        // The topology goes to ranks as XML. With hwloc's shared-memory form, they would print errors in a
+        // container that hides its file.
+        if let Some(xml) = xml.filter(|_| share_topology) {
+            description.add(sys::PMIX_HWLOC_XML_V2, Value::Text(xml));
+        }
+        if workarounds::absent_rank::is_needed(libpmix.version, &server.step) {
+            workarounds::absent_rank::register(server, description)?;
+        } else {
+            server.register(description)?;
+        }
+        Ok(server)
+    }
+
+    fn watch_connections(&self) -> Result<(), String> {
+        let mut code = sys::PMIX_ERR_LOST_CONNECTION;
+        // SAFETY: without a callback the call blocks, and keeps no argument but the handler.
+        let id = unsafe {
+            self.libpmix.PMIx_Register_event_handler(
+                &mut code,
+                1,
+                ptr::null_mut(),
+                0,
+                Some(upcalls::clients::lost_connection),
+                None,
+                ptr::null_mut(),
+            )
+        };
+        self.libpmix.check("register a handler", id.min(sys::PMIX_SUCCESS))
+    }
+
+    /// For each local rank, the variables by which it finds the server.
+    pub fn environments(&self) -> Result<Vec<Vec<(String, String)>>, String> {
+        self.step.local_ranks().iter().map(|&rank| self.environment(rank)).collect()
+    }
+
+    fn environment(&self, rank: Rank) -> Result<Vec<(String, String)>, String> {
+        let proc = namespace::proc(&self.step.namespace, rank.0);
+        let mut list = ptr::null_mut();
+        // SAFETY: libpmix allocates the list and each string in it, and leaves them to us.
+        let (status, assignments) = unsafe {
+            let status = self.libpmix.PMIx_server_setup_fork(&proc, &mut list);
+            let texts: Vec<_> = info::c_strs(list)
+                .iter()
+                .filter_map(|text| MallocText::own(text.as_ptr().cast_mut()))
+                .collect();
+            libc::free(list.cast());
+            (status, texts)
+        };
+        self.libpmix.check("prepare a rank's environment", status)?;
+        let split = |assignment: &MallocText| {
+            let assignment = assignment.as_c_str().to_string_lossy();
+            assignment.split_once('=').map(|(name, value)| (name.into(), value.into()))
+        };
+        Ok(assignments.iter().filter_map(split).collect())
+    }
+
+    /// The kernel's id for libpmix's thread.
+    pub fn thread_id(&self) -> i32 {
+        let (sender, id) = mpsc::channel();
+        self.on_progress_thread(move |_| _ = sender.send(nix::unistd::gettid()));
+        id.recv().expect("libpmix calls back").as_raw()
+    }
+
+    /// Answers slurmstepd from libpmix's thread, which shows that the thread is not stuck. The answer lists those
+    /// of the `exited` ranks whose last messages libpmix has yet to read.
+    pub fn answer_probe(&self, mut exited: Vec<Rank>) {
+        self.clients.activity.rearm();
+        self.on_progress_thread(move |server| {
+            exited.retain(|&rank| server.clients.has_unread_bytes(rank));
+            // libpmix queues a message that it has read, and may queue it once more before the upcall. Two
+            // more trips through its queue put this answer behind those upcalls.
+            server.on_progress_thread(|server| {
+                server.on_progress_thread(|_| send(Notice::Alive { unread: exited }))
+            });
+        });
+    }
+
+    pub fn describe_step(&self, other: &OtherStep) {
+        self.register_other(&other.namespace, describe::other_step(&self.step, other, self.libpmix.version));
+    }
+
+    /// Adds each rank's CPU binding to the step's description, which libpmix hands to a rank when it connects.
+    pub fn set_bindings(&self, cpus: &[(Rank, String)]) {
+        let mut ranks_in_package = HashMap::<String, u16>::new();
+        for (rank, cpus) in cpus {
+            let Some(binding) = topology::binding(self.libpmix, cpus) else { continue };
+            let package_rank = ranks_in_package.entry(binding.packages).or_default();
+            let infos = Infos::default()
+                .with(sys::PMIX_CPUSET, Value::Text(binding.cpuset))
+                .with(sys::PMIX_LOCALITY_STRING, Value::Text(binding.locality))
+                .with(sys::PMIX_PACKAGE_RANK, Value::U16(*package_rank));
+            *package_rank += 1;
+            if let Err(error) = self.store(rank.0, infos) {
+                eprintln!("{error}");
+            }
+        }
+    }
+}
