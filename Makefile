@@ -65,16 +65,15 @@ unit-test: setup-build
 	$(CARGO) test --workspace --exclude fenceline-cluster-tests
 
 cluster-test: setup $(if $(STOCK),,plugin)
-	SUITE=$(SUITE) STOCK=$(STOCK) $(CARGO) test -p fenceline-cluster-tests --test cluster -- \
-		--include-ignored --test-threads=$(THREADS) $(ONLY)
+	TEST_SITE=cluster SUITE=$(SUITE) STOCK=$(STOCK) $(CARGO) test -p fenceline-cluster-tests --test cluster -- \
+		--test-threads=$(THREADS) $(ONLY)
 
-# Slurm 24.11 lacks what the tests in wait_for_children need.
 .PHONY: guest-test
 guest-test: setup plugin
 	@scripts/setup guest $(SUITE)
-	$(CARGO) test --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/guest", "$(SUITE)"]' \
-		-p fenceline-cluster-tests --test guest -- --include-ignored --test-threads=1 \
-		$(if $(filter trixie,$(SUITE)),--skip wait_for_children) $(ONLY)
+	TEST_SITE=guest SUITE=$(SUITE) $(CARGO) test \
+		--config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/guest", "$(SUITE)"]' \
+		-p fenceline-cluster-tests --test guest -- --test-threads=1 $(ONLY)
 
 .PHONY: simulate planted-bugs fuzz
 simulate: setup-build
@@ -109,7 +108,7 @@ bench-scale: setup-build
 lint: setup-lint
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --workspace --all-targets -- -D warnings
-	shellcheck -x .ci/run bench/switches scripts/* $(addprefix packaging/,deb install rebuild-glue with-deb) tests/programs/*.sh
+	shellcheck -x .ci/run debian/slurm-version bench/switches scripts/* $(addprefix packaging/,deb install rebuild-glue with-deb) tests/programs/*.sh
 	/usr/bin/python3 -m flake8 bench tests
 	/usr/bin/python3 -m mypy -p bench
 

@@ -10,6 +10,8 @@
  */
 #include "feature.h"
 
+#include <time.h>
+
 enum { SIZE = 1024, HEAD_START = 300000 };
 
 static void ignore(pmix_status_t status, void *context)
@@ -36,7 +38,9 @@ static void cause(const char *fault)
 	usleep(HEAD_START);
 	if (is_last()) {
 		request = info(fault, &number, PMIX_UINT32);
-		printf("the fault begins\n");
+		struct timespec time;
+		clock_gettime(CLOCK_REALTIME, &time);
+		printf("the fault begins at %ld.%09ld\n", time.tv_sec, time.tv_nsec);
 		CHECK(PMIx_Publish_nb(&request, 1, ignore, NULL));
 	}
 	usleep(HEAD_START);

@@ -81,7 +81,7 @@ impl Builder {
     }
 
     /// The daemons and the PMIx server overwrite what they free, so that a later use of it shows.
-    /// The server inherits no variable, so this takes up `PMIxEnv`.
+    /// The server inherits no variable, so this sets `PMIxEnv`, which the test then cannot use.
     pub fn scrambling_freed_memory(mut self) -> Self {
         let tunables = "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0";
         self.variables.insert("GLIBC_TUNABLES", tunables.into());
@@ -142,8 +142,8 @@ pub struct Cluster {
     name: String,
     dir: PathBuf,
     nodes: usize,
-    /// Takes the cluster down when its input closes, so also when this process is killed.
-    janitor: Child,
+    /// A process that takes the cluster down when its input closes, which also happens if this process is killed.
+    teardown: Child,
 }
 
 impl Cluster {
@@ -229,7 +229,7 @@ impl Cluster {
     fn reserve(nodes: usize) -> Self {
         let prefix = variable("CLUSTER").unwrap_or_else(|| "test".into());
         let name = format!("{prefix}-{}-{}", process::id(), serial());
-        let janitor = Command::new("sh")
+        let teardown = Command::new("sh")
             .args(["-c", r#"read -r _; exec "$0" down"#])
             .arg(repository().join("scripts/cluster"))
             .env("CLUSTER", &name)
@@ -238,7 +238,7 @@ impl Cluster {
             .spawn()
             .unwrap();
         let dir = output(script(&name).arg("dir")).trim().into();
-        Self { name, dir, nodes, janitor }
+        Self { name, dir, nodes, teardown }
     }
 }
 
@@ -252,8 +252,8 @@ impl Drop for Cluster {
                 eprintln!("--- the end of {node}'s log\n{}", tail.join("\n"));
             }
         }
-        // `wait` closes the janitor's input first.
-        let down = self.janitor.wait().is_ok_and(|status| status.success());
+        // `wait` closes the teardown's input first.
+        let down = self.teardown.wait().is_ok_and(|status| status.success());
         assert!(down || thread::panicking(), "{} is still up", self.name);
     }
 }

@@ -3,11 +3,12 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Child;
+use std::time::Duration;
 
 use crate::cluster::{Cluster, serial};
 use crate::outcome::Outcome;
 use crate::subject::is_stock;
-use crate::wait::wait_for;
+use crate::wait::{time_since, wait_for};
 
 /// The exit code of `timeout` when its time is up.
 const TIMED_OUT: i32 = 124;
@@ -135,6 +136,17 @@ impl Running {
         })
     }
 
+    /// Waits for Fenceline's first line, which must be on srun's stderr within `limit` of a fault.
+    ///
+    /// `fault_time` is when the fault happened, as `date +%s.%N` prints it. All hosts of a cluster share a clock.
+    #[track_caller]
+    pub fn assert_reported_within(&self, limit: Duration, fault_time: &str) {
+        let report = self.wait_for_report();
+        let delay = time_since(fault_time);
+        eprintln!("measured: {delay:.2?} from the fault to the line, for {}", self.command);
+        assert!(delay < limit, "the line came {delay:?} after the fault: {report}\n$ {}", self.command);
+    }
+
     /// What srun has printed on stderr so far.
     pub fn stderr(&self) -> String {
         self.read("err")
@@ -155,7 +167,8 @@ impl Running {
         outcome
     }
 
-    /// Slurm falls back to its own plugin in silence, so every task records who served it.
+    /// Slurm silently falls back to its own plugin, so a task prolog, `witness.sh`, records which plugin served
+    /// each task.
     #[track_caller]
     fn assert_served(&self, outcome: &Outcome) {
         let witnesses = self.read("witness");

@@ -3,7 +3,7 @@
 use crate::cluster::Cluster;
 use crate::wait::wait_for;
 
-/// An idle host's processes, and those that look for the rest.
+/// The processes of an idle host, and those that the search for leftovers runs itself.
 const PROCESSES: &[&str] =
     &["tini", "sleep", "munged", "slurmctld", "slurmscriptd", "slurmd", "timeout", "sh", "ps"];
 
@@ -11,7 +11,7 @@ const PROCESSES: &[&str] =
 const SPOOL_FILES: &[&str] = &["cred_state", "conf-cache", "hwloc_topo", "fenceline."];
 
 impl Cluster {
-    /// Soon, no host has a process, socket, file or directory that belongs to a step.
+    /// Waits until no host has a process, socket, file or directory that belongs to a step.
     #[track_caller]
     pub fn assert_clean(&self) {
         for host in self.nodes().chain(["head".into()]) {

@@ -27,4 +27,4 @@ pub use job::{Job, Running};
 pub use libpmix::Libpmix;
 pub use outcome::Outcome;
 pub use subject::{Suite, is_stock, repository};
-pub use wait::wait_for;
+pub use wait::{PROMPTLY, time_since, wait_for};

@@ -7,9 +7,9 @@ use crate::cluster::Cluster;
 pub enum Libpmix {
     /// conda-forge's build of this version.
     Conda(&'static str),
-    /// The suite's own behind `tests/programs/libfaulty.c`, which makes the server fail on request.
+    /// The suite's own libpmix, wrapped by `tests/programs/libfaulty.c`, which fails on request.
     Faulty,
-    /// The suite's own behind `tests/programs/librenamed.c`, which reports this version.
+    /// The suite's own libpmix, wrapped by `tests/programs/librenamed.c`, which reports this version.
     Renamed(&'static str),
 }
 
@@ -36,7 +36,7 @@ impl Cluster {
         if !path.exists() {
             match libpmix {
                 Libpmix::Conda(_) => {
-                    // scripts/setup-extras has it look for its components there.
+                    // scripts/setup-extras installs the library so that it looks for its components under /run.
                     let link = format!("ln -s {} /run/", self.extra(&libpmix.prefix()));
                     for node in self.nodes() {
                         self.on(&node, &link);
@@ -64,7 +64,7 @@ impl Cluster {
         server
     }
 
-    /// The ids of a node's PMIx servers. The kernel keeps 15 letters of a name.
+    /// The ids of a node's PMIx servers. The kernel cuts a process's name to 15 characters.
     pub fn servers(&self, node: &str) -> Vec<u32> {
         let found = self.on(node, "pgrep -x fenceline-serve || true");
         found.lines().map(|id| id.parse().unwrap()).collect()

@@ -45,7 +45,7 @@ pub fn repository() -> &'static Path {
     manifest.ancestors().nth(2).expect("this is tests/cluster")
 }
 
-/// make passes what is unset as empty.
+/// An empty variable counts as unset, because that is how the Makefile passes one on.
 pub(crate) fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }

@@ -8,7 +8,7 @@ fn abort(cluster: &Cluster, rank: &str, code: i32) -> Outcome {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn srun_exits_with_the_ranks_code() {
     let cluster = Cluster::start(4);
     for code in [1, 7, 255] {
@@ -17,14 +17,14 @@ fn srun_exits_with_the_ranks_code() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn an_abort_with_code_zero_is_a_success() {
     let cluster = Cluster::start(4);
     abort(&cluster, "5", 0).assert_code(0).assert_report(&["aborted with code 0"]);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_message_names_the_rank_and_its_node() {
     let cluster = Cluster::start(4);
     for (rank, who) in [("0", "rank 0 on n0"), ("2", "rank 2 on n1"), ("7", "rank 7 on n3")] {
@@ -33,7 +33,7 @@ fn the_message_names_the_rank_and_its_node() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn one_line_is_printed_when_every_rank_aborts() {
     let cluster = Cluster::start(4);
     abort(&cluster, "all", 9).assert_code(9).assert_report(&["aborted with code 9"]);

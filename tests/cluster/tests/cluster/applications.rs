@@ -26,28 +26,28 @@ fn two_parts<'a>(cluster: &'a Cluster, first: &str, second: &str) -> Job<'a> {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_plain_step_is_one_application() {
     let cluster = Cluster::start(2);
     assert_applications(cluster.srun("-N2 -n4").program("describe", ""), &[0; 4]);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_heterogeneous_job_has_one_for_each_part() {
     let cluster = Cluster::start(4);
     assert_applications(two_parts(&cluster, "-N2 -n2 -w n0,n1", "-N2 -n4 -w n2,n3"), &[0, 0, 1, 1, 1, 1]);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_parts_need_not_follow_the_order_of_their_hosts() {
     let cluster = Cluster::start(4);
     assert_applications(two_parts(&cluster, "-N2 -n3 -w n2,n3", "-N2 -n2 -w n0,n1"), &[0, 0, 0, 1, 1]);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_heterogeneous_step_in_a_plain_job_has_one_for_each_part() {
     let cluster = Cluster::start(4);
     let job = two_parts(&cluster, "-N1 -n2", "-N3 -n6").within("-N4 --ntasks-per-node=2");
@@ -55,18 +55,19 @@ fn a_heterogeneous_step_in_a_plain_job_has_one_for_each_part() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_heterogeneous_job_spawns_on_the_nodes_of_its_first_part() {
     let cluster = Cluster::builder(3).cpus(3).start();
     let program = cluster.program("mpi_spawn.py");
     let parts = format!("-N2 -n2 -c3 -w n0,n1 {program} generations 3 : -N1 -n1 -w n2");
-    let outcome = crate::spawn::polite(cluster.srun(&parts)).program("mpi_spawn.py", "generations 3").run();
+    let outcome =
+        crate::spawn::yield_when_idle(cluster.srun(&parts)).program("mpi_spawn.py", "generations 3").run();
     outcome.assert_ok(3).assert_line(&["step 1 rank 2 on n1"]);
     cluster.assert_clean();
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn multi_prog_has_one_for_each_line() {
     let cluster = Cluster::start(4);
     let describe = cluster.program("describe");

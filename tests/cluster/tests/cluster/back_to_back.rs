@@ -4,7 +4,7 @@
 use fenceline_cluster_tests::Cluster;
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn two_hundred_launches_in_a_row_are_quiet() {
     let cluster = Cluster::start(4);
     for _ in 0..200 {

@@ -1,14 +1,14 @@
-//! A server that is slow to read costs its ranks neither their good name nor their data.
+//! When a server is slow to read what its ranks send, they are not reported as lost, and their data is served.
 
 use fenceline_cluster_tests::{Cluster, Libpmix, Suite};
 
 const SPREAD: &str = "-N2 --ntasks-per-node=2";
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_rank_finishes_while_its_neighbour_commits_many_keys() {
     let cluster = Cluster::start(2);
-    // Either takes the suite's libpmix longer than the 2 s that a rank waits for its finalize.
+    // The suite's libpmix takes longer over this many keys than the 2 s that a rank waits for its finalize.
     let keys = if Suite::current() == Suite::Bookworm { "20000" } else { "8000" };
     for (layout, ranks) in [("-N1 -n2", 2), (SPREAD, 4)] {
         cluster
@@ -23,7 +23,7 @@ fn a_rank_finishes_while_its_neighbour_commits_many_keys() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn ranks_that_leave_a_busy_server_are_not_lost_and_their_data_is_served() {
     let cluster = Cluster::builder(2).libpmix(Libpmix::Faulty).start();
     for (layout, ranks) in [("-N1 -n2", 2), (SPREAD, 4)] {
@@ -33,7 +33,7 @@ fn ranks_that_leave_a_busy_server_are_not_lost_and_their_data_is_served() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_later_commit_is_served_too_or_its_loss_is_told() {
     let cluster = Cluster::builder(2).libpmix(Libpmix::Faulty).start();
     let rewrite = |seconds| cluster.srun("-N2 -n2").program("server_faults", "rewrite").arg(seconds).run();

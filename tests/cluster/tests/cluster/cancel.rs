@@ -23,19 +23,19 @@ fn is_quiet_after(commands: &[&str]) {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn scancel_of_the_job_or_the_step() {
     is_quiet_after(&["scancel $job", "scancel $job.0"]);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn control_c_twice_or_a_terminated_srun() {
     is_quiet_after(&["for _ in 1 2 3; do kill -INT $srun || break; sleep 0.2; done", "kill -TERM $srun"]);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn scancel_of_a_step_that_one_node_is_slow_to_end() {
     let cluster = Cluster::start(3);
     let job = PausedJob::start(&cluster, cluster.srun("-N3 -n3"), 3);
@@ -48,7 +48,7 @@ fn scancel_of_a_step_that_one_node_is_slow_to_end() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn scancel_that_kills_a_rank_before_init_and_misses_a_node() {
     let cluster = Cluster::start(2);
     let script = format!(
@@ -69,11 +69,11 @@ fn scancel_that_kills_a_rank_before_init_and_misses_a_node() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_kill_in_a_step_that_has_outlived_a_sigterm_is_reported() {
     let cluster = Cluster::start(2);
-    let deaf = cluster.write("deaf", "#!/bin/sh\ntrap '' TERM\nexec \"$@\"\n");
-    let job = PausedJob::start(&cluster, cluster.srun("-N2 -n2").arg(&deaf), 2);
+    let ignore_signals = cluster.write("deaf", "#!/bin/sh\ntrap '' TERM\nexec \"$@\"\n");
+    let job = PausedJob::start(&cluster, cluster.srun("-N2 -n2").arg(&ignore_signals), 2);
     cluster.run("scancel --signal=TERM 1.0; sleep 1");
     cluster.on("n1", &format!("kill -KILL $(ps -o pid= --ppid {})", job.stepd(1)));
     job.running.wait().assert_code(137).assert_report(&["rank 1 on n1 was killed by SIGKILL"]);
@@ -81,7 +81,7 @@ fn a_kill_in_a_step_that_has_outlived_a_sigterm_is_reported() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn scancel_of_a_job_that_recovers_from_losses() {
     let cluster = Cluster::start(3);
     for (job, target) in [(1, ""), (2, ".0")] {
@@ -94,12 +94,12 @@ fn scancel_of_a_job_that_recovers_from_losses() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_cancel_that_reaches_the_server_before_the_ranks() {
     let cluster = Cluster::start(1);
-    // The ranks outlive Slurm's signal, and then exit by themselves for want of their server.
-    let deaf = cluster.write("deaf", "#!/bin/sh\ntrap '' TERM\nexec \"$@\"\n");
-    let job = PausedJob::start(&cluster, cluster.srun("-n3").arg(&deaf), 3);
+    // The ranks outlive Slurm's signal, and then exit by themselves because their server has gone.
+    let ignore_signals = cluster.write("deaf", "#!/bin/sh\ntrap '' TERM\nexec \"$@\"\n");
+    let job = PausedJob::start(&cluster, cluster.srun("-n3").arg(&ignore_signals), 3);
     cluster.run("scancel --signal=TERM 1.0; sleep 1");
     cluster.on("n0", &format!("kill -KILL {}; touch go", cluster.server("n0")));
     job.running.wait().assert_failed().assert_unreported();

@@ -3,7 +3,7 @@
 use fenceline_cluster_tests::Cluster;
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn after_success() {
     let cluster = Cluster::start(4);
     cluster.srun("-N4 -n8").program("fence", "data 1024").run().assert_ok(8);
@@ -11,7 +11,7 @@ fn after_success() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn after_a_program_that_does_not_use_pmix() {
     let cluster = Cluster::start(4);
     cluster.srun("-N4 -n8 true").run().assert_code(0).assert_quiet();
@@ -19,7 +19,7 @@ fn after_a_program_that_does_not_use_pmix() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn after_an_abort() {
     let cluster = Cluster::start(4);
     cluster.srun("-N4 -n8").program("abort", "2 7 enough").run().assert_code(7);
@@ -27,7 +27,7 @@ fn after_an_abort() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn after_scancel_during_a_fence() {
     let cluster = Cluster::start(4);
     let job = cluster.srun("-N4 -n8").program("straggler", "connected").spawn();
@@ -42,7 +42,7 @@ fn after_scancel_during_a_fence() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn after_a_missing_program() {
     let cluster = Cluster::start(4);
     let outcome = cluster.srun("-N4 -n8 /no/such/program").run();
@@ -52,7 +52,7 @@ fn after_a_missing_program() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn after_no_node_could_make_its_directory() {
     let cluster = Cluster::start(4);
     let job = cluster.srun("-N4 -n8").env("SLURM_PMIX_TMPDIR", "/dev/null/scratch");
@@ -62,7 +62,7 @@ fn after_no_node_could_make_its_directory() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn after_one_node_could_not_make_its_directory() {
     let cluster = Cluster::start(4);
     for node in ["n0", "n1", "n3"] {

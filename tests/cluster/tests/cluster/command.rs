@@ -30,7 +30,7 @@ fn doctor(cluster: &Cluster, options: &str) -> Outcome {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn check_passes_every_row_that_the_step_is_large_enough_for() {
     let cluster = Cluster::start(4);
     let check = |layout: &str| cluster.srun(layout).arg(&fenceline(&cluster)).arg("check");
@@ -58,17 +58,11 @@ fn check_passes_every_row_that_the_step_is_large_enough_for() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+#[cfg_attr(suite = "forky", ignore = "forky's Slurm has no PMIx plugin of its own")]
 fn check_gives_every_row_a_verdict_under_stock() {
     let cluster = Cluster::start(4);
-    let stock = match Suite::current() {
-        Suite::Bookworm => "pmix_v4",
-        Suite::Trixie => "pmix_v5",
-        Suite::Forky => {
-            assert!(!cluster.run("srun --mpi=list 2>&1").contains("pmix_v"), "forky has a stock plugin now");
-            return;
-        }
-    };
+    let stock = if Suite::current() == Suite::Bookworm { "pmix_v4" } else { "pmix_v5" };
     let command = format!("srun --mpi={stock} -N4 -n4 {} check --timeout 4", fenceline(&cluster));
     let outcome = cluster.attempt("nobody", &command);
     outcome.assert_failed().assert_line(&["Plugin: not Fenceline"]).assert_line(&["data ok"]);
@@ -82,7 +76,7 @@ fn check_gives_every_row_a_verdict_under_stock() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn doctor_reads_mpi_conf_as_slurm_does() {
     let cluster = Cluster::builder(1)
         .mpi_conf("pmixtimeout = 70 # a comment\r")
@@ -122,7 +116,7 @@ fn doctor_reads_mpi_conf_as_slurm_does() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn doctor_names_each_fault_of_a_host() {
     let cluster = Cluster::start(1);
     let healthy = doctor(&cluster, "");
@@ -150,7 +144,7 @@ fn doctor_names_each_fault_of_a_host() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn doctor_tries_each_of_the_sites_libraries_as_a_user() {
     let cluster = Cluster::start(1);
     let [seen, unseen] =
@@ -168,7 +162,7 @@ fn doctor_tries_each_of_the_sites_libraries_as_a_user() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn doctor_reports_a_key_that_an_older_glue_drops() {
     let cluster = Cluster::builder(1).mpi_conf("PMIxSpawn=no\nPMIxTimeout=5").start();
     doctor(&cluster, "").assert_code(0);

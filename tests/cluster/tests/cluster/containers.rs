@@ -17,13 +17,13 @@ fn hiding(directories: &str) -> String {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_rank_works_in_a_user_namespace() {
     works_behind(&Cluster::start(2), r#"exec unshare -r "$@""#);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_rank_works_without_the_spool_directory_tmp_and_munge() {
     let cluster = Cluster::builder(2).munge_at_default_path().start();
     let spools = format!("{} {}", cluster.spool("n0").display(), cluster.spool("n1").display());
@@ -33,7 +33,7 @@ fn a_rank_works_without_the_spool_directory_tmp_and_munge() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_rank_works_with_another_libpmix() {
     let cluster = Cluster::builder(2).munge_at_default_path().start();
     let library = cluster.libpmix(Libpmix::Conda("6.1.0"));
@@ -46,7 +46,7 @@ fn a_rank_works_with_another_libpmix() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn enroots_hook_finds_what_it_reads() {
     let cluster = Cluster::start(1);
     let check = format!(
@@ -62,7 +62,7 @@ fn enroots_hook_finds_what_it_reads() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_process_that_does_not_know_the_namespace_is_not_admitted() {
     let cluster = Cluster::start(1);
     let guess = r#"#!/bin/sh
@@ -72,7 +72,7 @@ fn a_process_that_does_not_know_the_namespace_is_not_admitted() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn intel_mpi_runs_on_two_nodes() {
     let cluster = Cluster::start(2);
     let intel = cluster.extra("intel-mpi") + "/local";

@@ -20,7 +20,7 @@ fn assert_described(job: Job, placement: &[usize]) {
     assert_layout(&views);
 }
 
-/// Holds each rank's view of the layout to the hosts that the ranks found themselves on.
+/// Asserts that what PMIx tells each rank about the layout agrees with the hosts that the ranks really run on.
 pub fn assert_layout(views: &[View]) {
     let hosts: Vec<_> = views.iter().map(|view| view.get("slurm_host")).collect();
     let distinct = BTreeSet::from_iter(hosts.iter().copied());
@@ -67,21 +67,21 @@ fn expand(anl_map: &str, ranks: usize) -> Vec<usize> {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn block_placement() {
     let cluster = Cluster::start(4);
     assert_described(cluster.srun("-N4 -n8 --ntasks-per-node=2 -m block"), &[0, 0, 1, 1, 2, 2, 3, 3]);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn cyclic_placement() {
     let cluster = Cluster::start(4);
     assert_described(cluster.srun("-N4 -n8 --ntasks-per-node=2 -m cyclic"), &[0, 1, 2, 3, 0, 1, 2, 3]);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn plane_placement() {
     let cluster = Cluster::start(3);
     assert_described(
@@ -91,7 +91,7 @@ fn plane_placement() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn arbitrary_placement() {
     let cluster = Cluster::start(4);
     let hostfile = cluster.write("hostfile", "n2\nn0\nn2\nn3\nn0\nn2\n");
@@ -100,21 +100,21 @@ fn arbitrary_placement() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn uneven_counts() {
     let cluster = Cluster::builder(3).cpus(3).start();
     assert_described(cluster.srun("-N3 -n7 -m block"), &[0, 0, 0, 1, 1, 1, 2]);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_step_on_part_of_its_allocation() {
     let cluster = Cluster::start(4);
     assert_described(cluster.srun("-N2 -n2 -w n1,n3").within("-N4"), &[1, 3]);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn ranks_get_a_scratch_directory_of_their_own() {
     let cluster = Cluster::start(2);
     let outcome = cluster.srun("-N2 -n2").user("alice").program("describe", "").run();

@@ -40,7 +40,7 @@ fn use_faulty_library(cluster: &Cluster, hosts: &[&str]) {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_panic_fails_the_step_and_leaves_nothing() {
     let cluster = Cluster::start(3);
     use_faulty_library(&cluster, &["head", "n0", "n1", "n2"]);
@@ -58,7 +58,7 @@ fn a_panic_fails_the_step_and_leaves_nothing() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_node_with_another_wire_version_is_named() {
     let cluster = Cluster::start(3);
     use_faulty_library(&cluster, &["n1"]);
@@ -68,7 +68,7 @@ fn a_node_with_another_wire_version_is_named() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_node_with_another_major_version_of_libpmix_is_named() {
     let cluster = Cluster::start(3);
     cluster.program("fence");

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fenceline_cluster_tests::{Cluster, Outcome, Suite};
+use fenceline_cluster_tests::{Cluster, Outcome};
 
-/// All members of a group printed one id, and no other group has it.
+/// Asserts that all members of a group printed the same context id, and that no other group has that id.
 #[track_caller]
 fn assert_ids(outcome: &Outcome, groups: usize) {
     let mut ids = BTreeMap::new();
@@ -15,7 +15,7 @@ fn assert_ids(outcome: &Outcome, groups: usize) {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn members_share_an_id_that_no_other_group_has() {
     let cluster = Cluster::start(3);
     assert_ids(cluster.srun("-N3 --ntasks-per-node=2").program("groups", "ids").run().assert_ok(6), 3);
@@ -26,7 +26,7 @@ fn members_share_an_id_that_no_other_group_has() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_group_brings_data_and_info_and_numbers_its_members() {
     let cluster = Cluster::start(3);
     for mode in ["data", "ranks", "info"] {
@@ -36,7 +36,7 @@ fn a_group_brings_data_and_info_and_numbers_its_members() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn ids_return_and_each_misuse_has_its_own_error() {
     let cluster = Cluster::start(3);
     let with_two_ids = |mode| {
@@ -54,23 +54,21 @@ fn ids_return_and_each_misuse_has_its_own_error() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+#[cfg_attr(suite = "bookworm", ignore = "Open MPI 4 has no Sessions")]
 fn mpi_sessions_make_communicators() {
     let cluster = Cluster::start(3);
-    if Suite::current() == Suite::Bookworm {
-        assert!(
-            cluster.run("mpirun --version").contains(") 4."),
-            "bookworm's Open MPI may have Sessions now"
-        );
-        return;
-    }
     for (layout, ranks) in [("-N3 --ntasks-per-node=2", 6), ("-N2 -n2", 2), ("-N1 -n4", 4)] {
         cluster.srun(layout).program("mpi_sessions", "").run().assert_ok(ranks);
     }
-    // Open MPI 5.0.7 miscounts the members of any process set but its own.
-    if Suite::current() == Suite::Trixie {
-        return;
-    }
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+#[cfg_attr(suite = "bookworm", ignore = "Open MPI 4 has no Sessions")]
+#[cfg_attr(suite = "trixie", ignore = "Open MPI 5.0.7 miscounts the members of a process set")]
+fn mpi_sessions_see_each_application_as_a_process_set() {
+    let cluster = Cluster::start(3);
     let program = cluster.program("mpi_sessions");
     let conf =
         cluster.write("two.conf", &format!("0-2 {program} slurm://app/0 3\n3-4 {program} slurm://app/1 2\n"));

@@ -40,7 +40,7 @@ fn crossing(cluster: &Cluster, job: Job<'_>) -> u64 {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_hierarchy_sends_fewer_bytes_between_switches() {
     let builder = Cluster::builder(NODES).slurm_conf("TopologyPlugin=topology/tree");
     let cluster = builder.conf_file("topology.conf", TOPOLOGY).start();
@@ -53,7 +53,7 @@ fn the_hierarchy_sends_fewer_bytes_between_switches() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_narrower_tree_lightens_the_root() {
     let cluster = Cluster::start(NODES);
     let from_root =
@@ -63,7 +63,7 @@ fn a_narrower_tree_lightens_the_root() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_ring_follows_the_order_that_the_user_gives() {
     let cluster = Cluster::start(NODES);
     let job = fence(&cluster, "ring").env("SLURM_PMIX_RING_ORDER", "n2,n0,n6,n4,n7,n5,n1,n3");

@@ -35,7 +35,7 @@ fn assert_passed_or_explained(cluster: &Cluster, outcome: &Outcome, ranks: usize
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_connects_timeout_passes_after_it_has_succeeded() {
     let cluster = cluster(2);
     let outcome = cluster.srun("-N2 --ntasks-per-node=2").program("timers", "connect").run();
@@ -43,7 +43,7 @@ fn a_connects_timeout_passes_after_it_has_succeeded() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_groups_timeout_passes_after_it_has_succeeded() {
     let cluster = cluster(2);
     let outcome = cluster.srun("-N2 --ntasks-per-node=2").program("timers", "group").run();
@@ -51,7 +51,7 @@ fn a_groups_timeout_passes_after_it_has_succeeded() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_group_times_out_within_a_node() {
     let cluster = cluster(1);
     let outcome = cluster.srun("-N1 -n2").program("timers", "late-group").run();
@@ -59,7 +59,7 @@ fn a_group_times_out_within_a_node() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_rank_dies_just_before_a_fence_times_out() {
     let cluster = cluster(2);
     for milliseconds in ["1850", "1980"] {
@@ -80,7 +80,7 @@ fn a_rank_dies_just_before_a_fence_times_out() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_connect_ends_about_when_it_times_out() {
     let cluster = cluster(2);
     for milliseconds in ["950", "990", "1010", "1500"] {
@@ -91,7 +91,7 @@ fn a_connect_ends_about_when_it_times_out() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_connects_answer_and_its_timeout_reach_the_server_together() {
     let cluster = cluster(2);
     let running = cluster.srun("-N2 -n2").program("timers", "paced-connect").spawn();
@@ -103,7 +103,7 @@ fn a_connects_answer_and_its_timeout_reach_the_server_together() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_connects_answer_comes_after_libpmix_has_given_up_on_it() {
     let cluster = cluster(2);
     let running = cluster.srun("-N2 --ntasks-per-node=2").program("timers", "paced-connect").spawn();
@@ -117,7 +117,7 @@ fn a_connects_answer_comes_after_libpmix_has_given_up_on_it() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn two_ranks_die_together_in_a_fence_within_their_node() {
     let cluster = cluster(2);
     for (layout, survivors) in [("-w n0 -n4", &[0, 1][..]), ("-N2 --ntasks-per-node=4", &[0, 1, 4, 5, 6, 7])]
@@ -129,7 +129,7 @@ fn two_ranks_die_together_in_a_fence_within_their_node() {
         };
         let (waiting, late, server) = (process(2), process(3), cluster.server("n0"));
         sleep(Duration::from_secs(1));
-        // The server finds both sockets closed when it wakes, the latecomer's first.
+        // The server finds both sockets closed when it wakes, first that of the rank which is not in the fence.
         let deaths = format!("kill -KILL {late}; sleep 0.2; kill -KILL {waiting}; sleep 0.2");
         cluster.on("n0", &format!("kill -STOP {server}; {deaths}; kill -CONT {server}"));
         let outcome = running.wait();

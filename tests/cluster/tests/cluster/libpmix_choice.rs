@@ -11,8 +11,8 @@ fn offering(versions: &[&'static str]) -> Cluster {
     site.start()
 }
 
-fn asking_for<'a>(cluster: &'a Cluster, wish: &str) -> Job<'a> {
-    cluster.srun("-N2 -n2").env("SLURM_PMIX_LIBRARY", wish)
+fn asking_for<'a>(cluster: &'a Cluster, requested: &str) -> Job<'a> {
+    cluster.srun("-N2 -n2").env("SLURM_PMIX_LIBRARY", requested)
 }
 
 /// Runs a job whose servers must have loaded that version's file, and no other libpmix.
@@ -30,17 +30,17 @@ fn run_served_by(cluster: &Cluster, job: Job<'_>, version: &'static str) -> Outc
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_first_is_the_default_and_a_job_picks_by_the_start_of_a_version() {
     let cluster = offering(&OFFERED);
     run_served_by(&cluster, cluster.srun("-N2 -n2"), "6.1.0").assert_ok(2);
-    for (wish, version) in [("5", "5.0.6"), ("5.0.8", "5.0.8"), ("6.1", "6.1.0")] {
-        run_served_by(&cluster, asking_for(&cluster, wish), version).assert_ok(2);
+    for (requested, version) in [("5", "5.0.6"), ("5.0.8", "5.0.8"), ("6.1", "6.1.0")] {
+        run_served_by(&cluster, asking_for(&cluster, requested), version).assert_ok(2);
     }
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_job_can_name_no_path() {
     let cluster = offering(&["6.1.0"]);
     let own = cluster.libpmix(Libpmix::Conda("5.0.8"));
@@ -49,28 +49,28 @@ fn a_job_can_name_no_path() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_version_that_is_not_on_offer_is_refused_with_those_that_are() {
     let cluster = offering(&OFFERED);
-    for wish in ["4", "5.0.7"] {
-        let outcome = asking_for(&cluster, wish).program("fence", "data 1").run();
+    for requested in ["4", "5.0.7"] {
+        let outcome = asking_for(&cluster, requested).program("fence", "data 1").run();
         outcome.assert_failed().assert_report(&["cannot start on n"]).assert_report(&OFFERED);
     }
     cluster.assert_clean();
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_version_is_matched_by_whole_numbers() {
     let cluster = Cluster::builder(1).libpmix(Libpmix::Renamed("42.1.30")).start();
-    for wish in ["4", "42.1.3"] {
-        let outcome = cluster.srun("-n1 true").env("SLURM_PMIX_LIBRARY", wish).run();
+    for requested in ["4", "42.1.3"] {
+        let outcome = cluster.srun("-n1 true").env("SLURM_PMIX_LIBRARY", requested).run();
         outcome.assert_failed().assert_report(&["cannot start on n0", "42.1.30"]);
     }
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_missing_library_is_named_and_no_other_takes_its_place() {
     let cluster = Cluster::builder(1).mpi_conf("PMIxLibrary=/opt/absent/libpmix.so.2").start();
     let outcome = cluster.srun("-n1").program("fence", "data 1").run();
@@ -79,11 +79,12 @@ fn a_missing_library_is_named_and_no_other_takes_its_place() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_group_that_breaks_across_majors_names_both_and_the_setting_that_mends_it() {
     let cluster = offering(&["6.1.0", "5.0.8"]);
     let client = format!("env LD_PRELOAD={}", cluster.libpmix(Libpmix::Conda("5.0.8")));
-    let groups = |wish| asking_for(&cluster, wish).args(&client).program("groups", "cycles 1").run();
+    let groups =
+        |requested| asking_for(&cluster, requested).args(&client).program("groups", "cycles 1").run();
     groups("6").assert_report(&["5.0.8", "6.1.0", "SLURM_PMIX_LIBRARY"]);
     groups("5").assert_ok(2);
     cluster.assert_clean();

@@ -8,7 +8,7 @@ use crate::paused_job::PausedJob;
 
 const SPREAD: &str = "-N2 -n4 --ntasks-per-node=2";
 
-/// A host that mistakes the order of libpmix's greeting holds up each rank for half a minute.
+/// If the server mishandles a version's connection handshake, each rank takes half a minute to start.
 const LONGEST_START: Duration = Duration::from_secs(20);
 
 fn serves_all_but_groups(cluster: &Cluster, library: &str) {
@@ -28,7 +28,7 @@ fn serves_all_but_groups(cluster: &Cluster, library: &str) {
     cluster.assert_clean();
 }
 
-/// `enter` starts each rank.
+/// Runs the tests of groups. `enter` is a command, such as `env`, that each rank is started through.
 fn groups(cluster: &Cluster, enter: &str) -> [Outcome; 4] {
     [(SPREAD, "ids"), (SPREAD, "data"), (SPREAD, "cycles 20"), ("-N1 -n4", "local")]
         .map(|(layout, mode)| cluster.srun(layout).args(enter).program("groups", mode).run())
@@ -49,7 +49,7 @@ fn conda_forges_serves(version: &'static str) {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn debians_own() {
     let path = format!("/usr/lib/{}-linux-gnu/libpmix.so.2", std::env::consts::ARCH);
     let cluster = Cluster::builder(2).mpi_conf(&format!("PMIxLibrary={path}")).start();
@@ -57,31 +57,31 @@ fn debians_own() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn conda_forges_5_0_6() {
     conda_forges_serves("5.0.6");
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn conda_forges_5_0_8() {
     conda_forges_serves("5.0.8");
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn conda_forges_6_0_0() {
     conda_forges_serves("6.0.0");
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn conda_forges_6_1_0() {
     conda_forges_serves("6.1.0");
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_release_never_seen() {
     let unseen = Libpmix::Renamed(match Suite::current() {
         Suite::Bookworm => "4.99.1",
@@ -93,7 +93,7 @@ fn a_release_never_seen() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_major_version_never_seen() {
     let unseen = Libpmix::Renamed("42.1.3");
     let cluster = Cluster::builder(2).libpmix(unseen).start();

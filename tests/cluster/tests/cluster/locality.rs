@@ -22,7 +22,7 @@ fn alternately_bound(cluster: &Cluster, program: &str) -> Outcome {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn ranks_learn_their_own_and_their_peers_bindings() {
     let outcome = alternately_bound(&binding_cluster(TWO_SOCKETS), "locality");
     outcome.assert_ok(3);
@@ -38,7 +38,7 @@ fn ranks_learn_their_own_and_their_peers_bindings() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn splitting_follows_the_sockets() {
     let outcome = alternately_bound(&binding_cluster(TWO_SOCKETS), "mpi_split");
     outcome.assert_code(0).assert_quiet();
@@ -49,7 +49,7 @@ fn splitting_follows_the_sockets() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn splitting_gives_what_mpirun_gives() {
     let cluster = binding_cluster("");
     let outcome = cluster.srun("-N1 -n2 --cpu-bind=cores").program("mpi_split", "").run();
@@ -63,7 +63,7 @@ fn splitting_gives_what_mpirun_gives() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_rank_that_may_run_on_every_socket_is_not_bound() {
     let cluster = Cluster::builder(1).mpi_conf(TWO_SOCKETS).start();
     let outcome = cluster.srun("-n2").program("locality", "").run();
@@ -72,7 +72,7 @@ fn a_rank_that_may_run_on_every_socket_is_not_bound() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_topology_is_cached_until_it_is_stale_or_damaged() {
     let cluster = Cluster::start(1);
     let cache = cluster.spool("n0").join("fenceline.topology");
@@ -80,7 +80,7 @@ fn the_topology_is_cached_until_it_is_stale_or_damaged() {
         cluster.srun("-n1").program("locality", "").run().assert_ok(1);
         let file = fs::metadata(&cache).unwrap();
         assert_eq!((file.uid(), file.mode() & 0o022), (0, 0), "only root may write the cache");
-        // A second link keeps the number from being used again.
+        // A second link keeps the file system from giving the inode's number to the next cache.
         let _ = fs::hard_link(&cache, cluster.dir().join(format!("cache-{}", file.ino())));
         file.ino()
     };
@@ -97,7 +97,7 @@ fn the_topology_is_cached_until_it_is_stale_or_damaged() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn each_step_has_a_transport_key_of_its_own() {
     let cluster = Cluster::start(2);
     let key = || {

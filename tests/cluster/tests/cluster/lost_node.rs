@@ -2,15 +2,15 @@
 
 use std::time::Instant;
 
-use fenceline_cluster_tests::{Cluster, Job, wait_for};
+use fenceline_cluster_tests::{Cluster, PROMPTLY, wait_for};
 
-use crate::paused_job::{PausedJob, firewall, note_time};
+use crate::paused_job::{PausedJob, firewall, print_time};
 
 /// Slurm itself may wait long for a node that is gone, so this watches Fenceline's line and the other nodes.
 fn assert_names_and_ends(cluster: &Cluster, job: &PausedJob, victim: usize, what: &str) -> String {
     let since = Instant::now();
     let report = job.running.wait_for_report();
-    note_time(what, since.elapsed().as_secs_f64());
+    print_time(what, since.elapsed().as_secs_f64());
     for survivor in (0..3).filter(|&node| node != victim) {
         let stepd = job.stepd(survivor);
         wait_for(|| {
@@ -23,38 +23,47 @@ fn assert_names_and_ends(cluster: &Cluster, job: &PausedJob, victim: usize, what
     report
 }
 
-fn kill_stepd(victim: usize, prepare: impl Fn(Job) -> Job) {
+fn kill_stepd(victim: usize, direct_links: bool) {
     let cluster = Cluster::start(3);
-    let job = PausedJob::start(&cluster, prepare(cluster.srun("-N3 -n3")), 3);
-    cluster.on(&format!("n{victim}"), &format!("kill -9 {}", job.stepd(victim)));
+    let srun = cluster.srun("-N3 -n3");
+    let job = PausedJob::start(
+        &cluster,
+        if direct_links { srun } else { srun.env("SLURM_PMIX_DIRECT_CONN", "no") },
+        3,
+    );
+    let death = cluster.on(&format!("n{victim}"), &format!("date +%s.%N; kill -9 {}", job.stepd(victim)));
+    // Without a link that closes, the death is noticed only when a waiting node next probes this one.
+    if direct_links {
+        job.running.assert_reported_within(PROMPTLY, &death);
+    }
     let report =
         assert_names_and_ends(&cluster, &job, victim, &format!("the killed slurmstepd of n{victim}"));
     assert!(report.contains(&format!("node n{victim} is lost with rank {victim}")), "{report}");
     let since = Instant::now();
     job.running.wait().assert_failed().assert_report(&["is lost"]);
-    note_time("srun to end after that", since.elapsed().as_secs_f64());
+    print_time("srun to end after that", since.elapsed().as_secs_f64());
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_killed_slurmstepd_at_a_leaf() {
-    kill_stepd(2, |job| job);
+    kill_stepd(2, true);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_killed_slurmstepd_at_the_root() {
-    kill_stepd(0, |job| job);
+    kill_stepd(0, true);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_killed_slurmstepd_without_direct_links() {
-    kill_stepd(2, |job| job.env("SLURM_PMIX_DIRECT_CONN", "no"));
+    kill_stepd(2, false);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_node_off_the_network_is_named_at_the_sites_timeout() {
     for victim in [2, 0] {
         let cluster = Cluster::builder(3).mpi_conf("PMIxTimeout=10").start();
@@ -71,7 +80,7 @@ fn a_node_off_the_network_is_named_at_the_sites_timeout() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_node_that_pauses_for_ten_seconds_is_waited_for() {
     let cluster = Cluster::start(3);
     let job = PausedJob::start(&cluster, cluster.srun("-N3 -n3"), 3);
@@ -84,7 +93,7 @@ fn a_node_that_pauses_for_ten_seconds_is_waited_for() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_node_with_a_long_prolog_is_waited_for() {
     let prolog = "#!/bin/sh\n[ \"$SLURMD_NODENAME\" != n1 ] || sleep 45\n";
     let cluster =
@@ -101,7 +110,7 @@ fn a_node_with_a_long_prolog_is_waited_for() {
 
 /// The glue takes ENOENT and ECONNREFUSED, and nothing else, to mean that a step is gone from a node.
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn slurm_tells_a_missing_listener_from_a_dead_slurmd() {
     let cluster = Cluster::builder(2).slurm_conf("MessageTimeout=5").start();
     let socket = cluster.spool("n1").join("stepd.fenceline.1.0");
@@ -109,7 +118,7 @@ fn slurm_tells_a_missing_listener_from_a_dead_slurmd() {
     let forward = |case: &str| {
         let since = Instant::now();
         let code: i32 = cluster.run(&command).trim().parse().unwrap();
-        note_time(&format!("slurm_forward_data to return {code} for {case}"), since.elapsed().as_secs_f64());
+        print_time(&format!("slurm_forward_data to return {code} for {case}"), since.elapsed().as_secs_f64());
         code
     };
     assert_eq!(forward("a missing socket"), 2);

@@ -1,12 +1,12 @@
 //! A lost rank ends the step with one line, and ranks that merely finish do not.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
-use fenceline_cluster_tests::{Cluster, Outcome, Suite};
+use fenceline_cluster_tests::{Cluster, Job, Outcome, PROMPTLY, Suite, time_since};
 
-use crate::paused_job::{PausedJob, note_time};
+use crate::paused_job::PausedJob;
 
-/// srun's options, and the last rank.
+/// srun's options, and how a report names the last rank, which is the one that is lost.
 const LAYOUTS: [(&str, &str); 3] = [
     ("-N3 -n3", "rank 2 on n2"),
     ("-N3 -n6 --ntasks-per-node=2", "rank 5 on n2"),
@@ -15,31 +15,35 @@ const LAYOUTS: [(&str, &str); 3] = [
 
 const WRAPPER: &str = "#!/bin/sh\n\"$@\"\nexec sleep 100\n";
 
+/// Shorter than the 15 s for which rank 0 of `mishap in-fence` sleeps, so a step that runs on is noticed.
+const LONGEST_END: Duration = Duration::from_secs(14);
+
+/// Runs the program `mishap`, whose last rank prints the time of its own death.
 #[track_caller]
-fn assert_ended_promptly(outcome: &Outcome) {
-    let gone = outcome.stdout.lines().find_map(|line| line.strip_prefix("goes at ")?.parse::<f64>().ok());
-    let gone = gone.unwrap_or_else(|| panic!("no rank went{outcome}"));
-    let seconds = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64() - gone;
-    note_time(&outcome.command, seconds);
-    assert!(seconds < 14.0, "the step ended {seconds} s after the loss{outcome}");
+fn run_and_assert_prompt_report(job: Job<'_>, mishap: &str) -> Outcome {
+    let running = job.program("mishap", mishap).spawn();
+    let death = running.wait_for_lines(1, "goes at ")[0].replace("goes at ", "");
+    running.assert_reported_within(PROMPTLY, &death);
+    let outcome = running.wait();
+    assert!(time_since(&death) < LONGEST_END, "the step ran on after the report{outcome}");
     assert!(!outcome.stdout.contains("passed the fence"), "{outcome}");
+    outcome
 }
 
-/// Each mishap comes with the cause that is to be named, and srun's exit code.
+/// Each of `mishaps` is the program's arguments, the cause that the report must name, and srun's exit code.
 fn ends_the_step(layouts: &[(&str, &str)], mishaps: &[(&str, &str, i32)]) {
     let cluster = Cluster::start(3);
     for (mishap, cause, code) in mishaps {
         for (layout, culprit) in layouts {
-            let outcome = cluster.srun(layout).program("mishap", mishap).run();
+            let outcome = run_and_assert_prompt_report(cluster.srun(layout), mishap);
             outcome.assert_report(&[&format!("{culprit} {cause}")]).assert_code(*code);
-            assert_ended_promptly(&outcome);
         }
     }
     cluster.assert_clean();
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn an_exit_before_init() {
     ends_the_step(
         &LAYOUTS,
@@ -51,13 +55,13 @@ fn an_exit_before_init() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn an_exit_without_finalizing() {
     ends_the_step(&LAYOUTS, &[("unfinalized 0", "exited with code 0 without finalizing", 1)]);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_kill_before_or_in_a_fence() {
     ends_the_step(
         &LAYOUTS,
@@ -66,27 +70,26 @@ fn a_kill_before_or_in_a_fence() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_finished_rank_that_a_fence_needs() {
     // Within one node libpmix does not tell its host of such a fence.
     ends_the_step(&LAYOUTS[..2], &[("finalized 0", "finalized and exited with code 0; a fence over all", 1)]);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_child_of_a_wrapper_that_runs_on() {
     let cluster = Cluster::start(3);
     let wrapper = cluster.write("wrapper", WRAPPER);
     for (layout, culprit) in LAYOUTS {
-        let outcome = cluster.srun(layout).arg(&wrapper).program("mishap", "killed 9").run();
+        let outcome = run_and_assert_prompt_report(cluster.srun(layout).arg(&wrapper), "killed 9");
         outcome.assert_failed().assert_report(&[culprit, "disconnected from PMIx without finalizing"]);
-        assert_ended_promptly(&outcome);
     }
     cluster.assert_clean();
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn with_the_rule_off_the_fence_fails_instead() {
     let cluster = Cluster::start(3);
     let job = |layout| cluster.srun(layout).env("SLURM_PMIX_END_ON_LOST_RANK", "no");
@@ -97,6 +100,7 @@ fn with_the_rule_off_the_fence_fails_instead() {
     let outcome = job(LAYOUTS[1].0).program("mishap", "unfinalized 0").run();
     assert!(!outcome.stdout.contains("passed the fence"), "{outcome}");
     assert!(outcome.reports().iter().any(|line| line.contains("rank 5 on n2")), "{outcome}");
+    // trixie's libpmix cannot give a fence's error to several ranks of a node, so there the step ends.
     if Suite::current() == Suite::Trixie {
         outcome.assert_failed();
     } else {
@@ -106,7 +110,7 @@ fn with_the_rule_off_the_fence_fails_instead() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn ranks_that_finish_apart_or_use_no_pmix_are_not_lost() {
     let cluster = Cluster::start(3);
     for ((layout, _), ranks) in LAYOUTS.into_iter().zip([3, 6, 3]) {
@@ -119,12 +123,13 @@ fn ranks_that_finish_apart_or_use_no_pmix_are_not_lost() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn all_ranks_of_a_one_node_step_at_once() {
     let cluster = Cluster::builder(1).scrambling_freed_memory().start();
     for spelling in ["WILDCARD", "LISTED"] {
         let job = PausedJob::start(&cluster, cluster.srun("-N1 -n4").env(spelling, "1"), 4);
-        // libpmix sees the sockets close together, the latecomer's first. A stopped slurmstepd kills nobody meanwhile.
+        // libpmix sees the sockets close together, first that of the rank which has not entered the fence.
+        // slurmstepd is stopped too, so that it kills no rank meanwhile.
         let (stepd, server) = (job.stepd(0), cluster.server("n0"));
         let ranks = format!("$(tr ' ' '\\n' </proc/{stepd}/task/{stepd}/children | sort -rn)");
         let kills = format!("for rank in {ranks}; do kill -SEGV $rank; sleep 0.2; done");
@@ -135,7 +140,7 @@ fn all_ranks_of_a_one_node_step_at_once() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_death_that_libpmix_sees_together_with_the_last_arrival() {
     let cluster = Cluster::start(2);
     let job = cluster.srun("-N2 -n4 --ntasks-per-node=2").env("LATECOMERS", "2");
@@ -152,13 +157,14 @@ fn a_death_that_libpmix_sees_together_with_the_last_arrival() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_lost_rank_ends_the_step_while_its_server_does_not_answer() {
     let cluster = Cluster::start(2);
     let job = PausedJob::start(&cluster, cluster.srun("-N2 -n4 --ntasks-per-node=2"), 4);
     let (stepd, server) = (job.stepd(3), cluster.server("n1"));
     let rank = format!("$(cut -d ' ' -f 1 /proc/{stepd}/task/{stepd}/children)");
-    cluster.on("n1", &format!("kill -STOP {server}; sleep 1; kill -SEGV {rank}"));
+    let death = cluster.on("n1", &format!("kill -STOP {server}; sleep 1; date +%s.%N; kill -SEGV {rank}"));
+    job.running.assert_reported_within(PROMPTLY, &death);
     job.running.wait().assert_code(139).assert_report(&["on n1 was killed by SIGSEGV"]);
     cluster.assert_clean();
 }

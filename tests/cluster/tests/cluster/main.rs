@@ -40,6 +40,7 @@ mod sockets;
 mod spawn;
 mod stall;
 mod status;
+mod suite;
 mod timeout;
 mod values;
 

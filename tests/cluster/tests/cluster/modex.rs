@@ -9,7 +9,7 @@ fn absent_key_is_refused(whose: &str) {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn every_rank_fetches_from_every_rank() {
     in_every_variant(|v| {
         v.srun().program("modex", "all").run().assert_ok(v.ranks);
@@ -17,25 +17,25 @@ fn every_rank_fetches_from_every_rank() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn an_absent_key_of_a_remote_rank_is_refused() {
     absent_key_is_refused("remote");
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn an_absent_key_of_an_undefined_rank_is_refused() {
     absent_key_is_refused("undefined");
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn an_absent_key_of_the_wildcard_is_refused() {
     absent_key_is_refused("wildcard");
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn values_outlive_the_tasks_of_the_last_node() {
     in_every_variant(|v| {
         v.srun().program("modex", "departed 3").run().assert_ok(v.ranks);
@@ -43,7 +43,7 @@ fn values_outlive_the_tasks_of_the_last_node() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn values_outlive_the_tasks_of_the_first_node() {
     in_every_variant(|v| {
         v.srun().program("modex", "departed 0").run().assert_ok(v.ranks);

@@ -5,7 +5,7 @@ use fenceline_cluster_tests::Cluster;
 use crate::variant::in_every_variant;
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn open_mpi_runs_in_c() {
     in_every_variant(|v| {
         v.srun().program("mpi_exchange", "").run().assert_ok(v.ranks);
@@ -13,7 +13,7 @@ fn open_mpi_runs_in_c() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn mpi4py_runs() {
     let cluster = Cluster::start(4);
     for ranks in [4, 8] {
@@ -22,7 +22,7 @@ fn mpi4py_runs() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn mpi_abort_sets_the_exit_code() {
     let cluster = Cluster::start(4);
     let outcome = cluster.srun("-N4 -n4").program("mpi_exchange", "42").run();

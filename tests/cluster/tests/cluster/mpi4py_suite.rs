@@ -4,7 +4,7 @@ use std::process::Command;
 
 use fenceline_cluster_tests::{Cluster, Job, Suite, repository};
 
-use crate::spawn::polite;
+use crate::spawn::yield_when_idle;
 
 const LAYOUT: &str = "-N2 -n2 --label";
 
@@ -18,14 +18,14 @@ fn cluster_with_tests() -> Cluster {
     cluster
 }
 
-/// At least that many of the module's tests run unskipped, and none fails.
+/// Asserts that no test of the module fails, and that at least `least` of them run and are not skipped.
 fn assert_passes(job: Job<'_>, module: &str, least: usize) {
-    let job = polite(job).limit(600).args("python3 -B");
+    let job = yield_when_idle(job).limit(600).args("python3 -B");
     let outcome = match Suite::current() {
         // The older runner takes a pattern.
         Suite::Bookworm => job.args("test/runtests.py --include").arg(&format!("{module}$")),
         Suite::Trixie => job.arg("test/main.py").arg(module),
-        // See docs/features.md.
+        // Open MPI 6 fails this one test, as docs/features.md says.
         Suite::Forky => job.args("test/main.py -x testSessionPsetInfo").arg(module),
     }
     .run();
@@ -39,15 +39,12 @@ fn assert_passes(job: Job<'_>, module: &str, least: usize) {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn mpi4pys_own_tests_pass() {
     let cluster = cluster_with_tests();
-    let common = [("test_comm", 97), ("test_dynproc", 4), ("test_cco_obj", 40), ("test_ulfm", 24)];
     let modules = match Suite::current() {
-        // It has no Sessions or ULFM.
-        Suite::Bookworm => vec![("test_comm", 40), ("test_dynproc", 3), ("test_cco_obj", 30)],
-        Suite::Trixie => [&common[..], &[("test_session", 9)]].concat(),
-        Suite::Forky => [&common[..], &[("test_session", 8)]].concat(),
+        Suite::Bookworm => [("test_comm", 40), ("test_dynproc", 3), ("test_cco_obj", 30)],
+        Suite::Trixie | Suite::Forky => [("test_comm", 97), ("test_dynproc", 4), ("test_cco_obj", 40)],
     };
     for (module, least) in modules {
         assert_passes(cluster.srun(LAYOUT), module, least);
@@ -55,7 +52,16 @@ fn mpi4pys_own_tests_pass() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+#[cfg_attr(suite = "bookworm", ignore = "Open MPI 4 has neither Sessions nor ULFM")]
+fn mpi4pys_own_tests_of_sessions_and_ulfm_pass() {
+    let cluster = cluster_with_tests();
+    assert_passes(cluster.srun(LAYOUT), "test_ulfm", 24);
+    assert_passes(cluster.srun(LAYOUT), "test_session", if Suite::current() == Suite::Forky { 8 } else { 9 });
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn mpi4pys_spawn_tests_pass() {
     let cluster = cluster_with_tests();
     // Some write a script for their children, which may run on another node.

@@ -10,7 +10,7 @@ const PORT_RANGE: &str = "SrunPortRange=20000-20099";
 const FROM_NODES: &str = "ip saddr 10.77.0.0/24 tcp dport 20000-20099";
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_reset_link_is_made_again() {
     let cluster = Cluster::start(3);
     let job = PausedJob::start(&cluster, cluster.srun("-N3 -n6"), 6);
@@ -34,7 +34,7 @@ fn a_reset_link_is_made_again() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_blocked_port_gives_one_warning_and_traffic_goes_through_slurm() {
     let cluster = Cluster::builder(3).slurm_conf(PORT_RANGE).start();
     for verdict in ["drop", "reject with tcp reset"] {
@@ -51,11 +51,11 @@ fn a_blocked_port_gives_one_warning_and_traffic_goes_through_slurm() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_failure_is_printed_though_the_launchers_port_is_blocked() {
     let cluster = Cluster::start(3);
     let job = PausedJob::start(&cluster, cluster.srun("-N3 -n3"), 3);
-    // Fenceline's is the one port of srun's that takes IPv6 too.
+    // Of srun's ports, only Fenceline's also listens on IPv6, which ss shows as `*:PORT`.
     let port = cluster.on("head", r#"ss -Hltnp | awk '/"srun"/ && sub(/^\*:/, "", $4) {print $4}'"#);
     firewall(&cluster, "head", &format!("tcp dport {} drop", port.trim()));
     cluster.on("n1", &format!("kill -SEGV $(ps -o pid= --ppid {})", job.stepd(1)));
@@ -65,7 +65,7 @@ fn a_failure_is_printed_though_the_launchers_port_is_blocked() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn steps_work_and_fail_aloud_after_srun_has_gone() {
     let cluster = Cluster::start(3);
     let expect = |job: u32, text: &str, count: usize| {

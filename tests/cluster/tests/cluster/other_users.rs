@@ -42,7 +42,7 @@ fn assert_undisturbed(cluster: &Cluster, running: Running) {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn another_user_can_neither_join_nor_spawn() {
     let cluster = Cluster::start(1);
     let (visitor, running) = (cluster.program("visitor"), alices_step(&cluster));
@@ -59,7 +59,7 @@ fn another_user_can_neither_join_nor_spawn() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn another_users_idle_connections_hold_up_no_rank() {
     let cluster = Cluster::start(1);
     let running = alices_step(&cluster);
@@ -73,7 +73,7 @@ fn another_users_idle_connections_hold_up_no_rank() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn libpmixs_own_port_is_out_of_reach() {
     let cluster = Cluster::start(1);
     let running = alices_step(&cluster);

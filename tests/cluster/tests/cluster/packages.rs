@@ -31,7 +31,7 @@ fn slurm_source() -> PathBuf {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_deb_goes_from_idle_to_trial_to_default() {
     let deb = PathBuf::from(last_line(
         Command::new(repository().join("packaging/deb")).arg(Suite::current().name()),
@@ -61,7 +61,7 @@ fn the_deb_goes_from_idle_to_trial_to_default() {
         .attempt("nobody", "dpkg --listfiles fenceline")
         .assert_line(&["/usr/share/man/man1/fenceline-doctor.1.gz"]);
 
-    // A glue for another Slurm is found out, and one command mends it.
+    // doctor notices a plugin that was built for another Slurm, and one command rebuilds it.
     let source = cluster.work().join("slurm source");
     last_line(Command::new("cp").arg("-r").arg(slurm_source()).arg(&source));
     let rebuild =
@@ -79,14 +79,14 @@ fn the_deb_goes_from_idle_to_trial_to_default() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_fresh_clone_builds_a_deb_that_runs_mpi() {
     let clone = env::temp_dir().join(format!("fenceline-clone-{}", std::process::id()));
     let url = format!("file://{}", repository().display());
     last_line(Command::new("git").args(["clone", "--quiet", "--depth=1", &url]).arg(&clone));
 
-    // A copy of the cache saves building the dependencies. Sharing it would leave the clone's build
-    // where cargo takes it for the checkout's.
+    // A copy of cargo's target directory saves building the dependencies. If the two shared one, cargo would
+    // later take the clone's build for the checkout's.
     let cache = repository().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
     fs::create_dir(clone.join("target")).unwrap();
     last_line(Command::new("cp").arg("-a").arg(cache.join("release")).arg(clone.join("target")));

@@ -1,4 +1,4 @@
-//! A job that stands in a fence until the test lets it go on, and the faults to give it meanwhile.
+//! A job that waits in a fence until the test releases it, and helpers for causing faults meanwhile.
 
 use std::fs;
 
@@ -52,7 +52,7 @@ pub fn firewall(cluster: &Cluster, host: &str, rules: &str) {
     cluster.on(host, &format!("nft flush ruleset; nft '{table}'"));
 }
 
-/// Prints a time for `--nocapture`. The machine may be busy, so tests assert only generous bounds.
-pub fn note_time(what: &str, seconds: f64) {
+/// Prints a time that no test asserts. `--nocapture` shows it.
+pub fn print_time(what: &str, seconds: f64) {
     eprintln!("measured: {seconds:.2} s for {what}");
 }

@@ -3,7 +3,7 @@
 use fenceline_cluster_tests::Cluster;
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn queries_are_answered() {
     let cluster = Cluster::start(3);
     for mode in ["namespaces", "table", "time"] {
@@ -15,7 +15,7 @@ fn queries_are_answered() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn what_is_not_offered_is_refused_at_once() {
     Cluster::start(2)
         .srun("-N2 -n2")

@@ -1,6 +1,6 @@
 //! Steps that go on without a rank or a node.
 
-use fenceline_cluster_tests::{Cluster, Job, Running, Suite};
+use fenceline_cluster_tests::{Cluster, Job, Running};
 
 fn recovering<'a>(cluster: &'a Cluster, layout: &str) -> Job<'a> {
     cluster.srun(layout).env("SLURM_PMIX_RECOVER", "1")
@@ -10,7 +10,7 @@ fn all_but(victim: usize, ranks: usize) -> impl Iterator<Item = usize> {
     (0..ranks).filter(move |&rank| rank != victim)
 }
 
-/// Kills its daemons and its rank, and returns its name.
+/// Kills the slurmd, the slurmstepd and the rank of node number `victim`, and returns the node's name.
 fn kill_node(cluster: &Cluster, running: &Running, victim: usize) -> String {
     let line = running.wait_for_lines(1, "the victim runs under").remove(0);
     let words: Vec<_> = line.split(' ').collect();
@@ -25,7 +25,7 @@ fn kill_node(cluster: &Cluster, running: &Running, victim: usize) -> String {
 const LOSSES: [(&str, usize, usize); 2] = [("-N3 --ntasks-per-node=2", 6, 3), ("-N3 -n3", 3, 0)];
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn survivors_learn_of_a_lost_rank_and_go_on() {
     let cluster = Cluster::start(3);
     for (layout, ranks, victim) in LOSSES {
@@ -37,7 +37,7 @@ fn survivors_learn_of_a_lost_rank_and_go_on() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn survivors_learn_of_a_lost_node_and_go_on() {
     for victim in [0, 2] {
         let cluster = Cluster::start(3);
@@ -50,13 +50,10 @@ fn survivors_learn_of_a_lost_node_and_go_on() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+#[cfg_attr(suite = "bookworm", ignore = "Open MPI 4 has no ULFM")]
 fn ulfm_shrinks_and_sums() {
     let cluster = Cluster::start(3);
-    if Suite::current() == Suite::Bookworm {
-        assert!(cluster.run("mpirun --version").contains(") 4."), "bookworm's Open MPI may have ULFM now");
-        return;
-    }
     for (layout, ranks, victim) in LOSSES {
         let job = recovering(&cluster, layout).env("OMPI_MCA_mpi_ft_enable", "1");
         job.program("mpi_ulfm", &victim.to_string()).run().assert_ranks_ok(all_but(victim, ranks));

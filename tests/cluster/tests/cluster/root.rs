@@ -13,7 +13,7 @@ fn guarded(cluster: &Cluster) -> impl Fn() + use<'_> {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn links_are_not_followed_when_directories_are_made_or_removed() {
     let cluster = Cluster::start(1);
     let assert_untouched = guarded(&cluster);
@@ -35,7 +35,7 @@ fn links_are_not_followed_when_directories_are_made_or_removed() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_symlinked_tmp_fs_works() {
     let cluster = Cluster::builder(1).slurm_conf("TmpFS=/run/link").start();
     cluster.on("n0", "mkdir -m 1777 /run/real; ln -s real /run/link");
@@ -47,7 +47,7 @@ fn a_symlinked_tmp_fs_works() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_jobs_environment_makes_root_load_and_write_nothing() {
     let cluster = Cluster::start(1);
     let assert_untouched = guarded(&cluster);
@@ -92,7 +92,7 @@ fn a_jobs_environment_makes_root_load_and_write_nothing() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn open_mpis_segments_go_with_their_step_and_no_others() {
     let cluster = Cluster::start(1);
     let other = "sm_segment.n0.65534.12340001.0";

@@ -6,13 +6,13 @@ use fenceline_cluster_tests::{Cluster, Suite, repository, wait_for};
 
 use crate::command::fenceline;
 
-/// Each of Fenceline's threads in slurmstepd, and how often it has left the CPU.
-const SWITCHES: &str = r#"for pid in $(pgrep -x slurmstepd); do for thread in /proc/$pid/task/*; do
+/// A script that prints the context switches of each of Fenceline's threads in slurmstepd.
+const CONTEXT_SWITCHES: &str = r#"for pid in $(pgrep -x slurmstepd); do for thread in /proc/$pid/task/*; do
     case $(cat $thread/comm) in fenceline*) grep -H ctxt_switches $thread/status ;; esac
 done; done 2>/dev/null || true"#;
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn an_idle_step_does_not_wake() {
     let cluster = Cluster::start(3);
     let fence = cluster.program("fence");
@@ -22,7 +22,7 @@ fn an_idle_step_does_not_wake() {
     let job = cluster.srun("-N3 -n6 sh -c").arg(&script).limit(120).spawn();
     job.wait_for_lines(6, " ok");
 
-    let switches = || cluster.nodes().map(|node| cluster.on(&node, SWITCHES)).collect::<Vec<_>>();
+    let switches = || cluster.nodes().map(|node| cluster.on(&node, CONTEXT_SWITCHES)).collect::<Vec<_>>();
     // The fence's last acknowledgements and timers come first.
     wait_for(|| {
         let before = switches();
@@ -37,7 +37,7 @@ fn an_idle_step_does_not_wake() {
 
 /// `tests/abi` does this with the machine's own libpmix; here it is the suite's.
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_client_reads_a_step_of_100_000_ranks() {
     let cluster = Cluster::start(1);
     for source in
@@ -56,7 +56,7 @@ fn a_client_reads_a_step_of_100_000_ranks() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_bench_command_reports_every_size() {
     let cluster = Cluster::start(3);
     let bench = |options| cluster.srun("-N3 -n6").arg(&fenceline(&cluster)).arg("bench").args(options).run();

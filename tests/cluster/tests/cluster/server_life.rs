@@ -23,7 +23,7 @@ fn open_files(cluster: &Cluster, process: &str) -> BTreeSet<String> {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn it_is_slurmstepds_child_with_the_users_ids_and_no_privilege() {
     let cluster = Cluster::start(1);
     let job = PausedJob::start(&cluster, cluster.srun("-n2").user("alice"), 2);
@@ -47,7 +47,7 @@ fn it_is_slurmstepds_child_with_the_users_ids_and_no_privilege() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn it_inherits_no_descriptor_or_variable_but_the_sites() {
     let cluster = Cluster::builder(1).mpi_conf("PMIxEnv=FROM_THE_SITE=1").start();
     let job = PausedJob::start(&cluster, cluster.srun("-n2").env("FROM_THE_JOB", "1"), 2);
@@ -55,7 +55,7 @@ fn it_inherits_no_descriptor_or_variable_but_the_sites() {
 
     let environment = cluster.on("n0", &format!("tr '\\0' '\\n' </proc/{server}/environ"));
     assert!(environment.lines().any(|line| line == "FROM_THE_SITE=1"), "{environment}");
-    // slurmd has the last two.
+    // The last two are in slurmd's environment.
     for stray in ["FROM_THE_JOB=", "SLURM_", "CLUSTER=", "HOME=/root"] {
         assert!(!environment.lines().any(|line| line.starts_with(stray)), "{environment}");
     }
@@ -71,7 +71,7 @@ fn it_inherits_no_descriptor_or_variable_but_the_sites() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn slurmstepd_maps_no_library_that_the_server_needs() {
     let cluster = Cluster::start(1);
     let job = PausedJob::start(&cluster, cluster.srun("-n2"), 2);
@@ -86,7 +86,7 @@ fn slurmstepd_maps_no_library_that_the_server_needs() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn it_survives_suspension() {
     let cluster = Cluster::start(2);
     let job = PausedJob::start(&cluster, cluster.srun(SPREAD), 4);
@@ -96,12 +96,12 @@ fn it_survives_suspension() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn it_survives_the_signals_that_users_send_to_a_step() {
     let signals = "HUP INT QUIT USR1 USR2 PIPE ALRM TERM TSTP TTIN TTOU URG XCPU";
     let cluster = Cluster::start(2);
-    let deaf = cluster.write("deaf", &format!("#!/bin/sh\ntrap '' {signals}\nexec \"$@\"\n"));
-    let job = PausedJob::start(&cluster, cluster.srun(SPREAD).arg(&deaf), 4);
+    let ignore_signals = cluster.write("deaf", &format!("#!/bin/sh\ntrap '' {signals}\nexec \"$@\"\n"));
+    let job = PausedJob::start(&cluster, cluster.srun(SPREAD).arg(&ignore_signals), 4);
     let server = cluster.server("n1");
     // procps has the names that scancel lacks.
     cluster.run(&format!("for name in {signals}; do scancel --signal=$(/bin/kill -l $name) 1.0; done"));
@@ -112,7 +112,7 @@ fn it_survives_the_signals_that_users_send_to_a_step() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn it_goes_with_its_nodes_last_task_and_leaves_their_data() {
     for tracker in TRACKERS {
         let cluster = tracking_with(tracker);
@@ -128,7 +128,7 @@ fn it_goes_with_its_nodes_last_task_and_leaves_their_data() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_stopped_server_goes_with_the_last_task_too() {
     for tracker in TRACKERS {
         let cluster = tracking_with(tracker);
@@ -142,7 +142,7 @@ fn a_stopped_server_goes_with_the_last_task_too() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn scancel_takes_it_and_open_mpis_shared_memory_without_a_line() {
     for tracker in TRACKERS {
         let cluster = tracking_with(tracker);

@@ -30,14 +30,14 @@ fn assert_timeout(job: Job, seconds: u32) {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn scratch_defaults_to_slurms_tmpfs() {
     let cluster = with_scratch(Cluster::builder(2).slurm_conf("TmpFS=/tmp/site"));
     assert_scratch(cluster.srun("-N2"), "/tmp/site");
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn scratch_from_the_job_beats_mpi_conf() {
     let cluster = with_scratch(Cluster::builder(2).mpi_conf("PMIxCliTmpDirBase=/tmp/site"));
     assert_scratch(cluster.srun("-N2"), "/tmp/site");
@@ -45,7 +45,7 @@ fn scratch_from_the_job_beats_mpi_conf() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn scratch_from_pmix_env_beats_the_job() {
     let cluster = with_scratch(
         Cluster::builder(2)
@@ -56,7 +56,7 @@ fn scratch_from_pmix_env_beats_the_job() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_timeout_from_the_job_beats_mpi_conf() {
     let cluster = Cluster::builder(2).mpi_conf("PMIxTimeout=2").start();
     assert_timeout(cluster.srun("-N2 -n2"), 2);
@@ -64,14 +64,14 @@ fn a_timeout_from_the_job_beats_mpi_conf() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_timeout_from_pmix_env_beats_the_job() {
     let cluster = Cluster::builder(2).mpi_conf("PMIxEnv=SLURM_PMIX_TIMEOUT=2").start();
     assert_timeout(cluster.srun("-N2 -n2").env("SLURM_PMIX_TIMEOUT", "3"), 2);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn pmix_env_reaches_the_tasks() {
     let cluster = Cluster::builder(2).mpi_conf("PMIxEnv=FIRST=1;SECOND=two").start();
     let outcome = cluster.srun("-N2 sh -c").arg("echo $FIRST $SECOND").env("FIRST", "0").run();
@@ -80,7 +80,7 @@ fn pmix_env_reaches_the_tasks() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_site_may_keep_every_key_of_stock() {
     let keys = [
         "PMIxCliTmpDirBase=/tmp",
@@ -100,19 +100,19 @@ fn a_site_may_keep_every_key_of_stock() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn case_and_spaces_do_not_matter() {
     let cluster = Cluster::start(2);
     let job = (cluster.srun("-N2 -n2"))
         .env("SLURM_PMIX_FENCE", " Ring ")
         .env("SLURM_PMIX_DIRECT_CONN", "NO ")
         .env("SLURM_PMIX_TIMEOUT", " 2 ");
-    // The one line that this allows leaves no room for a complaint about the others.
+    // This asserts that the timeout's line is the only one, so no value has drawn a complaint.
     assert_timeout(job, 2);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_bad_value_gives_one_line_and_the_job_runs() {
     let cluster = Cluster::start(4);
     let job = cluster.srun("-N4 -n8").env("SLURM_PMIX_FENCE", "star");
@@ -122,7 +122,7 @@ fn a_bad_value_gives_one_line_and_the_job_runs() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_bad_value_yields_to_the_next_source() {
     let cluster = Cluster::builder(2).mpi_conf("PMIxTimeout=2").start();
     let job = cluster.srun("-N2 -n2").env("SLURM_PMIX_TIMEOUT", "soon");

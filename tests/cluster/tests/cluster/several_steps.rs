@@ -6,7 +6,7 @@ use std::fs;
 use fenceline_cluster_tests::{Cluster, Job, Running, wait_for};
 
 use crate::paused_job::{PausedJob, firewall};
-use crate::spawn::polite;
+use crate::spawn::yield_when_idle;
 
 const SHARED: [&str; 2] = ["-N2 -n4 -w n0,n1", "-N2 -n3 -w n1,n2"];
 const DISJOINT: [&str; 2] = ["-N2 -n4 -w n0,n1", "-N2 -n3 -w n2,n3"];
@@ -24,7 +24,7 @@ impl<'a> Allocation<'a> {
     }
 
     fn step(&self, layout: &str) -> Job<'a> {
-        polite(self.0.srun(&format!("--jobid={} --overlap {layout}", self.1)))
+        yield_when_idle(self.0.srun(&format!("--jobid={} --overlap {layout}", self.1)))
     }
 
     fn pair(&self, layouts: [&str; 2], actions: [&str; 2]) -> [Running; 2] {
@@ -35,7 +35,7 @@ impl<'a> Allocation<'a> {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn mpi_steps_connect_by_file_and_by_name() {
     let cluster = Cluster::start(4);
     let job = Allocation::new(&cluster);
@@ -53,7 +53,7 @@ fn mpi_steps_connect_by_file_and_by_name() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_connect_fails_when_the_ports_step_ends() {
     let cluster = Cluster::start(4);
     let job = Allocation::new(&cluster);
@@ -74,7 +74,7 @@ fn a_connect_fails_when_the_ports_step_ends() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn gets_fences_groups_and_events_cross_steps() {
     let cluster = Cluster::start(4);
     let mut contexts = BTreeSet::new();
@@ -92,7 +92,7 @@ fn gets_fences_groups_and_events_cross_steps() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_step_that_ends_or_dies_fails_those_who_wait_on_it() {
     let cluster = Cluster::start(4);
     for leaving in ["fence pause", "fence pause abort"] {
@@ -111,7 +111,7 @@ fn a_step_that_ends_or_dies_fails_those_who_wait_on_it() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn an_abort_ends_a_connected_step_and_spares_a_disconnected_one() {
     let cluster = Cluster::start(4);
     let job = Allocation::new(&cluster);
@@ -128,7 +128,7 @@ fn an_abort_ends_a_connected_step_and_spares_a_disconnected_one() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_step_that_uses_none_of_this_calls_no_other() {
     let cluster = Cluster::start(4);
     let job = Allocation::new(&cluster);
@@ -145,7 +145,7 @@ fn a_step_that_uses_none_of_this_calls_no_other() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn another_job_or_user_neither_sees_names_nor_joins() {
     let cluster = Cluster::start(4);
     let job = Allocation::new(&cluster);
@@ -162,7 +162,7 @@ fn another_job_or_user_neither_sees_names_nor_joins() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_first_get_from_another_step_may_name_a_rank_that_it_lacks() {
     let cluster = Cluster::builder(4).scrambling_freed_memory().start();
     let [a, b] = Allocation::new(&cluster).pair(RANK_A_NODE, ["get-from-nobody fence"; 2]);
@@ -171,7 +171,7 @@ fn the_first_get_from_another_step_may_name_a_rank_that_it_lacks() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_head_calls_slurm_only_once_its_ids_have_stopped_changing() {
     let cluster = Cluster::start(4);
     let (source, dir) = (cluster.program("changing_ids.c"), cluster.dir().display());

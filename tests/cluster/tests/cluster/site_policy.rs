@@ -9,7 +9,7 @@ fn spawning(job: Job<'_>) -> Outcome {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn spawn_is_on_unless_the_site_turns_it_off() {
     let cluster = Cluster::start(1);
     spawning(cluster.srun("-n1")).assert_ranks_ok([0]).assert_unreported();
@@ -18,7 +18,7 @@ fn spawn_is_on_unless_the_site_turns_it_off() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn no_job_overrules_a_site_that_turns_spawn_off() {
     let cluster = Cluster::builder(1).mpi_conf("PMIxSpawn=no").start();
     let insisting = cluster.srun("-n1").env("SLURM_PMIX_SPAWN", "yes").env("PMIxSpawn", "yes");
@@ -30,7 +30,7 @@ fn no_job_overrules_a_site_that_turns_spawn_off() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_failed_topology_discovery_is_remembered_and_jobs_still_run() {
     let cluster = Cluster::start(1);
     let runs = cluster.work().join("discoveries");
@@ -49,7 +49,7 @@ fn a_failed_topology_discovery_is_remembered_and_jobs_still_run() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn settings_that_have_no_meaning_are_accepted() {
     let cluster = Cluster::builder(2).mpi_conf("PMIxDirectStore=no").mpi_conf("PMIxShareThread=no").start();
     let job = cluster.srun("-N2 -n4").env("SLURM_PMIX_SHARE_THREAD", "yes");

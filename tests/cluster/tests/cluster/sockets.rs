@@ -9,12 +9,12 @@ use crate::paused_job::PausedJob;
 
 const MOST_GROWTH_KIB: u64 = 32 << 10;
 
-/// Under this flag Slurm logs the invitation, which the job's owner may know.
+/// With `DebugFlags=MPI` Slurm logs the step's bootstrap parameters, which the job's owner may know.
 fn start() -> Cluster {
     Cluster::builder(3).slurm_conf("DebugFlags=MPI").slurm_conf("SlurmdDebug=verbose").start()
 }
 
-/// Step 1.0 on three nodes, and its invitation.
+/// Starts step 1.0 on three nodes, and returns it with its bootstrap parameters.
 fn pause(cluster: &Cluster) -> (PausedJob<'_>, String) {
     let job = PausedJob::start(cluster, cluster.srun("-v -N3 -n3"), 3);
     let logs = job.running.stderr() + &cluster.log("n1");
@@ -41,7 +41,7 @@ fn stepd_kib(cluster: &Cluster, job: &PausedJob) -> u64 {
         .unwrap()
 }
 
-/// Has the callers at n1 or srun, completes the job, and returns what was logged about them.
+/// Runs `bad_caller.py` on `host`, completes the job, and returns what Fenceline logged about the connections.
 fn survives(cluster: &Cluster, job: PausedJob, host: &str, arguments: &str) -> String {
     let before = stepd_kib(cluster, &job);
     let mut caller = call(cluster, host, arguments);
@@ -69,23 +69,23 @@ const PORT_REFUSALS: &[&str] =
     &["does not speak", "does not know the step's secret", "of step 1.1", "did not answer the challenge"];
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_nodes_port() {
     let cluster = start();
-    let (job, invitation) = pause(&cluster);
-    assert_mentions(&survives(&cluster, job, "n1", &format!("node {invitation}")), PORT_REFUSALS);
+    let (job, bootstrap) = pause(&cluster);
+    assert_mentions(&survives(&cluster, job, "n1", &format!("node {bootstrap}")), PORT_REFUSALS);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn sruns_port() {
     let cluster = start();
-    let (job, invitation) = pause(&cluster);
-    assert_mentions(&survives(&cluster, job, "head", &format!("srun {invitation}")), PORT_REFUSALS);
+    let (job, bootstrap) = pause(&cluster);
+    assert_mentions(&survives(&cluster, job, "head", &format!("srun {bootstrap}")), PORT_REFUSALS);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_forward_socket() {
     let cluster = start();
     let (job, _) = pause(&cluster);
@@ -106,7 +106,7 @@ fn the_forward_socket() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_ranks_listener() {
     let cluster = start();
     let (job, _) = pause(&cluster);
@@ -114,30 +114,30 @@ fn the_ranks_listener() {
     survives(&cluster, job, "n1", &arguments);
 }
 
-fn claims(cluster: &Cluster, invitation: &str, count: u32, claimed: u32, sent: u32) -> String {
+fn claims(cluster: &Cluster, bootstrap: &str, count: u32, claimed: u32, sent: u32) -> String {
     let version = cluster.run("pkg-config --modversion pmix");
-    format!("claim {invitation} {} {count} {claimed} {sent}", version.split('.').next().unwrap())
+    format!("claim {bootstrap} {} {count} {claimed} {sent}", version.split('.').next().unwrap())
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
-fn memory_does_not_follow_what_a_proved_peer_claims() {
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn memory_does_not_follow_what_an_authenticated_peer_claims() {
     let cluster = start();
-    let (job, invitation) = pause(&cluster);
-    assert_eq!(survives(&cluster, job, "n1", &claims(&cluster, &invitation, 200, 256 << 20, 5)), "");
+    let (job, bootstrap) = pause(&cluster);
+    assert_eq!(survives(&cluster, job, "n1", &claims(&cluster, &bootstrap, 200, 256 << 20, 5)), "");
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
-fn proved_peers_past_a_limit_end_the_step_by_its_name() {
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn authenticated_peers_past_a_limit_end_the_step_by_its_name() {
     for (count, claimed, sent, limit) in [
         (1, u32::MAX, 5, "past the limit of 268435456 to n1"),
         (9, 256 << 20, 250 << 20, "past the limit of 2147483648 bytes for all unfinished"),
         (65_600, 100, 5, "past the limit of 65536 peers"),
     ] {
         let cluster = start();
-        let (job, invitation) = pause(&cluster);
-        call(&cluster, "n1", &claims(&cluster, &invitation, count, claimed, sent)).wait().unwrap();
+        let (job, bootstrap) = pause(&cluster);
+        call(&cluster, "n1", &claims(&cluster, &bootstrap, count, claimed, sent)).wait().unwrap();
         let outcome = job.running.wait();
         assert!(outcome.assert_failed().stderr.contains(limit), "{outcome}");
         cluster.assert_clean();

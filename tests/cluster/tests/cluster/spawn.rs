@@ -10,12 +10,12 @@ fn small_cluster() -> Cluster {
 }
 
 /// Ranks outnumber this machine's cores, so they must not spin.
-pub fn polite(job: Job<'_>) -> Job<'_> {
+pub fn yield_when_idle(job: Job<'_>) -> Job<'_> {
     job.env("OMPI_MCA_mpi_yield_when_idle", "1")
 }
 
 fn parent<'a>(cluster: &'a Cluster, layout: &str, arguments: &str) -> Job<'a> {
-    polite(cluster.srun(layout)).within(ALL_SLOTS).program("mpi_spawn.py", arguments)
+    yield_when_idle(cluster.srun(layout)).within(ALL_SLOTS).program("mpi_spawn.py", arguments)
 }
 
 /// Two parents, three children and two grandchildren fill the nodes in order, as alice.
@@ -30,7 +30,7 @@ fn assert_three_generations(outcome: &Outcome) {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn children_spawn_in_turn_under_salloc_and_sbatch() {
     let cluster = small_cluster();
     assert_three_generations(&parent(&cluster, "-N2 -n2", "generations 3 2").user("alice").run());
@@ -48,7 +48,7 @@ fn children_spawn_in_turn_under_salloc_and_sbatch() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_child_on_its_parents_node_agrees_with_it_on_who_is_local() {
     parent(&small_cluster(), "-N1 -n1", "generations 1")
         .run()
@@ -57,34 +57,35 @@ fn a_child_on_its_parents_node_agrees_with_it_on_who_is_local() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_bare_srun_lends_its_spare_cpus() {
     let cluster = small_cluster();
     for options in ["-N2 -n2 -c3", "-N2 --ntasks-per-node=1 --exclusive --mem-per-cpu=100"] {
-        let outcome = polite(cluster.srun(options)).program("mpi_spawn.py", "generations 3").run();
+        let outcome = yield_when_idle(cluster.srun(options)).program("mpi_spawn.py", "generations 3").run();
         outcome.assert_ok(2).assert_line(&["step 1 rank 2 on n1", "universe 6"]);
     }
     cluster.assert_clean();
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_step_on_part_of_the_job_knows_all_its_slots() {
     let cluster = small_cluster();
-    let outcome = polite(cluster.srun("-N2 -n2 -c3")).program("mpi_spawn.py", "generations 1 3").run();
+    let outcome =
+        yield_when_idle(cluster.srun("-N2 -n2 -c3")).program("mpi_spawn.py", "generations 1 3").run();
     outcome
         .assert_ok(2)
         .assert_line(&["step 1 rank 0 on n0", "universe 6"])
         .assert_line(&["step 2 rank 2 on n1"]);
 
     let job = cluster.run(&format!("salloc -Q --no-shell {ALL_SLOTS}; squeue -h -t running -o %A"));
-    let step = polite(cluster.srun(&format!("--jobid={} -N1 -n1", job.trim())));
+    let step = yield_when_idle(cluster.srun(&format!("--jobid={} -N1 -n1", job.trim())));
     let outcome = step.program("mpi_spawn.py", "generations 6").run();
     outcome.assert_ok(1).assert_line(&["step 1 rank 5 on n2", "universe 9"]);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_child_adds_to_the_output_file_that_a_variable_names() {
     let cluster = small_cluster();
     let job = parent(&cluster, "-N1 -n1 --open-mode=append", "generations 1");
@@ -94,7 +95,7 @@ fn a_child_adds_to_the_output_file_that_a_variable_names() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn spawns_that_wait_for_room_do_not_start_after_an_abort() {
     let cluster = Cluster::builder(3).cpus(2).start();
     let outcome = parent(&cluster, "-N3 -n3", "abort_with_spawns_waiting").run();
@@ -104,7 +105,7 @@ fn spawns_that_wait_for_room_do_not_start_after_an_abort() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn applications_get_their_exact_arguments_variables_directories_and_hosts() {
     let cluster = small_cluster();
     let outcome = parent(&cluster, "-N1 -n1", "applications").env("INHERITED", "yes").run();
@@ -113,7 +114,7 @@ fn applications_get_their_exact_arguments_variables_directories_and_hosts() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_refusal_names_its_cause_and_leaves_nothing() {
     let cluster = small_cluster();
     let secret = cluster.write("roots", "#!/bin/sh\n");
@@ -133,7 +134,7 @@ fn a_refusal_names_its_cause_and_leaves_nothing() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn srun_waits_for_the_children_and_takes_their_exit_code() {
     let cluster = small_cluster();
     for code in [0, 5] {
@@ -144,7 +145,7 @@ fn srun_waits_for_the_children_and_takes_their_exit_code() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn an_abort_or_a_crash_on_either_side_ends_both() {
     let cluster = small_cluster();
     for (mishap, code, cause) in [
@@ -160,7 +161,7 @@ fn an_abort_or_a_crash_on_either_side_ends_both() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn scancel_of_either_side_ends_both() {
     let cluster = small_cluster();
     for step in [".0", ".1", ""] {
@@ -177,7 +178,7 @@ fn scancel_of_either_side_ends_both() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_child_that_never_calls_mpi_init_ends_its_parent() {
     let cluster = small_cluster();
     let program = cluster.program("mpi_spawn.py");
@@ -194,10 +195,10 @@ fn a_child_that_never_calls_mpi_init_ends_its_parent() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_hundred_spawns_leave_nothing_and_hold_memory_flat() {
     let cluster = Cluster::builder(2).cpus(1).start();
-    let job = polite(cluster.srun("-N1 -n1")).within("-N2").limit(400);
+    let job = yield_when_idle(cluster.srun("-N1 -n1")).within("-N2").limit(400);
     let outcome = job.program("mpi_spawn_loop", "100").run();
     outcome.assert_ok(1);
     let held = |child: usize, column: usize| -> u64 {
@@ -214,10 +215,10 @@ fn a_hundred_spawns_leave_nothing_and_hold_memory_flat() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_pool_of_workers_spans_the_nodes() {
     let cluster = Cluster::builder(3).cpus(2).start();
-    let outcome = polite(cluster.srun("-N1 -n1")).within(ALL_SLOTS).program("mpi_pool.py", "").run();
+    let outcome = yield_when_idle(cluster.srun("-N1 -n1")).within(ALL_SLOTS).program("mpi_pool.py", "").run();
     outcome.assert_ok(1).assert_line(&["workers on n0 n1 n2"]);
     cluster.assert_clean();
 }

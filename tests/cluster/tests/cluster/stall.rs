@@ -5,7 +5,7 @@ use fenceline_cluster_tests::{Cluster, Suite};
 const SEVERAL: &str = "-N3 -n6 --ntasks-per-node=2";
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_sites_timeout_bounds_start_up_but_not_finalize() {
     let cluster = Cluster::builder(2).mpi_conf("PMIxTimeout=12").start();
     let outcome = cluster.srun("-N2 -n2").program("straggler", "unconnected").run();
@@ -18,7 +18,7 @@ fn the_sites_timeout_bounds_start_up_but_not_finalize() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_callers_timeout_is_an_error_and_the_retry_meets_the_latecomer() {
     let cluster = Cluster::start(3);
     let outcome = cluster.srun("-N3 -n3").program("discord", "retry").run();
@@ -27,6 +27,7 @@ fn a_callers_timeout_is_an_error_and_the_retry_meets_the_latecomer() {
 
     let outcome = cluster.srun(SEVERAL).program("discord", "retry").run();
     assert!(!outcome.stdout.contains("passed the fence"), "{outcome}");
+    // trixie's libpmix cannot give a fence's error to several ranks of a node, so there the step ends.
     if Suite::current() == Suite::Trixie {
         outcome.assert_failed().assert_report(&["PMIX_TIMEOUT", "so the step ends"]);
     } else {
@@ -36,7 +37,7 @@ fn a_callers_timeout_is_an_error_and_the_retry_meets_the_latecomer() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn nodes_that_disagree_about_collecting_are_named() {
     let cluster = Cluster::start(3);
     for (layout, ranks) in [("-N3 -n3", 3), (SEVERAL, 6)] {
@@ -52,7 +53,7 @@ fn nodes_that_disagree_about_collecting_are_named() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_cycle_is_listed_by_the_stall_report_and_by_the_timeout() {
     let cluster = Cluster::start(3);
     let job = cluster.srun("-N3 -n3").env("SLURM_PMIX_STALL_REPORT", "3").env("SLURM_PMIX_TIMEOUT", "10");
@@ -68,7 +69,7 @@ fn a_cycle_is_listed_by_the_stall_report_and_by_the_timeout() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_stall_report_names_an_unconnected_rank_once_and_spares_a_slow_one() {
     let cluster = Cluster::start(3);
     let late = cluster.write("late", "#!/bin/sh\n[ $SLURM_PROCID != 2 ] || sleep 10\nexec \"$@\"\n");
@@ -80,7 +81,7 @@ fn the_stall_report_names_an_unconnected_rank_once_and_spares_a_slow_one() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_summary_gives_each_collective_and_who_came_last() {
     let cluster = Cluster::start(3);
     let outcome = cluster.srun(SEVERAL).env("SLURM_PMIX_SUMMARY", "yes").program("discord", "slow").run();
@@ -92,7 +93,7 @@ fn the_summary_gives_each_collective_and_who_came_last() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_rank_that_never_connects_is_named_on_a_step_of_one_node() {
     let cluster = Cluster::builder(1).mpi_conf("PMIxTimeout=3").mpi_conf("PMIxStallReport=2").start();
     let late = cluster.write("late", "#!/bin/sh\n[ $SLURM_PROCID != 2 ] || sleep 10\nexec \"$@\"\n");

@@ -17,7 +17,7 @@ fn status_with(cluster: &Cluster, user: &str, arguments: &str, text: &str) -> Ou
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_owner_and_root_see_who_is_late_and_nobody_else_does() {
     let cluster = Cluster::builder(4).slurm_conf("SrunPortRange=50000-50100").start();
     let job =
@@ -48,7 +48,7 @@ fn the_owner_and_root_see_who_is_late_and_nobody_else_does() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn steps_of_arrays_and_heterogeneous_jobs_are_found() {
     let cluster = Cluster::start(3);
     let straggler = format!("{} connected", cluster.program("straggler"));
@@ -70,7 +70,7 @@ fn steps_of_arrays_and_heterogeneous_jobs_are_found() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_step_without_pmix_is_told_apart() {
     let cluster = Cluster::start(2);
     cluster.run("sbatch -N2 --wrap 'srun --mpi=none sleep 100'");

@@ -5,8 +5,8 @@ use fenceline_cluster_tests::Cluster;
 use crate::variant::in_every_variant;
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
-fn the_sweep_names_a_rank_that_never_arrives() {
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn the_timeout_names_a_rank_that_never_arrives() {
     in_every_variant(|v| {
         let job = v.srun().env("SLURM_PMIX_TIMEOUT", "2");
         let outcome = job.program("straggler", "connected").run();
@@ -17,8 +17,8 @@ fn the_sweep_names_a_rank_that_never_arrives() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
-fn the_sweep_tells_that_a_rank_never_connected() {
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn the_timeout_tells_that_a_rank_never_connected() {
     let cluster = Cluster::start(4);
     let job = cluster.srun("-N4 -n4").env("SLURM_PMIX_TIMEOUT", "2");
     let outcome = job.program("straggler", "unconnected").run();

@@ -3,7 +3,7 @@
 use fenceline_cluster_tests::Cluster;
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn values_of_many_types_are_overwritten() {
     let cluster = Cluster::start(2);
     // With several ranks on a node, libpmix 4 and 5 put the keys in a table.
@@ -17,14 +17,14 @@ fn values_of_many_types_are_overwritten() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn data_may_be_packed_as_in_a_debug_build() {
     let cluster = Cluster::builder(2).mpi_conf("PMIxEnv=PMIX_MCA_bfrops_base_default_type=2").start();
     cluster.srun("-N2 --ntasks-per-node=2").program("values", "2").run().assert_ok(4);
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_value_may_return_to_an_earlier_one() {
     let cluster = Cluster::start(4);
     for ranks in [4, 12] {

@@ -5,7 +5,7 @@ use fenceline_cluster_tests::{Cluster, wait_for};
 use crate::site::{PausedStep, job_id, on_site, srun};
 
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn scancel_of_the_job_is_quiet() {
     on_site(|cluster| {
         let step = PausedStep::start(cluster, "");
@@ -16,7 +16,7 @@ fn scancel_of_the_job_is_quiet() {
 }
 
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn scancel_of_a_suspended_job_is_quiet() {
     on_site(|cluster| {
         let step = PausedStep::start(cluster, "");
@@ -27,7 +27,7 @@ fn scancel_of_a_suspended_job_is_quiet() {
 }
 
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn a_killed_rank_ends_the_step_with_one_line() {
     on_site(|cluster| {
         let step = PausedStep::start(cluster, "");
@@ -37,7 +37,7 @@ fn a_killed_rank_ends_the_step_with_one_line() {
 }
 
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn a_rank_over_the_memory_limit_ends_the_step_with_one_line() {
     on_site(|cluster| {
         // tail keeps a line in memory until it ends.
@@ -50,7 +50,7 @@ fn a_rank_over_the_memory_limit_ends_the_step_with_one_line() {
 }
 
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn a_killed_server_ends_the_step_with_one_line() {
     on_site(|cluster| {
         let step = PausedStep::start(cluster, "");
@@ -61,7 +61,7 @@ fn a_killed_server_ends_the_step_with_one_line() {
 
 /// Slurm sleeps for a second if it finds a process in the step's cgroup once the tasks have ended.
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn the_server_can_be_gone_before_slurm_waits_for_it() {
     on_site(|cluster| {
         cluster.run("salloc -Q --no-shell -N1 -w n0");

@@ -3,7 +3,7 @@
 use crate::site::on_site;
 
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn an_output_file_that_cannot_be_opened_drains_no_node() {
     on_site(|cluster| {
         let outcome = cluster.attempt("nobody", "timeout 50 srun --mpi=pmix -N2 -n2 -o /absent/%t.out true");

@@ -3,7 +3,7 @@
 use crate::site::{SERVER, on_site, srun, wait_for_output};
 
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn mpi_ranks_talk_within_and_across_nodes() {
     on_site(|cluster| {
         srun(cluster, "-N2 -n4").program("mpi_exchange", "").run().assert_ok(4);
@@ -11,7 +11,7 @@ fn mpi_ranks_talk_within_and_across_nodes() {
 }
 
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn a_node_serves_its_ranks_data_after_its_server_has_gone() {
     on_site(|cluster| {
         let running = srun(cluster, "-N2 -n4").program("late_get", "go").spawn();
@@ -25,7 +25,7 @@ fn a_node_serves_its_ranks_data_after_its_server_has_gone() {
 }
 
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn a_spawned_step_joins_its_parent_on_both_nodes() {
     on_site(|cluster| {
         let parent = srun(cluster, "-N1 -n1").within("-N2 --exclusive");

@@ -5,19 +5,19 @@ use fenceline_cluster_tests::{Cluster, wait_for};
 use crate::site::{PausedStep, assert_idle, job_id, on_site, srun, wait_for_output};
 
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn the_server_sees_the_jobs_directories() {
     on_site(assert_server_sees_them);
 }
 
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn scancel_of_a_step_removes_its_directories_and_open_mpis_segments() {
     on_site(assert_scancel_empties_them);
 }
 
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn both_hold_when_slurmstepd_is_in_the_jobs_namespace() {
     let conf = "AutoBasePath=true\nBasePath=/run/jobs\nEntireStepInNS=true\n";
     let cluster = Cluster::builder(2).cgroups().conf_file("job_container.conf", conf).start();

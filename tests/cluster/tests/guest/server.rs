@@ -11,7 +11,7 @@ fn field<'a>(status: &'a str, name: &str) -> &'a str {
 }
 
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn has_a_tasks_ids_and_no_privilege() {
     on_site(|cluster| {
         let step = PausedStep::start(cluster, "");
@@ -36,7 +36,7 @@ fn has_a_tasks_ids_and_no_privilege() {
 }
 
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn is_under_the_jobs_core_and_memory_limits() {
     on_site(|cluster| {
         let step = PausedStep::start(cluster, "--mem=200");

@@ -11,7 +11,7 @@ use crate::site::{PausedStep, job_id, on_site, srun, wait_for_output};
 const PAUSE: Duration = Duration::from_secs(16);
 
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn the_server_outlives_signals_that_the_ranks_handle() {
     // HUP, INT, QUIT, ABRT, USR1, USR2, PIPE, ALRM, TERM, TSTP, URG, XCPU and a real-time signal.
     let signals = "1 2 3 6 10 12 13 14 15 20 23 24 40";
@@ -29,7 +29,7 @@ fn the_server_outlives_signals_that_the_ranks_handle() {
 }
 
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn a_fence_completes_after_suspend_and_resume() {
     on_site(|cluster| {
         let step = PausedStep::start(cluster, "");
@@ -42,7 +42,7 @@ fn a_fence_completes_after_suspend_and_resume() {
 }
 
 #[test]
-#[ignore = "needs a guest: run make guest-test"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn a_fence_completes_after_sigstop_and_sigcont() {
     on_site(|cluster| {
         let step = PausedStep::start(cluster, "");

@@ -22,7 +22,7 @@ pub fn on_site(test: impl FnOnce(&Cluster)) {
     *shared = Some(cluster);
 }
 
-/// Soon, no node is busy or drained, or has a cgroup, process or file that belongs to a job.
+/// Waits until no node is busy or drained, or has a cgroup, process or file that belongs to a job.
 pub fn assert_idle(cluster: &Cluster) {
     wait_for_output("2 idle none", || cluster.run("sinfo -h -o '%D %T %E'"));
     // At this depth an idle node has only the cgroups that slurmd makes for itself.

@@ -4,7 +4,8 @@
 use crate::site::{PausedStep, on_site, srun};
 
 #[test]
-#[ignore = "needs a guest with Slurm 25.05: run make guest-test SUITE=forky"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
+#[cfg_attr(any(suite = "bookworm", suite = "trixie"), ignore = "--wait-for-children needs Slurm 25.05")]
 fn a_step_runs_to_its_end() {
     on_site(|cluster| {
         PausedStep::start(cluster, "--wait-for-children").finish().assert_ok(2);
@@ -12,7 +13,8 @@ fn a_step_runs_to_its_end() {
 }
 
 #[test]
-#[ignore = "needs a guest with Slurm 25.05: run make guest-test SUITE=forky"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
+#[cfg_attr(any(suite = "bookworm", suite = "trixie"), ignore = "--wait-for-children needs Slurm 25.05")]
 fn a_rank_is_served_after_the_script_that_started_it_has_exited() {
     on_site(|cluster| {
         let script = format!("(sleep 2; exec {} data 1024) &", cluster.program("fence"));
@@ -21,7 +23,8 @@ fn a_rank_is_served_after_the_script_that_started_it_has_exited() {
 }
 
 #[test]
-#[ignore = "needs a guest with Slurm 25.05: run make guest-test SUITE=forky"]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
+#[cfg_attr(any(suite = "bookworm", suite = "trixie"), ignore = "--wait-for-children needs Slurm 25.05")]
 fn a_killed_server_ends_the_step_with_one_line() {
     on_site(|cluster| {
         let step = PausedStep::start(cluster, "--wait-for-children");
