@@ -1,12 +1,12 @@
 //! What must hold of every run of a correct program.
 
 use crate::generate::SETTLING_TIME;
-use crate::service_checks::keeps_its_head;
-use crate::simulator::history::{Said, contribution, read_rank_data};
-use crate::simulator::{Call, Fate, Fault, Fence, History, Op, Plan, node_name, secs};
+use crate::rules::Run;
+use crate::simulator::history::{contribution, read_rank_data};
+use crate::simulator::{Call, Fate, Fence, History, Op, Plan, secs};
 use bytes::{Buf, Bytes};
 use fenceline::engine::Reply;
-use fenceline::step::{Failure, Kind, NodeId, RankSet, StepId, hostlist};
+use fenceline::step::{Failure, Kind, NodeId, RankSet};
 use std::collections::{BTreeMap, BTreeSet};
 
 pub type Verdict = Result<(), String>;
@@ -28,9 +28,10 @@ pub fn all(plan: &Plan, history: &History) -> Verdict {
     results_are_whole(plan, history)?;
     nobody_leaves_early(plan, &series)?;
     gets_are_fresh(plan, history, &series)?;
-    blame_is_fair(plan, history)?;
-    crate::service_checks::all(plan, history, &series)?;
-    nothing_is_left(plan, history)
+    let run = Run::new(plan, history);
+    crate::blame_checks::all(&run)?;
+    crate::service_checks::all(&run, &series)?;
+    nothing_is_left(&run)
 }
 
 fn fence_of(call: &Call) -> Option<&Fence> {
@@ -171,117 +172,19 @@ fn gets_are_fresh(plan: &Plan, history: &History, series: &Series) -> Verdict {
     Ok(())
 }
 
-/// The nodes that did what a job need not survive in silence.
-pub fn culprits(plan: &Plan) -> BTreeSet<NodeId> {
-    let lost = plan.faults.iter().filter_map(|(_, fault)| match *fault {
-        Fault::Crash(node) | Fault::Freeze(node) => Some(node),
-        Fault::LoseRank(rank, _) => Some(plan.node_of[rank.index()]),
-        Fault::Stall(..) | Fault::Partition(..) | Fault::Cancel(..) => None,
-    });
-    lost.chain(plan.nodes().filter(|node| plan.starts[node.index()] >= secs(30))).collect()
-}
-
-fn named_nodes(text: &str) -> Vec<String> {
-    let words = text.split(' ').map(|word| word.trim_end_matches([',', ';', ':']));
-    words.filter(|word| word.starts_with('n')).filter_map(hostlist::expand).flatten().collect()
-}
-
-/// Under recovery a step may also rightly run to its end once a loss has failed its calls.
-fn has_cause_to_end(plan: &Plan, history: &History, culprits: &BTreeSet<NodeId>, step: StepId) -> bool {
-    let ran_out = |node: NodeId| matches!(history.fates[node.index()], Fate::Finished { .. });
-    history.kills.contains_key(&step)
-        || plan.nodes_of(step).any(|node| culprits.contains(&node))
-        || (!culprits.is_empty() && plan.nodes_of(step).all(ran_out))
-}
-
-fn is_fair(plan: &Plan, history: &History, culprits: &BTreeSet<NodeId>, said: &Said) -> bool {
-    let text = &said.report.text;
-    let named = named_nodes(text);
-    // At the site's timeout, ranks that a culprit holds up elsewhere are rightly said to be slow.
-    let held_up = said.at >= secs(300)
-        && text.contains("has waited")
-        && (text.ends_with("(connected)") || text.contains("someone to publish"));
-    // Calls that do not block can look like a cycle while a culprit holds them up.
-    let may_queue = history.calls.iter().filter_map(fence_of).any(|fence| !fence.blocking);
-    let excused = held_up || (may_queue && said.at >= secs(30) && text.contains("likely deadlock"));
-    // A step that has ended is forgotten, and with it the names of its nodes.
-    let names_only = |step: StepId| {
-        let cause = text.split(" failed: ").nth(1);
-        cause.is_some_and(|cause| cause.contains(&format!(" of step {step} ")) && !cause.contains(" on "))
+/// A step that is not killed has settled once a healthy node of it has paused for longer than any timer.
+fn nothing_is_left(run: &Run) -> Verdict {
+    let Run { plan, history, culprits, .. } = run;
+    let settles = |node: NodeId| {
+        !culprits.contains(&node)
+            && matches!(plan.programs[node.index()].last(), Some(Op::Pause(SETTLING_TIME)))
     };
-    let blames = |step| {
-        text.contains(&format!("step {step} has ended")) || text.starts_with(&format!("step {step}, which"))
-    };
-    culprits
-        .iter()
-        .any(|&node| excused || named.contains(&node_name(node)) || names_only(plan.step_of[node.index()]))
-        || plan.steps().any(|step| blames(step) && has_cause_to_end(plan, history, culprits, step))
-}
-
-/// Steps are joined by their heads, so to the others a step that loses its head has ended.
-fn steps_have_parted(plan: &Plan, history: &History) -> bool {
-    plan.steps().count() > 1 && plan.nodes().any(|node| !keeps_its_head(plan, history, node))
-}
-
-fn blame_is_fair(plan: &Plan, history: &History) -> Verdict {
-    let culprits = culprits(plan);
-    if steps_have_parted(plan, history) {
-        return Ok(());
-    }
-    let before_the_kill = |at| history.killed_at.is_none_or(|killed| at <= killed);
-    for said in history.reports.iter().filter(|said| before_the_kill(said.at)) {
-        let fair = is_fair(plan, history, &culprits, said);
-        require!(fair, "n{} blames the innocent at {:?}: {}", said.node, said.at, said.report.text);
-    }
-    require!(
-        history.killed_at.is_none() || !history.reports.is_empty(),
-        "the step was killed without a word"
-    );
-    for call in &history.calls {
-        let Some((at, Err(failure))) = call.answers.first().filter(|answer| before_the_kill(answer.0)) else {
-            continue;
-        };
-        let fair = match (failure, &call.op) {
-            (Failure::Timeout, Op::Fence(fence)) => {
-                fence.timeout.is_some_and(|time| call.made_at + time <= *at)
-            }
-            (Failure::RankLost(proc, _), Op::Fence(fence)) => {
-                let rank = plan.rank(*proc);
-                fence.ranks.contains(rank) && culprits.contains(&plan.node_of[rank.index()])
-            }
-            (Failure::StepGone(step), _) => has_cause_to_end(plan, history, &culprits, *step),
-            // The checks on names judge these.
-            (Failure::NotFound | Failure::Timeout, Op::Lookup { .. })
-            | (Failure::NotFound, Op::Unpublish { .. })
-            | (Failure::DuplicateName, Op::Publish { .. }) => true,
-            (Failure::NodeLost(peer), _) => plan.node(*peer).is_some_and(|node| culprits.contains(&node)),
-            (Failure::NotFound, Op::Get { rank, .. }) => {
-                let (host, step) = (plan.node_of[rank.index()], plan.proc(*rank).step);
-                culprits.contains(&host) || (step != plan.step_of[call.node.index()] && !culprits.is_empty())
-            }
-            (Failure::Timeout, Op::Get { .. } | Op::Publish { .. } | Op::Unpublish { .. })
-            | (Failure::Ending, _) => !culprits.is_empty(),
-            _ => false,
-        };
-        require!(fair, "failed without cause: {call:?}");
-    }
-    Ok(())
-}
-
-fn nothing_is_left(plan: &Plan, history: &History) -> Verdict {
-    let settles = |node: NodeId| matches!(plan.programs[node.index()].last(), Some(Op::Pause(SETTLING_TIME)));
-    let culprits = culprits(plan);
-    let vanished = history.fates.iter().any(|fate| matches!(fate, Fate::Frozen | Fate::Crashed));
-    let settled = history.killed_at.is_none()
-        && !steps_have_parted(plan, history)
-        && plan.nodes().any(|node| settles(node) && !culprits.contains(&node))
-        && (!vanished || history.calls.iter().all(|call| call.failure() != Some(&Failure::Ending)));
     for (node, fate) in plan.nodes().zip(&history.fates) {
         require!(*fate != Fate::Running, "n{node} never finished");
+        let step = run.step_of(node);
+        let settled = !history.kills.contains_key(&step) && plan.nodes_of(step).any(settles);
         require!(
-            !settled
-                || plan.steps().count() > 1 && (!settles(node) || culprits.contains(&node))
-                || *fate != Fate::Finished { idle: false },
+            !settled || *fate != Fate::Finished { idle: false },
             "n{node} still held something at the end"
         );
     }

@@ -1,6 +1,6 @@
 //! Makes a plan from a seed. Its programs are correct, so only its faults can make a run fail.
 
-use crate::checks::culprits;
+use crate::rules::culprits;
 use crate::simulator::{Fault, Fence, Op, Plan, Weather, ms, node_name, secs};
 use fenceline::step::{Exit, Kind, NodeId, Rank, RankSet, StepId};
 use fenceline::wire::{Persistence, Range};
@@ -89,7 +89,7 @@ impl Dice {
             self.groups(&mut plan, turn);
             for node in plan.nodes() {
                 while self.chance(0.7) {
-                    let op = self.errand(&plan, node, &sound);
+                    let op = self.service_call(&plan, node, &sound);
                     plan.programs[node.index()].push(op);
                 }
             }
@@ -135,7 +135,7 @@ impl Dice {
         }
     }
 
-    fn errand(&mut self, plan: &Plan, node: NodeId, sound: &[NodeId]) -> Op {
+    fn service_call(&mut self, plan: &Plan, node: NodeId, sound: &[NodeId]) -> Op {
         let key = self.0.random_range(0..3);
         let mates: Vec<_> =
             plan.nodes_of(plan.step_of[node.index()]).filter(|mate| sound.contains(mate)).collect();

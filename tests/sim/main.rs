@@ -1,10 +1,12 @@
 //! Runs the real engine on a virtual clock. `docs/testing.md` explains how to repeat a run.
 
+mod blame_checks;
 mod cancel_stories;
 mod checks;
 mod generate;
 mod limits;
 mod outcomes;
+mod rules;
 mod seeds;
 mod service_checks;
 mod service_stories;
