@@ -49,7 +49,6 @@ impl Machine {
                 Config { descriptor, node, settings, shape, members, fence_errors_reach_all: true },
                 now,
             )
-            .sharing_pieces()
         }
     }
 }

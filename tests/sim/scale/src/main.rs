@@ -11,6 +11,8 @@ static HEAP: PeakAlloc = PeakAlloc;
 const USAGE: &str = "usage: fenceline-scale table [NODES...] | predict NODES BYTES FLOOR_MS";
 const NODE_COUNTS: [u32; 4] = [1024, 4096, 10_240, 16_384];
 const NODES_ON_A_SWITCH: u32 = 32;
+/// A row is left out if all the nodes' results together would be larger than this.
+const LARGEST_RESULTS: u64 = 2 << 30;
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
 
@@ -50,26 +52,30 @@ fn table(node_counts: &[u32]) {
     println!(
         "Simulated: the real engine, without libpmix, on assumed links of {:.0} Gbit/s and {:.0} µs \
          ({:.0} µs between switches of about {NODES_ON_A_SWITCH} interleaved nodes), with {:.0} µs of CPU at each \
-         end of a message. Work is this machine's real time. Memory leaves out the result itself.\n",
+         end of a message. Work is this machine's real time. Memory is the peak of the whole heap, results \
+         included, divided by the nodes. Rows whose results would take more than {} GiB in all are left out.\n",
         8e-9 / costs.wire_byte,
         costs.latency * 1e6,
         costs.far_latency * 1e6,
         costs.message * 1e6,
+        LARGEST_RESULTS >> 30,
     );
     println!(
         "| Bytes a node | Hierarchy | Nodes | Simulated fence, ms | Steps | Most links \
          | Messages a node, mean / most | KiB sent a node, mean / most | Work a node, µs \
-         | Memory a node, KiB: description + engine | Between switches: messages / MiB |\n|{}",
+         | Memory a node, KiB: description + the rest | Between switches: messages / MiB |\n|{}",
         "---|".repeat(11)
     );
-    let automatic = [0, 64, 1024].into_iter().flat_map(|size| [(size, false, None), (size, true, None)]);
-    // At this size the automatic choice changes with the number of nodes.
-    let forced = [Algorithm::Tree, Algorithm::Bruck].map(|algorithm| (64, false, Some(algorithm)));
-    for (size, hierarchy, algorithm) in automatic.chain(forced) {
-        for &nodes in node_counts {
+    let with_data = [8, 64, 1024].into_iter().flat_map(|size| [(size, false, None), (size, true, None)]);
+    // At this size the automatic choice is the tree, so this shows what the other choice would give.
+    let forced = (64, false, Some(Algorithm::Bruck));
+    for (size, hierarchy, algorithm) in [(0, false, None)].into_iter().chain(with_data).chain([forced]) {
+        let fits = |nodes: &&u32| u64::from(**nodes).pow(2) * size as u64 <= LARGEST_RESULTS;
+        for &nodes in node_counts.iter().filter(fits) {
             let mut machine =
                 Machine { switches: nodes.div_ceil(NODES_ON_A_SWITCH) | 1, ..Machine::new(nodes) };
-            (machine.settings.hierarchy, machine.settings.algorithm) = (hierarchy, algorithm);
+            machine.settings.hierarchy = hierarchy;
+            machine.settings.algorithm = algorithm;
             println!(
                 "| {size}{} | {} | {nodes} | {} |",
                 algorithm.map(|algorithm| format!(", forced {algorithm}")).unwrap_or_default(),
@@ -88,7 +94,7 @@ fn row(machine: &Machine, size: usize) -> String {
     HEAP.reset_peak_usage();
     let figures = fence(machine, &Costs::ETHERNET, size);
     let nodes = f64::from(machine.nodes);
-    let engines = HEAP.peak_usage() - before - description - size * machine.nodes as usize;
+    let engines = HEAP.peak_usage() - before - description;
     let kib = |bytes: f64| bytes / 1024.0;
     format!(
         "{:.2} | {} | {} | {:.1} / {} | {:.1} / {:.1} | {:.0} | {:.0} + {:.1} | {} / {:.1}",

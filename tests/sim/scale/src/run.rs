@@ -3,8 +3,8 @@
 use crate::{Costs, Machine, machine::STEP};
 use bytes::Bytes;
 use fenceline::engine::{Collective, Engine, Input, Output, RankEvent, Reply, Request, Ticket};
-use fenceline::step::{Kind, NodeId, Peer, ProcList, Rank};
-use fenceline::wire::{FRAME_PREFIX, Message, Release};
+use fenceline::step::{Kind, NodeId, Payload, Peer, ProcList, Rank};
+use fenceline::wire::{FRAME_PREFIX, Message};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
@@ -24,11 +24,11 @@ pub struct Figures {
     pub most_spans: usize,
     pub crossing_messages: u64,
     pub crossing_bytes: u64,
-    /// Real time spent in all the engines, and in encoding their messages.
+    /// Real time spent in all the engines, and in encoding and decoding their messages.
     pub work: Duration,
 }
 
-enum Notification {
+enum Event {
     Enter,
     /// The message's first byte is at the receiver's port.
     Reach(Packet),
@@ -38,7 +38,7 @@ enum Notification {
 
 struct Packet {
     from: NodeId,
-    message: Message,
+    body: Payload,
     bytes: u64,
     steps: u32,
 }
@@ -46,7 +46,7 @@ struct Packet {
 struct Node {
     engine: Engine,
     links: BTreeSet<NodeId>,
-    /// When each is next free.
+    /// The times at which the node's thread and the two directions of its port are next free.
     thread: f64,
     port_out: f64,
     port_in: f64,
@@ -62,11 +62,11 @@ struct Run<'a> {
     epoch: Instant,
     nodes: Vec<Node>,
     cores: Vec<f64>,
-    /// By time, whose bits sort as it does, and then in order of making.
-    events: BTreeMap<(u64, u64), (NodeId, Box<Notification>)>,
+    /// Ordered by time, and then by when they were scheduled. The bits of a positive `f64` sort as its value does.
+    events: BTreeMap<(u64, u64), (NodeId, Box<Event>)>,
     events_made: u64,
-    /// Every payload is a slice of this, or the nodes' copies would not fit in memory.
-    result: Bytes,
+    /// The bytes that each node contributes.
+    size: usize,
     waiting: u32,
     figures: Figures,
 }
@@ -101,11 +101,13 @@ pub fn fence(machine: &Machine, costs: &Costs, size: usize) -> Figures {
         cores: vec![0.0; costs.shared_cores.unwrap_or(0)],
         events: BTreeMap::new(),
         events_made: 0,
-        result: vec![0; size * machine.nodes as usize].into(),
+        size,
         waiting: machine.nodes,
         figures: Figures::default(),
     };
-    (0..machine.nodes).for_each(|node| run.schedule(0.0, NodeId(node), Notification::Enter));
+    for node in 0..machine.nodes {
+        run.schedule(0.0, NodeId(node), Event::Enter);
+    }
     while run.waiting > 0 {
         let ((time, _), (node, event)) = run.events.pop_first().expect("the fence hangs");
         run.happen(f64::from_bits(time), node, *event);
@@ -122,16 +124,16 @@ pub fn fence(machine: &Machine, costs: &Costs, size: usize) -> Figures {
 }
 
 impl Run<'_> {
-    fn schedule(&mut self, time: f64, node: NodeId, event: Notification) {
+    fn schedule(&mut self, time: f64, node: NodeId, event: Event) {
         self.events_made += 1;
         self.events.insert((time.to_bits(), self.events_made), (node, Box::new(event)));
     }
 
-    fn happen(&mut self, now: f64, at: NodeId, event: Notification) {
+    fn happen(&mut self, now: f64, at: NodeId, event: Event) {
         let node = &mut self.nodes[at.index()];
         match event {
-            Notification::Enter => {
-                let data = self.result.slice(..self.result.len() / self.nodes.len());
+            Event::Enter => {
+                let data = Bytes::from(vec![1; self.size]);
                 let collective = Collective {
                     kind: Kind::Fence,
                     procs: ProcList::all(STEP),
@@ -145,17 +147,22 @@ impl Run<'_> {
                 let input = Input::Request(Ticket(1), Request::Collective(collective));
                 self.handle(now, at, self.costs.libpmix / 2.0, input);
             }
-            Notification::Reach(packet) => {
+            Event::Reach(packet) => {
                 node.port_in = node.port_in.max(now) + packet.bytes as f64 * self.costs.wire_byte;
                 let whole = node.port_in;
-                self.schedule(whole, at, Notification::Receive(packet));
+                self.schedule(whole, at, Event::Receive(packet));
             }
-            Notification::Receive(Packet { from, message, bytes, steps }) => {
+            Event::Receive(Packet { from, body, bytes, steps }) => {
                 node.steps = node.steps.max(steps);
+                // This copy stands for the read from a socket, whose cost `Costs` has.
+                let body = Bytes::from(body.pieces().concat());
+                let began = Instant::now();
+                let message = Message::from_body(body).expect("the message is well formed");
+                self.figures.work += began.elapsed();
                 let input = Input::Message(Peer { step: STEP, node: from }, message);
                 self.handle(now, at, self.costs.handling(bytes), input);
             }
-            Notification::Tick => self.handle(now, at, 0.0, Input::Tick),
+            Event::Tick => self.handle(now, at, 0.0, Input::Tick),
         }
     }
 
@@ -172,7 +179,7 @@ impl Run<'_> {
                 Output::KeepLink(peer) => self.link(at, peer.node),
                 Output::Send(to, message) => clock = self.send(clock, at, to.node, message),
                 Output::Answer(_, Ok(Reply::Collective { data, .. })) => {
-                    assert_eq!(data.len(), self.result.len(), "the size of node {at}'s result");
+                    assert_eq!(data.len(), self.size * self.nodes.len(), "the size of node {at}'s result");
                     clock += self.costs.libpmix / 2.0;
                     self.waiting -= 1;
                     self.figures.time = self.figures.time.max(Duration::from_secs_f64(clock));
@@ -189,7 +196,7 @@ impl Run<'_> {
         node.thread = clock;
         if let Some(deadline) = node.engine.next_deadline().filter(|&next| Some(next) != node.tick) {
             node.tick = Some(deadline);
-            self.schedule((deadline - self.epoch).as_secs_f64(), at, Notification::Tick);
+            self.schedule((deadline - self.epoch).as_secs_f64(), at, Event::Tick);
         }
     }
 
@@ -199,23 +206,14 @@ impl Run<'_> {
     }
 
     /// Returns when the sender's thread is free again.
-    fn send(&mut self, now: f64, from: NodeId, to: NodeId, mut message: Message) -> f64 {
-        let (copy, began) = (message.clone(), Instant::now());
-        let bytes = (FRAME_PREFIX + copy.into_body().expect("the message fits in a frame").len()) as u64;
-        self.figures.work += began.elapsed();
+    fn send(&mut self, now: f64, from: NodeId, to: NodeId, message: Message) -> f64 {
         if let Message::Chunk { spans, .. } = &message {
             self.figures.most_spans = self.figures.most_spans.max(spans.len());
         }
-        // As on a real link, the data arrives in one piece.
-        match &mut message {
-            Message::Arrive { contribution, .. } => {
-                contribution.data = self.result.slice(..contribution.data.len()).into()
-            }
-            Message::Release { release: Release::Result { data, .. }, .. } | Message::Chunk { data, .. } => {
-                *data = self.result.slice(..data.len()).into()
-            }
-            _ => {}
-        }
+        let began = Instant::now();
+        let body = message.into_body().expect("the message fits in a frame");
+        self.figures.work += began.elapsed();
+        let bytes = (FRAME_PREFIX + body.len()) as u64;
         self.link(from, to);
         let mut latency = self.costs.latency;
         if self.machine.crosses(from, to) {
@@ -223,13 +221,14 @@ impl Run<'_> {
             self.figures.crossing_messages += 1;
             self.figures.crossing_bytes += bytes;
         }
-        let (node, written) = (&mut self.nodes[from.index()], now + self.costs.handling(bytes));
+        let written = now + self.costs.handling(bytes);
+        let node = &mut self.nodes[from.index()];
         let leaves = node.port_out.max(written);
         node.port_out = leaves + bytes as f64 * self.costs.wire_byte;
         node.messages += 1;
         node.bytes += bytes;
-        let packet = Packet { from, message, bytes, steps: node.steps + 1 };
-        self.schedule(leaves + latency, to, Notification::Reach(packet));
+        let packet = Packet { from, body, bytes, steps: node.steps + 1 };
+        self.schedule(leaves + latency, to, Event::Reach(packet));
         written
     }
 }
