@@ -66,7 +66,7 @@ fn hello() -> impl Strategy<Value = Hello> {
 }
 
 /// Every member's view of one collective, in tree order.
-fn teams() -> impl Strategy<Value = Vec<TreeView>> {
+fn trees() -> impl Strategy<Value = Vec<TreeView>> {
     let table = |values: u32| prop_oneof![Just(Vec::new()), vec(0..values, 64)];
     (vec(0..64_u32, 1..50), 2..6_usize, table(6), table(64)).prop_map(
         |(nodes, width, switch_of, ring_turn)| {
@@ -171,47 +171,47 @@ proptest! {
     }
 
     #[test]
-    fn members_agree_on_one_tree_that_spans_them(teams in teams()) {
-        prop_assert_eq!((teams[0].parent(), &teams[0].place.subtree), (None, &(0..teams.len())));
-        for tree in &teams {
+    fn members_agree_on_one_tree_that_spans_them(trees in trees()) {
+        prop_assert_eq!((trees[0].parent(), &trees[0].place.subtree), (None, &(0..trees.len())));
+        for tree in &trees {
             let below = tree.place.children.iter().cloned().flatten();
             prop_assert!(below.eq(tree.place.subtree.clone().skip(1)));
             for subtree in &tree.place.children {
-                let child = &teams[subtree.start];
+                let child = &trees[subtree.start];
                 prop_assert_eq!((child.parent(), &child.place.subtree), (Some(tree.me()), subtree));
             }
         }
     }
 
     #[test]
-    fn a_schedule_brings_each_block_to_each_other_member_once(teams in teams(), algorithm in algorithm()) {
-        let mut blocks: Vec<_> = (0..teams.len()).map(|own| vec![own]).collect();
-        for tree in &teams {
+    fn a_schedule_brings_each_block_to_each_other_member_once(trees in trees(), algorithm in algorithm()) {
+        let mut blocks: Vec<_> = (0..trees.len()).map(|own| vec![own]).collect();
+        for tree in &trees {
             for transfer in schedule::transfers(algorithm, tree) {
-                prop_assert!(schedule::sources(algorithm, &teams[transfer.to]).contains(&tree.position()));
+                prop_assert!(schedule::sources(algorithm, &trees[transfer.to]).contains(&tree.me()));
                 blocks[transfer.to].extend(transfer.blocks.into_iter().flatten());
             }
         }
         for mut held in blocks {
             held.sort_unstable();
-            prop_assert!(held.into_iter().eq(0..teams.len()));
+            prop_assert!(held.into_iter().eq(0..trees.len()));
         }
     }
 
     #[test]
-    fn an_exchange_completes_in_any_order(teams in teams(), algorithm in algorithm(), sizes in vec(0..4_usize, 50), order: Index) {
+    fn an_exchange_completes_in_any_order(trees in trees(), algorithm in algorithm(), sizes in vec(0..4_usize, 50), order: Index) {
         let block = |member: usize| Bytes::from(vec![member as u8; sizes[member]]);
-        let offsets: Vec<_> = (0..=teams.len()).map(|end| sizes[..end].iter().sum::<usize>() as u64).collect();
+        let offsets: Vec<_> = (0..=trees.len()).map(|end| sizes[..end].iter().sum::<usize>() as u64).collect();
         let start = |tree: &TreeView| Exchange::new(algorithm, tree, &offsets, block(tree.position())).unwrap();
-        let mut exchanges: Vec<_> = teams.iter().map(start).collect();
+        let mut exchanges: Vec<_> = trees.iter().map(start).collect();
         let mut in_flight: Vec<_> = exchanges.iter_mut().flat_map(Exchange::drain_chunks).collect();
         while !in_flight.is_empty() {
             let (to, chunk) = in_flight.swap_remove(order.index(in_flight.len()));
-            let exchange = &mut exchanges[teams[0].members.position(to).unwrap()];
+            let exchange = &mut exchanges[trees[0].members.position(to).unwrap()];
             exchange.receive(&chunk);
             in_flight.extend(exchange.drain_chunks());
         }
-        let whole: Payload = (0..teams.len()).map(block).collect();
+        let whole: Payload = (0..trees.len()).map(block).collect();
         for exchange in exchanges {
             prop_assert!(exchange.is_complete() && exchange.into_result() == whole);
         }

@@ -5,19 +5,13 @@ use rustc_hash::FxHashMap;
 /// The open collectives of one node. An entry exists only while somebody waits in it.
 ///
 /// A round is taken out to be changed, and put back; that keeps the index and the budget right.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Registry {
     rounds: FxHashMap<Signature, Round>,
     /// The rounds whose arrival has gone up, by its serial.
     sent: FxHashMap<u64, Signature>,
     /// For the rounds that other nodes have entered and this one has not.
-    early: Budget,
-}
-
-impl Default for Registry {
-    fn default() -> Self {
-        Self { rounds: FxHashMap::default(), sent: FxHashMap::default(), early: limits::early_rounds() }
-    }
+    early: Budget<{ limits::EARLY_BYTES }, { limits::EARLY_ROUNDS }>,
 }
 
 impl Registry {

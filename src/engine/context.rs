@@ -1,7 +1,6 @@
 //! What every part of the engine is given: the time, the timers, the outputs, and the facts that all need.
 
 use super::diagnosis::wording::Wording;
-use super::durations::{LONGEST_CHECK_INTERVAL, SHORTEST_CHECK_INTERVAL};
 use super::event::{Event, Timer};
 use super::io::{Config, Output};
 use super::lifecycle::{losses::Losses, ranks::LocalRanks, state::Status};
@@ -9,6 +8,7 @@ use super::peers::{liveness::Liveness, tree::StepTree};
 use super::steps::table::StepTable;
 use super::timers::Timers;
 use crate::collective::TreeView;
+use crate::durations::{LONGEST_CHECK_INTERVAL, SHORTEST_CHECK_INTERVAL};
 use crate::step::{Failure, Peer, Proc, ProcSet, Rank, RankSet, Settings, StepId};
 use crate::wire::{Broadcast, HeadMessage, Message, MissingNode, RankState, Report, Routed};
 use fenceline_common::{Reply, Ticket};

@@ -65,10 +65,11 @@ pub enum Input {
         rank: Rank,
         result: Result<Spawned, String>,
     },
-    /// A rank of this other step spawned this one.
-    SpawnedBy(StepId),
-    /// That rank waits until every rank of this step has connected.
-    ParentWaits,
+    /// A rank of the step `parent` spawned this one, and perhaps waits until all its ranks have connected.
+    SpawnedBy {
+        parent: StepId,
+        it_waits: bool,
+    },
     Introduced(Introduction),
     /// The steps that an [`Output::Introduce`] reached.
     IntroductionsSent(Vec<StepId>),

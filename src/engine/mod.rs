@@ -10,7 +10,6 @@ mod collectives;
 mod context;
 mod diagnosis;
 mod dmodex;
-mod durations;
 mod event;
 mod events;
 mod io;
@@ -162,14 +161,7 @@ impl Engine {
             Input::EndReported(outcome) => self.lifecycle.end_reported(cx, outcome),
 
             Input::Spawned { ticket, rank, result } => self.steps.spawned(cx, ticket, rank, result),
-            Input::SpawnedBy(parent) => {
-                self.lifecycle.set_parent(lifecycle::Parent::Exists);
-                self.steps.spawned_by(cx, parent);
-            }
-            Input::ParentWaits => {
-                self.lifecycle.set_parent(lifecycle::Parent::Waits);
-                self.steps.parent_waits();
-            }
+            Input::SpawnedBy { parent, it_waits } => self.steps.spawned_by(cx, parent, it_waits),
             Input::Introduced(introduction) => self.steps.introduced(cx, introduction),
             Input::IntroductionsSent(reached) => self.steps.introductions_sent(cx, reached),
         }

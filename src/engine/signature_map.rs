@@ -4,12 +4,12 @@ use std::{collections::BTreeMap, ops::Deref};
 /// State for collectives that peers name, within the limits on early rounds.
 pub struct SignatureMap<V> {
     entries: BTreeMap<Signature, V>,
-    budget: Budget,
+    budget: Budget<{ limits::EARLY_BYTES }, { limits::EARLY_ROUNDS }>,
 }
 
 impl<V> Default for SignatureMap<V> {
     fn default() -> Self {
-        Self { entries: BTreeMap::new(), budget: limits::early_rounds() }
+        Self { entries: BTreeMap::new(), budget: Budget::default() }
     }
 }
 

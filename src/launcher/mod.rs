@@ -2,6 +2,7 @@
 //! spawn, and keeps the exit code.
 #![forbid(unsafe_code)]
 
+mod placement;
 mod printer;
 mod spawner;
 mod srun_server;

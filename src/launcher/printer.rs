@@ -1,19 +1,15 @@
 //! Prints the nodes' reports on srun's output: each topic once, and only so many of Fenceline's own lines.
 
 use crate::step::text::one_line;
-use crate::wire::{Report, Stream};
-use std::{
-    collections::HashSet,
-    io::{self, Write},
-};
+use crate::wire::{Report, Stream, Topics};
+use std::io::{self, Write};
 
 const MOST_DIAGNOSES: usize = 100;
-const MOST_TOPICS: usize = 1 << 16;
 const LONGEST_DIAGNOSIS: usize = 4000;
 
 #[derive(Default)]
 pub struct Printer {
-    topics: HashSet<String>,
+    topics: Topics,
     diagnoses: usize,
     has_ended: bool,
 }
@@ -31,12 +27,8 @@ impl Printer {
     }
 
     pub fn print(&mut self, report: &Report) {
-        if let Some(topic) = &report.topic {
-            if self.topics.contains(topic) {
-                return;
-            } else if self.topics.len() < MOST_TOPICS {
-                self.topics.insert(topic.clone());
-            }
+        if !self.topics.is_first(report) {
+            return;
         }
         // Errors are ignored, because a closed terminal must not fail the step.
         match report.stream {

@@ -1,9 +1,10 @@
 //! Starts the steps that ranks spawn. It runs in srun, as the job's user, and starts another srun for
 //! each. The two talk over the child's standard input, so a rank's arguments are on no command line.
 
+use super::placement;
 use crate::durations::{SPAWN_ROOM_POLL_INTERVAL, SPAWN_ROOM_WAIT, SPAWN_START_TIMEOUT};
 use crate::slurm::Slurm;
-use crate::step::{slots, text::one_line};
+use crate::step::text::one_line;
 use crate::wire::{self, SpawnPlan, Spawned};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -128,8 +129,8 @@ impl Spawner {
                 *busy.entry(node).or_default() += tasks;
             }
             let programs = plan.programs.iter().map(|program| (program.count, program.hosts.as_str()));
-            match slots::place(&allocation, busy, programs, plan.oversubscribe) {
-                Err(slots::Unplaced::NoRoom { .. }) if self.has_spawned && Instant::now() < deadline => {
+            match placement::place(&allocation, busy, programs, plan.oversubscribe) {
+                Err(placement::Unplaced::NoRoom { .. }) if self.has_spawned && Instant::now() < deadline => {
                     thread::sleep(SPAWN_ROOM_POLL_INTERVAL)
                 }
                 Ok(nodes) if nodes.is_empty() => return Err("it asks for no task".into()),

@@ -205,10 +205,10 @@ impl Node {
             // The engine will introduce the step to its parent. That takes root's ids, which slurmstepd lacks
             // while it forks.
             if let Some(plan) = &self.plan {
-                self.engine.handle(now, Input::SpawnedBy(plan.parent_step));
-                if plan.parent_waits() {
-                    self.engine.handle(now, Input::ParentWaits);
-                }
+                self.engine.handle(
+                    now,
+                    Input::SpawnedBy { parent: plan.parent_step, it_waits: plan.parent_waits() },
+                );
             }
         }
         self.report_start(now);

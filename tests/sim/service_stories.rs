@@ -245,7 +245,9 @@ fn a_child_that_slurm_no_longer_lists_has_time_to_say_how_it_ended() {
 #[test]
 fn a_child_whose_parent_died_during_the_spawn_ends() {
     let (mut engine, start) = (first_engine(&Plan::new(1, 1)), Instant::now());
-    for input in [Input::SpawnedBy(StepId(9)), Input::ParentWaits, Input::IntroductionsSent(Vec::new())] {
+    for input in
+        [Input::SpawnedBy { parent: StepId(9), it_waits: true }, Input::IntroductionsSent(Vec::new())]
+    {
         engine.handle(start, input);
     }
     engine.handle(start + secs(6), Input::Tick);

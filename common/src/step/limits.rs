@@ -1,7 +1,5 @@
 //! The limits on what a job or a peer can make a root daemon hold. `docs/security.md` lists them.
 
-use super::Budget;
-
 const MIB: u64 = 1 << 20;
 
 /// One message between nodes. Less `HEADER_BYTES`, it bounds one rank's data in a direct modex.
@@ -58,8 +56,3 @@ pub const PENDING_CALL_BYTES: u64 = 4096 * MIB;
 pub const SERVER_QUEUE_BYTES: u64 = 4096 * MIB;
 /// Local ranks' data that a node keeps for when its PMIx server has ended; it keeps no more.
 pub const SAVED_BYTES: u64 = 2048 * MIB;
-
-/// For each table of collectives that other nodes have entered and this one has not.
-pub const fn early_rounds() -> Budget {
-    Budget::new(EARLY_ROUNDS, EARLY_BYTES)
-}

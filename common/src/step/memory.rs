@@ -28,26 +28,16 @@ impl Flavor for Counter {
     }
 }
 
-/// A limit on the number of entries in some table, and on their bytes.
-#[derive(Debug)]
-pub struct Budget {
+/// A limit on the bytes in some table, and perhaps on the number of its entries.
+#[derive(Debug, Default)]
+pub struct Budget<const BYTES: u64, const ENTRIES: usize = { usize::MAX }> {
     entries: usize,
     bytes: u64,
-    most_entries: usize,
-    most_bytes: u64,
 }
 
-impl Budget {
-    pub const fn new(most_entries: usize, most_bytes: u64) -> Self {
-        Self { entries: 0, bytes: 0, most_entries, most_bytes }
-    }
-
-    pub const fn of_bytes(most_bytes: u64) -> Self {
-        Self::new(usize::MAX, most_bytes)
-    }
-
+impl<const BYTES: u64, const ENTRIES: usize> Budget<BYTES, ENTRIES> {
     pub fn has_room(&self, bytes: u64) -> bool {
-        self.entries < self.most_entries && self.bytes + bytes <= self.most_bytes
+        self.entries < ENTRIES && self.bytes + bytes <= BYTES
     }
 
     /// Counts the entry, if there is room for it.
@@ -85,7 +75,7 @@ mod tests {
 
     #[test]
     fn a_budget_ends_at_either_limit() {
-        let mut budget = Budget::new(2, 10);
+        let mut budget = Budget::<10, 2>::default();
         assert_eq!([8, 3, 1, 1].map(|bytes| budget.try_add(bytes)), [true, false, true, false]);
         budget.remove(8);
         assert!(budget.has_room(9) && !budget.has_room(10));

@@ -68,18 +68,12 @@ struct Moving {
     lacks_a_step: bool,
 }
 
+#[derive(Default)]
 pub struct Exchanges {
     moving: BTreeMap<RoundId, Moving>,
     /// Chunks from members that got the release sooner than this node, with their sizes.
     early: BTreeMap<RoundId, Vec<(Chunk, u64)>>,
-    early_budget: Budget,
-}
-
-impl Default for Exchanges {
-    fn default() -> Self {
-        let early_budget = Budget::of_bytes(limits::EARLY_BYTES);
-        Self { moving: BTreeMap::new(), early: BTreeMap::new(), early_budget }
-    }
+    early_budget: Budget<{ limits::EARLY_BYTES }>,
 }
 
 impl Exchanges {

@@ -5,10 +5,10 @@ mod groups;
 #[cfg(test)]
 mod tests;
 
-use super::durations::{LAST_RELEASE_TIME, STALL_DELAY, WITHDRAWAL_RETRY};
 use super::event::{Event, Timer};
 use super::{context::Context, signature_map::SignatureMap};
 use crate::collective::{Arrival, Call, Chunk, Phase, Registry, Round, TreeView, schedule};
+use crate::durations::{LAST_RELEASE_TIME, STALL_DELAY, WITHDRAWAL_RETRY};
 use crate::step::{
     Algorithm, Contribution, Failure, Loss, Peer, Proc, ProcSet, RoundId, Signature, StepId, limits,
     size_in_bytes,

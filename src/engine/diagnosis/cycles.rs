@@ -1,7 +1,7 @@
 //! Follows waits from root to root, looking for a cycle. A host cannot tell a blocking call from a
 //! non-blocking one, so a cycle is a likely deadlock and no proof.
 
-use crate::engine::durations::{NOTABLE_SILENCE, STALL_DELAY};
+use crate::durations::{NOTABLE_SILENCE, STALL_DELAY};
 use crate::engine::{context::Context, event::Event};
 use crate::step::{Failure, Peer, Signature, limits, size_in_bytes};
 use crate::wire::{Message, Report, StallReport, Wait};

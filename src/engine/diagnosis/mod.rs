@@ -10,8 +10,8 @@ mod tests;
 pub mod wording;
 
 use super::context::Context;
-use super::durations::STALL_DELAY;
 use crate::collective::Registry;
+use crate::durations::STALL_DELAY;
 use crate::step::{Peer, RankSet, Signature};
 use crate::wire::{Awaited, NodeStatus, RankState, StallReport, WaitStatus};
 use stalls::StallMonitor;

@@ -1,6 +1,7 @@
 //! The process table, gathered from the nodes when a rank asks for it.
 
-use crate::engine::{context::Context, durations::PROC_TABLE_TIME, event::Timer};
+use crate::durations::PROC_TABLE_TIME;
+use crate::engine::{context::Context, event::Timer};
 use crate::step::{Peer, Rank};
 use crate::wire::{RankState, Routed, TaskInfo};
 use fenceline_common::{Reply, Ticket};

@@ -6,7 +6,7 @@
 
 use super::cycles::CycleSearch;
 use crate::collective::{Phase, Registry, TreeView};
-use crate::engine::durations::{NOTABLE_SILENCE, STALL_DELAY, STALL_PROBE_PAUSE, STALL_PROBE_TIME};
+use crate::durations::{NOTABLE_SILENCE, STALL_DELAY, STALL_PROBE_PAUSE, STALL_PROBE_TIME};
 use crate::engine::event::{Event, Reason, Timer};
 use crate::engine::{context::Context, signature_map::SignatureMap};
 use crate::step::{Failure, Peer, Proc, Signature, limits};

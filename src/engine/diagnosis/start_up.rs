@@ -4,8 +4,9 @@
 //! any step of one node, no collective is seen to wait.
 
 use super::stalls::Stalls;
+use crate::durations::START_UP_REPORT_DELAY;
+use crate::engine::context::Context;
 use crate::engine::event::{Event, Timer};
-use crate::engine::{context::Context, durations::START_UP_REPORT_DELAY};
 use crate::wire::{RankState, Report};
 use std::time::Instant;
 

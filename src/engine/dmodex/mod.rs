@@ -7,9 +7,9 @@ mod saved;
 #[cfg(test)]
 mod tests;
 
-use super::durations::SNAPSHOT_LIFE;
 use super::event::{Event, Reason, Timer};
 use super::{context::Context, io::Output};
+use crate::durations::SNAPSHOT_LIFE;
 use crate::step::{Budget, Failure, Kind, Peer, Proc, Rank, Signature, StepId, limits};
 use crate::wire::{GetRequest, Message, Report, SlowGet, Snapshot};
 use bytes::Bytes;
@@ -47,6 +47,7 @@ struct LocalGet {
     deadline: Option<Instant>,
 }
 
+#[derive(Default)]
 pub struct Dmodex {
     pending: BTreeMap<u64, Pending>,
     latest_for: FxHashMap<Proc, u64>,
@@ -54,7 +55,7 @@ pub struct Dmodex {
     waiting: usize,
     local: FxHashMap<Ticket, LocalGet>,
     snapshots: FxHashMap<Proc, Snapshot>,
-    snapshot_budget: Budget,
+    snapshot_budget: Budget<{ limits::SNAPSHOT_BYTES }>,
     /// How many fences over the whole step this node has passed. A snapshot from before the last is stale.
     epoch: u64,
     /// When another collective last ended, if no such fence has covered it. The epoch does not show what it
@@ -62,23 +63,6 @@ pub struct Dmodex {
     other_collective_at: Option<Instant>,
     pub saved: Saved,
     server_has_ended: bool,
-}
-
-impl Default for Dmodex {
-    fn default() -> Self {
-        Self {
-            pending: BTreeMap::new(),
-            latest_for: FxHashMap::default(),
-            waiting: 0,
-            local: FxHashMap::default(),
-            snapshots: FxHashMap::default(),
-            snapshot_budget: Budget::of_bytes(limits::SNAPSHOT_BYTES),
-            epoch: 0,
-            other_collective_at: None,
-            saved: Saved::default(),
-            server_has_ended: false,
-        }
-    }
 }
 
 /// Whether a snapshot that was not taken for this request still answers it.
@@ -109,7 +93,7 @@ impl Dmodex {
 
     pub fn forget_snapshots(&mut self) {
         self.snapshots = FxHashMap::default();
-        self.snapshot_budget = Budget::of_bytes(limits::SNAPSHOT_BYTES);
+        self.snapshot_budget = Budget::default();
     }
 
     /// A local rank's get.

@@ -12,15 +12,10 @@ struct Entry {
     did_not_fit: bool,
 }
 
+#[derive(Default)]
 pub struct Saved {
     ranks: BTreeMap<Rank, Entry>,
-    budget: Budget,
-}
-
-impl Default for Saved {
-    fn default() -> Self {
-        Self { ranks: BTreeMap::new(), budget: Budget::of_bytes(limits::SAVED_BYTES) }
-    }
+    budget: Budget<{ limits::SAVED_BYTES }>,
 }
 
 /// The rank may have committed the key, but the server ended before that was saved.

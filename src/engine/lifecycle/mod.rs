@@ -8,14 +8,12 @@ pub mod state;
 #[cfg(test)]
 mod tests;
 
-pub use policy::Parent;
-
-use super::durations::{CANCEL_TIME, GRACE_PERIOD, KILL_TASKS_AFTER, NEVER_CONNECTED_DELAY, PRINT_TIME};
 use super::event::{Event, Timer};
 use super::{
     context::Context,
     io::{EndOutcome, Output, RankEvent},
 };
+use crate::durations::{CANCEL_TIME, GRACE_PERIOD, KILL_TASKS_AFTER, NEVER_CONNECTED_DELAY, PRINT_TIME};
 use crate::step::{
     Exit, Failure, Kind, Loss, Peer, Proc, ProcSet, Rank, RankSet, Signature, StepDescriptor, StepId,
     text::one_line,
@@ -28,9 +26,9 @@ use std::{collections::BTreeMap, mem};
 
 const LONGEST_ABORT_MESSAGE: usize = 2000;
 
+#[derive(Default)]
 pub struct Lifecycle {
     fence_errors_reach_all: bool,
-    parent: Parent,
     tasks_ended: bool,
     /// The tasks of all nodes have ended.
     step_is_over: bool,
@@ -47,21 +45,7 @@ pub struct Lifecycle {
 
 impl Lifecycle {
     pub fn new(fence_errors_reach_all: bool) -> Self {
-        Self {
-            fence_errors_reach_all,
-            parent: Parent::None,
-            tasks_ended: false,
-            step_is_over: false,
-            deferred: None,
-            heard_never_connected: false,
-            incomplete: None,
-            killed_server: None,
-            told: BTreeMap::new(),
-        }
-    }
-
-    pub fn set_parent(&mut self, parent: Parent) {
-        self.parent = parent;
+        Self { fence_errors_reach_all, ..Self::default() }
     }
 
     pub fn set_server_behind(&mut self, cx: &mut Context, is_behind: bool) {
@@ -110,7 +94,7 @@ impl Lifecycle {
     /// Every lost rank, node and connected step comes here.
     pub fn act_on_loss(&mut self, cx: &mut Context, failure: Failure, needed_by: Option<Signature>) {
         let report = |cx: &Context| cx.words().loss(&failure, needed_by.as_ref());
-        let consequence = policy::consequence(cx, self.parent, &failure, needed_by.is_some());
+        let consequence = policy::consequence(cx, &failure, needed_by.is_some());
         if needed_by.is_some() || !matches!(failure, Failure::RankLost(_, Loss::Finished(_))) {
             log::debug!("{}; {consequence}", report(cx).text);
         }

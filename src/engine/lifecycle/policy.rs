@@ -1,22 +1,13 @@
 //! What a lost rank, node or step means for this step. `docs/troubleshooting.md` gives users the same rules.
 
 use super::state::StepState;
-use crate::engine::context::Context;
+use crate::engine::{context::Context, steps::table::Parent};
 use crate::step::{Exit, Failure, Loss};
 
 /// Hang-up, interrupt, kill and terminate have these numbers on every Linux.
 const CANCELLING_SIGNALS: [u8; 4] = [1, 2, SIGKILL, SIGTERM];
 pub const SIGKILL: u8 = 9;
 pub const SIGTERM: u8 = 15;
-
-/// The rank that spawned this step.
-#[derive(Clone, Copy)]
-pub enum Parent {
-    None,
-    Exists,
-    /// It waits until all its children have connected.
-    Waits,
-}
 
 #[derive(Debug, PartialEq)]
 pub enum Consequence {
@@ -36,7 +27,7 @@ pub enum Consequence {
 }
 
 /// `is_needed`: a collective waits for what was lost.
-pub fn consequence(cx: &Context, parent: Parent, failure: &Failure, is_needed: bool) -> Consequence {
+pub fn consequence(cx: &Context, failure: &Failure, is_needed: bool) -> Consequence {
     // The step's end has its reason already. Nodes that heard of this loss might give srun another one first.
     if cx.status.is_ending() {
         return Consequence::Nothing;
@@ -50,7 +41,7 @@ pub fn consequence(cx: &Context, parent: Parent, failure: &Failure, is_needed: b
         Failure::StepGone(_) => return Consequence::Nothing,
         Failure::RankLost(_, Loss::Finished(_)) if !is_needed => return Consequence::Nothing,
         Failure::NodeLost(_) if is_unused => return Consequence::Deferred,
-        Failure::RankLost(_, Loss::NeverConnected(exit)) if is_unused && !fails_parent(parent, exit) => {
+        Failure::RankLost(_, Loss::NeverConnected(exit)) if is_unused && !fails_parent(cx, exit) => {
             return Consequence::Deferred;
         }
         Failure::RankLost(_, loss) => loss.exit(),
@@ -74,8 +65,8 @@ pub fn consequence(cx: &Context, parent: Parent, failure: &Failure, is_needed: b
 }
 
 /// Whether a task that ends so, without ever using PMIx, is a failure of the spawn.
-fn fails_parent(parent: Parent, exit: Exit) -> bool {
-    match parent {
+fn fails_parent(cx: &Context, exit: Exit) -> bool {
+    match cx.steps.parent() {
         Parent::None => false,
         Parent::Exists => exit.code() != 0,
         Parent::Waits => true,

@@ -32,7 +32,7 @@ fn what_each_loss_means() {
         (RECOVER, &crashed, false, Reported),
         (RECOVER, &Failure::StepGone(StepId(1)), false, Reported),
     ] {
-        let found = policy::consequence(&running(conf).1, Parent::None, failure, is_needed);
+        let found = policy::consequence(&running(conf).1, failure, is_needed);
         assert_eq!(found, expected, "{conf:?} {failure:?} {is_needed}");
     }
 }

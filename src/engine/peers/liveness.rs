@@ -1,6 +1,6 @@
 //! Which peers have been heard from, and which owe a reply.
 
-use crate::engine::durations::SHORTEST_CHECK_INTERVAL;
+use crate::durations::SHORTEST_CHECK_INTERVAL;
 use crate::step::{Peer, StepId};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::time::{Duration, Instant};

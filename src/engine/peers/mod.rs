@@ -8,9 +8,9 @@ pub mod liveness;
 mod tests;
 pub mod tree;
 
-use super::durations::FIRST_COMPLETION_CHECK;
 use super::event::{Event, Reason, Timer};
 use super::{context::Context, io::Output};
+use crate::durations::FIRST_COMPLETION_CHECK;
 use crate::step::{Peer, StepId};
 use crate::wire::{Broadcast, Message, Report, Routed, SlowGet, StallReport};
 use std::{mem, time::Duration};

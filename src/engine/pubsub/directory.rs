@@ -10,7 +10,7 @@ pub struct Directory {
     names: BTreeMap<NameId, Name>,
     by_key: BTreeSet<(Bytes, NameId)>,
     /// One for each step that has names here.
-    budgets: BTreeMap<StepId, Budget>,
+    budgets: BTreeMap<StepId, Budget<{ limits::NAME_BYTES }>>,
     /// Names whose removal reached this node before the name itself did.
     removed_before_arrival: BTreeSet<NameId>,
     /// Other steps' names that were used up by a read here. Their own head has yet to confirm the removal.
@@ -53,7 +53,7 @@ impl Directory {
 
     /// Takes all of one step's new names, or none and returns false if there is no room for them.
     pub fn insert(&mut self, step: StepId, names: &[Name]) -> bool {
-        let budget = self.budgets.entry(step).or_insert(Budget::of_bytes(limits::NAME_BYTES));
+        let budget = self.budgets.entry(step).or_default();
         if !budget.has_room(names.iter().map(size_in_bytes).sum()) {
             return false;
         }

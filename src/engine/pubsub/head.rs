@@ -15,10 +15,11 @@ type RequestId = (Peer, u64);
 type Outcome = Result<Vec<Name>, Failure>;
 
 /// The latest replies. A repeated request gets the same one, and does not take effect twice.
+#[derive(Default)]
 struct Replies {
     by_request: BTreeMap<RequestId, Outcome>,
     oldest_first: VecDeque<(RequestId, u64)>,
-    budget: Budget,
+    budget: Budget<{ limits::NAME_BYTES }>,
 }
 
 impl Replies {
@@ -38,9 +39,10 @@ impl Replies {
 }
 
 /// Requests that cannot be answered yet, oldest first.
+#[derive(Default)]
 struct Waiting {
     requests: Vec<(RequestId, NameRequest)>,
-    budget: Budget,
+    budget: Budget<{ limits::WAITING_NAME_BYTES }, { limits::WAITING_REQUESTS }>,
 }
 
 impl Waiting {
@@ -58,6 +60,7 @@ impl Waiting {
     }
 }
 
+#[derive(Default)]
 pub struct NameServer {
     directory: Directory,
     replies: Replies,
@@ -67,21 +70,6 @@ pub struct NameServer {
     knows_other_steps: bool,
     /// Steps that have ended, by Open MPI's numbers for them.
     closed_ports: BTreeMap<u32, StepId>,
-}
-
-impl Default for NameServer {
-    fn default() -> Self {
-        let budget = Budget::of_bytes(limits::NAME_BYTES);
-        let replies = Replies { by_request: BTreeMap::new(), oldest_first: VecDeque::new(), budget };
-        let budget = Budget::new(limits::WAITING_REQUESTS, limits::WAITING_NAME_BYTES);
-        Self {
-            directory: Directory::default(),
-            replies,
-            waiting: Waiting { requests: Vec::new(), budget },
-            knows_other_steps: false,
-            closed_ports: BTreeMap::new(),
-        }
-    }
 }
 
 fn crosses_steps(request: &NameRequest) -> bool {

@@ -4,15 +4,10 @@ use crate::wire::Message;
 use std::collections::BTreeMap;
 
 /// Requests and messages that wait for the descriptor of a step that they name.
+#[derive(Default)]
 pub struct HeldWork {
     by_step: BTreeMap<StepId, Vec<Held>>,
-    budget: Budget,
-}
-
-impl Default for HeldWork {
-    fn default() -> Self {
-        Self { by_step: BTreeMap::new(), budget: limits::early_rounds() }
-    }
+    budget: Budget<{ limits::EARLY_BYTES }, { limits::EARLY_ROUNDS }>,
 }
 
 /// A request is counted where the server's messages are admitted.

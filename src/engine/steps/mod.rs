@@ -9,9 +9,9 @@ pub mod table;
 #[cfg(test)]
 mod tests;
 
-use super::durations::{INTRODUCTION_RETRY, PARENT_TIME, SEARCH_LIFE, STEP_EXIT_DELAY, WELCOME_TIME};
 use super::event::{Event, Held, Reason, Timer};
 use super::{context::Context, io::Output};
+use crate::durations::{INTRODUCTION_RETRY, PARENT_TIME, SEARCH_LIFE, STEP_EXIT_DELAY, WELCOME_TIME};
 use crate::step::{Failure, Kind, Peer, Proc, Rank, Signature, StepDescriptor, StepId, limits};
 use crate::wire::{
     self, Broadcast, HeadMessage, Introduction, Message, Name, Notification, Program, Report, Routed,
@@ -20,7 +20,7 @@ use crate::wire::{
 use fenceline_common::{Reply, Request, Ticket};
 use held::HeldWork;
 use std::{collections::BTreeSet, mem, sync::Arc, time::Instant};
-use table::Gone;
+use table::{Gone, Parent};
 
 const MOST_WAITING_EVENTS: usize = 4096;
 
@@ -44,7 +44,6 @@ pub struct Steps {
     welcomed: BTreeSet<StepId>,
     /// Steps whose failure ends this one.
     connected: BTreeSet<StepId>,
-    parent_waits: bool,
     has_announced_exit: bool,
 }
 
@@ -165,7 +164,7 @@ impl Steps {
         let Some(search) = self.search.take() else { return };
         log::debug!("the search for the job's other steps ends after {:.3?}", cx.now - search.since);
         cx.timers.cancel(&Timer::Search);
-        if self.searched_at.replace(cx.now).is_none() && self.parent_waits {
+        if self.searched_at.replace(cx.now).is_none() && cx.steps.parent == Parent::Waits {
             // So far only the parent is connected. If it has not been met, it died during the spawn.
             for &step in self.connected.iter().filter(|&&step| cx.steps.descriptor(step).is_none()) {
                 cx.timers.set_by(Timer::StepExit { step, clean: false }, cx.now + PARENT_TIME);
@@ -294,15 +293,12 @@ impl Steps {
     }
 
     /// A child meets its parent at once, so that each hears if the other fails.
-    pub fn spawned_by(&mut self, cx: &mut Context, parent: StepId) {
+    pub fn spawned_by(&mut self, cx: &mut Context, parent: StepId, it_waits: bool) {
+        cx.steps.parent = if it_waits { Parent::Waits } else { Parent::Exists };
         if cx.is_head() {
             self.set_connected(cx, parent, true);
             self.search(cx);
         }
-    }
-
-    pub fn parent_waits(&mut self) {
-        self.parent_waits = true;
     }
 
     /// The node of this step's first member tells the head of a connect or a disconnect.

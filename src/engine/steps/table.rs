@@ -15,6 +15,15 @@ pub(super) enum Gone {
     Ended { clean: bool },
 }
 
+/// The rank that spawned this step.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Parent {
+    None,
+    Exists,
+    /// It waits until all its children have connected.
+    Waits,
+}
+
 pub struct StepTable {
     own: Arc<StepDescriptor>,
     shape: Arc<Shape>,
@@ -22,10 +31,11 @@ pub struct StepTable {
     everyone: ProcSet,
     whole_tree: Arc<TreeView>,
     others: BTreeMap<StepId, Arc<StepDescriptor>>,
-    budget: Budget,
+    budget: Budget<{ limits::OTHER_STEPS_BYTES }>,
     pub(super) gone: BTreeMap<StepId, Gone>,
     /// At this step's head: the heads of the steps that it has met.
     pub(super) heads: BTreeMap<StepId, Peer>,
+    pub(super) parent: Parent,
 }
 
 impl StepTable {
@@ -36,9 +46,10 @@ impl StepTable {
             shape,
             whole_tree,
             others: BTreeMap::new(),
-            budget: Budget::of_bytes(limits::OTHER_STEPS_BYTES),
+            budget: Budget::default(),
             gone: BTreeMap::new(),
             heads: BTreeMap::new(),
+            parent: Parent::None,
         }
     }
 
@@ -59,6 +70,10 @@ impl StepTable {
 
     pub fn own(&self) -> &Arc<StepDescriptor> {
         &self.own
+    }
+
+    pub fn parent(&self) -> Parent {
+        self.parent
     }
 
     pub fn everyone(&self) -> &ProcSet {

@@ -1,7 +1,7 @@
 //! Checks what the server sends before the engine sees it. The job's owner can make it send anything.
 
 use crate::engine::{Request, Ticket};
-use crate::step::{Rank, RankSet, limits, text::one_line};
+use crate::step::{Budget, Rank, RankSet, limits, text::one_line};
 use fenceline_common::channel::{KnownBug, Notice};
 use std::{collections::HashMap, time::Duration};
 
@@ -33,13 +33,13 @@ pub struct Admission {
     local_ranks: RankSet,
     /// The calls that wait for their answers, with their sizes.
     pending: HashMap<Ticket, u64>,
-    pending_bytes: u64,
+    budget: Budget<{ limits::PENDING_CALL_BYTES }, { limits::PENDING_CALLS }>,
 }
 
 impl Admission {
     pub fn new(namespace: &str, local_ranks: &[Rank]) -> Self {
         let local_ranks = local_ranks.iter().copied().collect();
-        Self { namespace: namespace.into(), local_ranks, pending: HashMap::new(), pending_bytes: 0 }
+        Self { namespace: namespace.into(), local_ranks, pending: HashMap::new(), budget: Budget::default() }
     }
 
     /// `size` is that of the notice's frame. Texts in the notice are cut to one line.
@@ -69,20 +69,19 @@ impl Admission {
     }
 
     pub fn answered(&mut self, ticket: Ticket) {
-        self.pending_bytes -= self.pending.remove(&ticket).unwrap_or(0);
+        if let Some(size) = self.pending.remove(&ticket) {
+            self.budget.remove(size);
+        }
     }
 
     fn hold(&mut self, ticket: Ticket, size: u64) -> Result<(), Violation> {
         if self.pending.contains_key(&ticket) {
             return Err(Violation::RepeatedTicket);
         }
-        if self.pending.len() >= limits::PENDING_CALLS
-            || self.pending_bytes + size > limits::PENDING_CALL_BYTES
-        {
+        if !self.budget.try_add(size) {
             return Err(Violation::TooManyCalls);
         }
         self.pending.insert(ticket, size);
-        self.pending_bytes += size;
         Ok(())
     }
 

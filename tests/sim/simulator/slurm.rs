@@ -83,7 +83,7 @@ impl Cluster {
         let mut result = Err("there is no room".into());
         for child in self.plan.nodes_of(step) {
             self.history.fates[child.index()] = Fate::Running;
-            let parent = Input::SpawnedBy(self.plan.step_of[node.index()]);
+            let parent = Input::SpawnedBy { parent: self.plan.step_of[node.index()], it_waits: false };
             self.agenda.at(self.agenda.now(), Event::Node(child, NodeEvent::Input(parent)));
             self.agenda.at(self.agenda.now(), Event::Node(child, NodeEvent::Start));
             result = Ok(Spawned { step, namespace: format!("sim.{step}") });
