@@ -5,7 +5,7 @@ use crate::step::{Peer, StepId};
 use crate::wire::{Broadcast, HeadMessage, Message};
 
 #[derive(Debug, PartialEq)]
-pub enum Admission {
+pub enum Disposition {
     Accept(Message),
     Drop,
     /// It names this step, which must be looked up first.
@@ -14,31 +14,31 @@ pub enum Admission {
     TurnAway,
 }
 
-pub fn admit(cx: &Context, from: Peer, message: Message) -> Admission {
+pub fn admit(cx: &Context, from: Peer, message: Message) -> Disposition {
     let is_allowed = !cx.status.has_finished()
         && !cx.tree.is_dead(from)
         && (from.step == cx.me.step || may_come_from_another_step(&message, cx.me))
         && (!cx.steps.is_gone(from.step) || may_come_from_an_ended_step(&message))
         && (!cx.status.is_ending() || matters_while_ending(&message));
     if !is_allowed {
-        return Admission::Drop;
+        return Disposition::Drop;
     }
     if let Some(step) = cx.steps.first_unknown(message.steps()) {
-        return Admission::Hold(step, message);
+        return Disposition::Hold(step, message);
     }
     match message {
         Message::Ping | Message::HeadMessage(HeadMessage::Welcome { .. })
             if cx.steps.has_given_up_on(from.step) =>
         {
-            Admission::TurnAway
+            Disposition::TurnAway
         }
         // Another step's cancel is its own business, but the rank that died of it is lost to us too.
         Message::Broadcast(Broadcast::Cancelled { victim: Some((proc, loss)), .. })
             if from.step != cx.me.step =>
         {
-            Admission::Accept(Message::Broadcast(Broadcast::RankLost(proc, loss)))
+            Disposition::Accept(Message::Broadcast(Broadcast::RankLost(proc, loss)))
         }
-        message => Admission::Accept(message),
+        message => Disposition::Accept(message),
     }
 }
 
@@ -92,22 +92,22 @@ mod tests {
         let given_up = Broadcast::NodeLost { peer: cx.me, had_finished: false };
         for broadcast in [Broadcast::Abort, Broadcast::Over, given_up] {
             let message = Message::Broadcast(broadcast);
-            assert_eq!(admit(&cx, OTHER_HEAD, message.clone()), Admission::Drop);
-            assert_eq!(admit(&cx, peer(1), message.clone()), Admission::Accept(message));
+            assert_eq!(admit(&cx, OTHER_HEAD, message.clone()), Disposition::Drop);
+            assert_eq!(admit(&cx, peer(1), message.clone()), Disposition::Accept(message));
         }
     }
 
     #[test]
     fn a_question_about_an_unknown_step_is_held() {
         let message = Message::FindStep(StepId(9));
-        assert_eq!(admit(&context(0, &[]), peer(1), message.clone()), Admission::Hold(StepId(9), message));
+        assert_eq!(admit(&context(0, &[]), peer(1), message.clone()), Disposition::Hold(StepId(9), message));
     }
 
     #[test]
     fn a_node_that_ends_the_step_answers_pings_and_does_no_work() {
         let mut cx = context(0, &[]);
         Lifecycle::new(true).fault(&mut cx, "a reason".into());
-        assert_eq!(admit(&cx, peer(1), Message::Ping), Admission::Accept(Message::Ping));
-        assert_eq!(admit(&cx, peer(1), Message::Withdrawn { serial: 1 }), Admission::Drop);
+        assert_eq!(admit(&cx, peer(1), Message::Ping), Disposition::Accept(Message::Ping));
+        assert_eq!(admit(&cx, peer(1), Message::Withdrawn { serial: 1 }), Disposition::Drop);
     }
 }

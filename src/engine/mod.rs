@@ -29,7 +29,7 @@ pub use timers::Timers;
 use crate::collective::Chunk;
 use crate::step::{Failure, Peer, StepDescriptor, StepId};
 use crate::wire::{Broadcast, HeadMessage, Message, NodeStatus, Routed};
-use admission::Admission;
+use admission::Disposition;
 use context::Context;
 use event::{Event, Held, Timer};
 use std::{mem, sync::Arc, time::Instant};
@@ -205,14 +205,14 @@ impl Engine {
 
     fn receive(&mut self, from: Peer, message: Message) {
         match admission::admit(&self.cx, from, message) {
-            Admission::Accept(message) => self.deliver(from, message),
-            Admission::Hold(step, message) => {
+            Disposition::Accept(message) => self.deliver(from, message),
+            Disposition::Hold(step, message) => {
                 self.steps.hold(&mut self.cx, step, Held::Message(from, message))
             }
-            Admission::TurnAway => {
+            Disposition::TurnAway => {
                 self.cx.send(from, Message::HeadMessage(HeadMessage::StepExit { clean: false }))
             }
-            Admission::Drop => {}
+            Disposition::Drop => {}
         }
     }
 

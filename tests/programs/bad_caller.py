@@ -1,10 +1,10 @@
 #!/usr/bin/python3
 """Gives one of Fenceline's sockets bad input, and fails unless each connection is dropped.
 
-bad_caller.py node|srun INVITATION   the port of this host's node 1, or srun's, of step 1.0
+bad_caller.py node|srun BOOTSTRAP    the port of this host's node 1, or srun's, of step 1.0
 bad_caller.py forward SOCKET         the socket that Slurm forwards to
 bad_caller.py ranks PORT             the ranks' listener
-bad_caller.py claim INVITATION PMIX_MAJOR COUNT CLAIMED SENT
+bad_caller.py claim BOOTSTRAP PMIX_MAJOR COUNT CLAIMED SENT
                                      as COUNT proved peers of node 1, starts a frame each
 
 Idle connections stay open until standard input closes.
@@ -26,7 +26,7 @@ FLOOD = 600
 kept: list[socket.socket] = []
 
 
-class Invitation:
+class Bootstrap:
     def __init__(self, text: str) -> None:
         version, digits = text.split(":")
         fields = bytes.fromhex(digits)
@@ -88,15 +88,15 @@ def flood(dial: Dial, garbage: bytes, half: bytes) -> None:
     kept.extend(dial() for _ in range(FLOOD // 2))
 
 
-def try_port(invitation: Invitation, port: int, node: int) -> None:
-    dial, hello = loopback(port), invitation.hello(node)
+def try_port(bootstrap: Bootstrap, port: int, node: int) -> None:
+    dial, hello = loopback(port), bootstrap.hello(node)
     expect_drop(dial(), b"\xff" * 4096)
     expect_drop(dial(), hello[:-32] + os.urandom(32))
-    expect_drop(dial(), invitation.hello(node, step=1))
+    expect_drop(dial(), bootstrap.hello(node, step=1))
     with dial() as first:
-        recorded = invitation.begin(first, hello)
+        recorded = bootstrap.begin(first, hello)
     replay = dial()
-    invitation.begin(replay, hello)
+    bootstrap.begin(replay, hello)
     expect_drop(replay, recorded)
     flood(dial, b"not a hello", hello[:40])
 
@@ -107,7 +107,7 @@ def try_forward(path: str) -> None:
 
     dial = dialler(socket.AF_UNIX, path)
     expect_drop(dial(), struct.pack(">II", 0, 0xFFFFFFFF))
-    expect_drop(dial(), message(Invitation("1:" + "00" * 34).hello(1) + bytes(32)))
+    expect_drop(dial(), message(Bootstrap("1:" + "00" * 34).hello(1) + bytes(32)))
     flood(dial, message(b"not a batch"), struct.pack(">II", 0, 200 << 20) + b"start")
 
 
@@ -122,11 +122,11 @@ def try_ranks(port: int) -> None:
     flood(dial, header(7) + b"garbage", header(60000) + b"start")
 
 
-def claim(invitation: Invitation, pmix: int, count: int, claimed: int, sent: int) -> None:
+def claim(bootstrap: Bootstrap, pmix: int, count: int, claimed: int, sent: int) -> None:
     for number in range(count):
         try:
-            connection = loopback(invitation.node_port)()
-            proof = invitation.begin(connection, invitation.hello(1, caller=(7, number), pmix=pmix))
+            connection = loopback(bootstrap.node_port)()
+            proof = bootstrap.begin(connection, bootstrap.hello(1, caller=(7, number), pmix=pmix))
             connection.sendall(proof + struct.pack(">IQQ", claimed, 1, 0) + bytes(sent))
         except (ConnectionError, AssertionError):
             if not number:
@@ -138,15 +138,15 @@ def claim(invitation: Invitation, pmix: int, count: int, claimed: int, sent: int
 
 match sys.argv[1:]:
     case ["node", text]:
-        try_port(Invitation(text), Invitation(text).node_port, 1)
+        try_port(Bootstrap(text), Bootstrap(text).node_port, 1)
     case ["srun", text]:
-        try_port(Invitation(text), Invitation(text).launcher_port, LAUNCHER)
+        try_port(Bootstrap(text), Bootstrap(text).launcher_port, LAUNCHER)
     case ["forward", path]:
         try_forward(path)
     case ["ranks", port]:
         try_ranks(int(port))
     case ["claim", text, *numbers]:
-        claim(Invitation(text), *map(int, numbers))
+        claim(Bootstrap(text), *map(int, numbers))
     case _:
         sys.exit(__doc__)
 print("done", flush=True)

@@ -198,22 +198,18 @@ impl NameClient {
         if cx.settings.timeout_from_job || !cx.silence(cx.tree.next_hop(cx.tree.head())).is_zero() {
             return;
         }
-        match request {
+        if let NameRequest::Lookup(caller, Lookup { keys, wait_for: 1.., .. }) = &request
+            && let Some(key) = keys.first()
+        {
             // A server may rightly wait long for a client, so this is said once and ends nothing.
-            NameRequest::Lookup(caller, lookup) if lookup.wait_for > 0 && !lookup.keys.is_empty() => {
-                if waited >= timeout {
-                    cx.report(Report::once(cx.words().lookup_waits(caller.proc, &lookup.keys[0], timeout)));
-                }
+            if waited >= timeout {
+                cx.report(Report::once(cx.words().lookup_waits(caller.proc, key, timeout)));
             }
-            // A silent node further up gets the whole timeout first, and its own watcher names it.
-            _ if waited >= 2 * timeout => {
-                let head = cx.words().node(cx.tree.head());
-                cx.report(Report::once(format!(
-                    "the step's names are kept on {head}, which cannot be reached"
-                )));
-                self.reply(cx, id, Err(Failure::Timeout));
-            }
-            _ => {}
+        } else if waited >= 2 * timeout {
+            // A silent node further up has had the whole timeout by now, and its own watcher has named it.
+            let head = cx.words().node(cx.tree.head());
+            cx.report(Report::once(format!("the step's names are kept on {head}, which cannot be reached")));
+            self.reply(cx, id, Err(Failure::Timeout));
         }
     }
 }

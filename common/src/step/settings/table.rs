@@ -1,4 +1,4 @@
-use super::{Origin, Settings};
+use super::values::{Origin, Settings};
 use crate::step::{Algorithm, hostlist};
 use std::{ops::RangeInclusive, path::PathBuf, time::Duration};
 

@@ -1,0 +1,60 @@
+use crate::step::Algorithm;
+use std::{fmt, path::PathBuf, time::Duration};
+
+/// Where a value was given.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Origin {
+    SiteEnv,
+    Job,
+    Conf,
+    #[default]
+    Default,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::SiteEnv => "PMIxEnv",
+            Self::Job => "environment",
+            Self::Conf => "mpi.conf",
+            Self::Default => "default",
+        })
+    }
+}
+
+/// The settings in force. `TABLE` gives their meanings and defaults.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    pub site_env: Vec<(String, String)>,
+    pub scratch_base: Option<PathBuf>,
+    /// The job chose `scratch_base`, so root must not act on it.
+    pub scratch_base_from_job: bool,
+    /// `None` leaves the choice to the round's size.
+    pub algorithm: Option<Algorithm>,
+    pub debug: u32,
+    pub direct_links: bool,
+    pub timeout: Duration,
+    /// The job chose `timeout`, so it bounds every wait.
+    pub timeout_from_job: bool,
+    pub share_topology: bool,
+    pub stall_report: Option<Duration>,
+    pub end_on_lost_rank: bool,
+    pub recover: bool,
+    pub summary: bool,
+    pub trace: bool,
+    pub max_groups: usize,
+    pub tree_width: usize,
+    pub hierarchy: bool,
+    pub ring_order: Vec<String>,
+    /// The site's libpmix files, the default first.
+    pub libraries: Vec<PathBuf>,
+    /// The leading numbers of the version that the job wants among those.
+    pub library_version: Option<Vec<u16>>,
+    pub spawn: bool,
+}
+
+impl Settings {
+    pub fn loss_ends_step(&self) -> bool {
+        self.end_on_lost_rank && !self.recover
+    }
+}
