@@ -41,13 +41,7 @@ impl SrunClient {
         if self.failed_at.is_some_and(|at| at.elapsed() <= SRUN_PAUSE_AFTER_FAILURE) {
             return None;
         }
-        // A connection from an earlier call may have broken since, and then a new one is tried.
-        if let Some(kept) = self.connection.take()
-            && let Ok(reply) = self.exchange(kept, request)
-        {
-            return Some(reply);
-        }
-        match self.connect(address).and_then(|connection| self.exchange(connection, request)) {
+        match self.try_call(request) {
             Ok(reply) => Some(reply),
             Err(error) => {
                 log::info!("cannot reach srun at {address}: {error}");
@@ -55,6 +49,18 @@ impl SrunClient {
                 None
             }
         }
+    }
+
+    /// The same, with no line in the log and no pause after a failure.
+    pub fn try_call(&mut self, request: &LauncherRequest) -> Result<LauncherReply, ConnectionError> {
+        // A connection from an earlier call may have broken since, and then a new one is tried.
+        if let Some(kept) = self.connection.take()
+            && let Ok(reply) = self.exchange(kept, request)
+        {
+            return Ok(reply);
+        }
+        let connection = self.connect(self.address.ok_or(ConnectionError::Closed)?)?;
+        self.exchange(connection, request)
     }
 
     /// Calls again after each of the pauses, until srun answers.

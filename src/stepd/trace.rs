@@ -52,7 +52,11 @@ fn forward(mut srun: SrunClient) -> (mpsc::Sender<String>, mpsc::Receiver<()>) {
         let _is_running = is_running;
         for mut text in &lines {
             text.extend(lines.try_iter());
-            srun.call(&LauncherRequest::Report(Report { stream: Stream::Stderr, topic: None, text }));
+            let request = LauncherRequest::Report(Report { stream: Stream::Stderr, topic: None, text });
+            // A failure is normal at the end, since srun exits with the last task.
+            if srun.try_call(&request).is_err() {
+                break;
+            }
         }
         Ok(())
     };

@@ -147,6 +147,10 @@ impl Link {
     pub fn note_hello(&mut self, port: u16) {
         self.stated_port = Some(port);
         self.reachability = Reachability::Alive;
+        // Slurm's earlier answers may date from before the peer started.
+        if let Path::Outage(outage) = &mut self.path {
+            outage.no_listener_answers = 0;
+        }
     }
 
     /// The peer has sent frames through Slurm. That means nothing if a connection has come up meanwhile.

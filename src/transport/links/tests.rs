@@ -164,6 +164,18 @@ fn a_peer_that_was_never_reached_is_never_gone() {
 }
 
 #[test]
+fn a_late_peer_is_not_gone_for_slurms_answers_from_before_its_start() {
+    let mut rig = Rig { forward: Some(Err(ForwardError::NoListener)), ..Rig::new() };
+    rig.links.send(PEER, Message::Ping).unwrap();
+    rig.run_for(MINUTE);
+    rig.forward = Some(Ok(()));
+    rig.links.receive_relayed(&HELLO, Vec::new());
+    rig.run_for(MINUTE);
+    assert_eq!(rig.times(is_gone), []);
+    assert!(rig.links.is_flushed());
+}
+
+#[test]
 fn after_a_break_the_time_until_a_peer_is_gone_depends_on_the_evidence() {
     let third_relay = RELAY_DELAY_AFTER_TROUBLE + 3 * RELAY_PAUSE_FIRST;
     for (refuses, forward, expected) in [

@@ -46,24 +46,28 @@ fn assert_whole(lines: &[(f64, &str)]) {
 #[ignore = "needs root and Slurm: run make test"]
 fn the_setting_sends_each_nodes_trace_to_srun_and_to_slurmds_log() {
     let cluster = Cluster::start(2);
-    fence(cluster.srun("-N2 -n4")).assert_quiet();
+    fence(cluster.srun("-N2 --ntasks-per-node=2")).assert_quiet();
     assert!(!cluster.log("n0").contains("fenceline: trace"), "{}", cluster.log("n0"));
 
-    let outcome = fence(cluster.srun("-N2 -n4").env("SLURM_PMIX_TRACE", "yes"));
-    for (node, other) in [("n0", "n1"), ("n1", "n0")] {
-        let shown = lines(&outcome.stderr, "2.0", node);
-        assert_whole(&shown);
-        assert!(time_of(&shown, &format!("link to {other}: up")) < time_of(&shown, "the node ends"));
-        assert_eq!(lines(&cluster.log(node), "2.0", node), shown);
-    }
+    let outcome = fence(cluster.srun("-N2 --ntasks-per-node=2").env("SLURM_PMIX_TRACE", "yes"));
     cluster.assert_clean();
+    for (node, other) in [("n0", "n1"), ("n1", "n0")] {
+        let log = cluster.log(node);
+        let (logged, shown) = (lines(&log, "2.0", node), lines(&outcome.stderr, "2.0", node));
+        assert_whole(&logged);
+        assert!(time_of(&logged, &format!("link to {other}: up")) < time_of(&logged, "the node ends"));
+        // srun exits with the last task, so it may miss the lines after that.
+        assert!(logged.starts_with(&shown), "{log}{outcome}");
+        assert!(shown.iter().any(|line| line.1.contains("last rank has connected")), "{outcome}");
+        assert!(!log.contains("cannot reach srun"), "{log}");
+    }
 }
 
 #[test]
 #[ignore = "needs root and Slurm: run make test"]
 fn slurms_debug_level_puts_the_trace_in_slurmds_log_alone() {
     let cluster = Cluster::builder(2).slurm_conf("SlurmdDebug=debug").start();
-    fence(cluster.srun("-N2 -n4").env("SLURM_PMIX_DIRECT_CONN", "no")).assert_unreported();
+    fence(cluster.srun("-N2 --ntasks-per-node=2").env("SLURM_PMIX_DIRECT_CONN", "no")).assert_unreported();
     cluster.assert_clean();
     let log = cluster.log("n1");
     assert_whole(&lines(&log, "1.0", "n1"));
@@ -79,7 +83,8 @@ fn slurms_debug_level_puts_the_trace_in_slurmds_log_alone() {
 fn the_trace_shows_a_slow_rank_and_no_secret() {
     let cluster = Cluster::start(2);
     let script = r#"echo $PMIX_NAMESPACE; [ $SLURM_PROCID != 3 ] || sleep 2; exec "$0" "$@""#;
-    let outcome = fence(cluster.srun("-N2 -n4 sh -c").arg(script).env("SLURM_PMIX_TRACE", "yes"));
+    let outcome =
+        fence(cluster.srun("-N2 --ntasks-per-node=2 sh -c").arg(script).env("SLURM_PMIX_TRACE", "yes"));
     let shown = lines(&outcome.stderr, "1.0", "n1");
     let delay = time_of(&shown, "last rank has connected: rank 3") - time_of(&shown, "Slurm has forked");
     assert!(delay > 1.9, "{outcome}");
