@@ -2,11 +2,8 @@
 
 use crate::step::Exit;
 use nix::errno::Errno;
-use nix::fcntl::{self, OFlag};
 use nix::poll::{PollFd, PollTimeout, poll};
-use nix::sys::stat::Mode;
 use std::{
-    ffi::CStr,
     io, mem,
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
     ptr,
@@ -101,57 +98,11 @@ pub fn limit_unsent_bytes(socket: impl AsFd, limit: u32) -> nix::Result<()> {
     Errno::result(result).map(drop)
 }
 
-/// Marks every descriptor above stderr close-on-exec. It does not allocate, so a forked child may call it.
-pub fn close_others_on_exec() -> nix::Result<()> {
-    // SAFETY: the call takes only numbers, and closes nothing with this flag.
-    match unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) } {
-        0 => Ok(()),
-        _ => close_listed_on_exec(),
-    }
-}
-
-/// The same for kernels before 5.11, from the list in `/proc`.
-fn close_listed_on_exec() -> nix::Result<()> {
-    const LENGTH: usize = mem::offset_of!(libc::dirent64, d_reclen);
-    const NAME: usize = mem::offset_of!(libc::dirent64, d_name);
-    let list = fcntl::open(c"/proc/self/fd", OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty())?;
-    let mut buffer = [0u8; 4096];
-    loop {
-        // SAFETY: the kernel writes no more than the buffer holds.
-        let count = unsafe {
-            libc::syscall(libc::SYS_getdents64, list.as_raw_fd(), buffer.as_mut_ptr(), buffer.len())
-        };
-        let mut entries = &buffer[..Errno::result(count)? as usize];
-        if entries.is_empty() {
-            return Ok(());
-        }
-        while !entries.is_empty() {
-            let name = CStr::from_bytes_until_nul(&entries[NAME..]).unwrap_or_default();
-            if let Ok(descriptor @ 3..) = name.to_str().unwrap_or_default().parse::<RawFd>() {
-                // SAFETY: the call takes only numbers.
-                unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };
-            }
-            entries = &entries[u16::from_ne_bytes([entries[LENGTH], entries[LENGTH + 1]]).into()..];
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use nix::fcntl::{FcntlArg, fcntl};
     use nix::poll::PollFlags;
     use std::process::Command;
-
-    #[test]
-    fn descriptors_are_marked_on_a_kernel_without_close_range() {
-        let open = |_| fcntl::open("/dev/null", OFlag::O_RDONLY, Mode::empty()).unwrap();
-        // More than one read of the list returns.
-        let descriptors: Vec<_> = (0..300).map(open).collect();
-        close_listed_on_exec().unwrap();
-        assert!(descriptors.iter().all(|open| fcntl(open, FcntlArg::F_GETFD) == Ok(libc::FD_CLOEXEC)));
-        assert_eq!(fcntl(io::stderr(), FcntlArg::F_GETFD), Ok(0));
-    }
 
     #[test]
     fn an_exit_by_a_real_time_signal_is_read_and_the_child_is_left_to_be_reaped() {

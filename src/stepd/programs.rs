@@ -108,7 +108,7 @@ impl Programs {
                 if let Ok(score) = fcntl::open(c"/proc/self/oom_score_adj", flags, Mode::empty()) {
                     let _ = unistd::write(score, b"0");
                 }
-                sys::close_others_on_exec()?;
+                close_fds::set_fds_cloexec(3, &[]);
                 for &descriptor in &inherited {
                     fcntl::fcntl(BorrowedFd::borrow_raw(descriptor), FcntlArg::F_SETFD(FdFlag::empty()))?;
                 }
