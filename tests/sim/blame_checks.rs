@@ -52,6 +52,9 @@ fn is_fair(run: &Run, said: &Said) -> bool {
         return true;
     }
     let own_step = run.step_of(said.node);
+    if named.iter().any(|&node| run.step_of(node) == own_step && run.has_killed_ranks(node, said.at)) {
+        return true;
+    }
     let is_called_gone = |step: &StepId| {
         text.contains(&format!("step {step} has ended"))
             || text.starts_with(&format!("step {step}, which"))
@@ -114,16 +117,20 @@ fn has_cause(run: &Run, call: &Call, failure: &Failure, at: Duration) -> bool {
             members.contains(step) && is_gone(run, &members, *step, at)
         }
         (Failure::StepGone(step), _) => is_gone(run, &[own_step], *step, at),
-        (Failure::NodeLost(peer), _) => plan
-            .node(*peer)
-            .is_some_and(|node| culprits.contains(&node) || run.may_miss_end(own_step, peer.step, at)),
+        (Failure::NodeLost(peer), _) => plan.node(*peer).is_some_and(|node| {
+            culprits.contains(&node)
+                || (peer.step == own_step && run.has_killed_ranks(node, at))
+                || run.may_miss_end(own_step, peer.step, at)
+        }),
         (Failure::NotFound, Op::Get { rank, .. }) => {
             let host = plan.node_of[rank.index()];
             let step = run.step_of(host);
             may_be_lost(run, *rank, at) || (step != own_step && is_gone(run, &[own_step], step, at))
         }
         (Failure::Timeout, Op::Get { .. } | Op::Publish { .. } | Op::Unpublish { .. }) => {
-            SITE_TIMEOUT <= at && plan.nodes().any(|node| run.lost_at(node).is_some())
+            let is_silent =
+                |node| run.lost_at(node).is_some() || run.may_miss_end(own_step, run.step_of(node), at);
+            SITE_TIMEOUT <= at && plan.nodes().any(is_silent)
         }
         (Failure::Ending, _) => run.has_ended(own_step, at),
         _ => false,

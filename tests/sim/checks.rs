@@ -184,7 +184,7 @@ fn nothing_is_left(run: &Run) -> Verdict {
         let step = run.step_of(node);
         let settled = !history.kills.contains_key(&step) && plan.nodes_of(step).any(settles);
         require!(
-            !settled || *fate != Fate::Finished { idle: false },
+            !settled || *fate != Fate::Finished { idle: false } || run.is_awaited_by_parted_step(node),
             "n{node} still held something at the end"
         );
     }

@@ -6,7 +6,7 @@
 use crate::simulator::{self, Call, Fate, Fault, History, Op, Plan, secs};
 use fenceline::collective::Shape;
 use fenceline::engine::Config;
-use fenceline::step::{NodeId, StepId, settings};
+use fenceline::step::{Kind, NodeId, StepId, settings};
 use std::{
     collections::{BTreeMap, BTreeSet},
     time::Duration,
@@ -88,7 +88,7 @@ impl<'a> Run<'a> {
     }
 
     /// Rule "Killed ranks": once Slurm has killed a step, a call that needs one of its ranks may fail with that
-    /// rank's name.
+    /// rank's name. Within the step, the rank's node may be called lost instead.
     pub fn has_killed_ranks(&self, node: NodeId, time: Duration) -> bool {
         self.is_killed_by(self.step_of(node), time)
     }
@@ -98,11 +98,28 @@ impl<'a> Run<'a> {
         one != other && (self.is_headless(one, time) || self.is_headless(other, time))
     }
 
+    /// Rule "Parted steps" too: a step that has not noticed the parting goes on waiting for this node, and probing it.
+    pub fn is_awaited_by_parted_step(&self, node: NodeId) -> bool {
+        let Some(&end) = self.history.tasks_ended.get(&node) else { return false };
+        let needs_node = |call: &Call| matches!(&call.op, Op::Fence(fence) if self.plan.hosts(&fence.ranks).contains(&node));
+        self.plan.nodes().any(|other| {
+            self.are_parted(self.step_of(node), self.step_of(other), end)
+                && self.calls_open(other, end, PROBE_AGE).any(needs_node)
+        })
+    }
+
     /// Rule "Unannounced end": the news that a step has ended leaves through its head, and passes no frozen node
-    /// of the step that is told. A node that misses it finds the ended step's nodes silent.
+    /// of the step that is told. Nor may it leave a step that is killed before it has connected. A node that
+    /// misses it finds the ended step's nodes silent.
     pub fn may_miss_end(&self, observer: StepId, ended: StepId, time: Duration) -> bool {
         let is_cut_off = self.are_parted(observer, ended, time) || self.has_frozen_node(observer);
-        observer != ended && is_cut_off && self.has_ended(ended, time)
+        let connects = |call: &Call| {
+            self.step_of(call.node) == ended
+                && call.success().is_some()
+                && matches!(&call.op, Op::Fence(fence) if fence.kind == Kind::Connect)
+        };
+        let never_met = self.is_killed_by(ended, time) && !self.history.calls.iter().any(connects);
+        observer != ended && (is_cut_off || never_met) && self.has_ended(ended, time)
     }
 
     /// Rule "Indirect waits": at the site's timeout, a report names a healthy node if that is itself held up in
