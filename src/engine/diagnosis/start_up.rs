@@ -29,7 +29,7 @@ impl StartUp {
 
     pub fn check(&mut self, cx: &mut Context, stalls: &Stalls) {
         let Some(since) = self.since else { return };
-        // The late ranks' greetings may be among what the server has yet to read.
+        // The late ranks' handshakes may be among what the server has yet to read.
         if cx.status.server_is_behind() {
             return cx.timers.set(Timer::StartUp, cx.now + START_UP_REPORT_DELAY);
         }

@@ -43,7 +43,7 @@ fn assert_whole(lines: &[(f64, &str)]) {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_setting_sends_each_nodes_trace_to_srun_and_to_slurmds_log() {
     let cluster = Cluster::start(2);
     fence(cluster.srun("-N2 --ntasks-per-node=2")).assert_quiet();
@@ -64,7 +64,7 @@ fn the_setting_sends_each_nodes_trace_to_srun_and_to_slurmds_log() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn slurms_debug_level_puts_the_trace_in_slurmds_log_alone() {
     let cluster = Cluster::builder(2).slurm_conf("SlurmdDebug=debug").start();
     fence(cluster.srun("-N2 --ntasks-per-node=2").env("SLURM_PMIX_DIRECT_CONN", "no")).assert_unreported();
@@ -79,7 +79,7 @@ fn slurms_debug_level_puts_the_trace_in_slurmds_log_alone() {
 }
 
 #[test]
-#[ignore = "needs root and Slurm: run make test"]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_trace_shows_a_slow_rank_and_no_secret() {
     let cluster = Cluster::start(2);
     let script = r#"echo $PMIX_NAMESPACE; [ $SLURM_PROCID != 3 ] || sleep 2; exec "$0" "$@""#;
