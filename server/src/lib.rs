@@ -6,6 +6,7 @@ mod channel;
 mod cleanup;
 mod clients;
 mod crash;
+mod durations;
 mod pmix;
 mod scratch;
 mod serve;

@@ -12,6 +12,7 @@ use std::{
 
 const USAGE: &str = "usage: fenceline-server serve RELEASE | version LIBRARY | try [LIBRARY] \
     | clean NAMESPACE SCRATCH DIRECTORY | send HOST PORT";
+/// `fenceline status` listens before it asks, so an address that does not answer in this time is a wrong one.
 const SEND_TIME: Duration = Duration::from_secs(2);
 
 fn main() -> ExitCode {

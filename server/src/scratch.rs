@@ -1,5 +1,6 @@
 //! The ranks' scratch directory, in the job's own view of the file system.
 
+use crate::durations::HANDOVER_TIME;
 use fenceline_common::step::text::one_line;
 use std::{
     fs::{self, DirBuilder},
@@ -7,12 +8,8 @@ use std::{
     os::unix::fs::{DirBuilderExt, MetadataExt},
     path::Path,
     thread,
-    time::{Duration, Instant},
+    time::Instant,
 };
-
-/// On a shared file system, another node's slurmstepd may have made the directory as root, and not yet
-/// changed its owner to the job's user. This is how long to wait for that.
-const HANDOVER_TIME: Duration = Duration::from_secs(1);
 
 /// A directory that is there already will do if it is the user's.
 pub fn create(path: &Path) -> Result<(), String> {

@@ -99,16 +99,15 @@ impl Round {
     }
 
     /// The first call stays while the parent holds the arrival that it is part of.
-    pub fn take_leaving_calls(&mut self) -> Vec<(Ticket, Failure)> {
-        let bound = self.calls.front().filter(|_| self.phase != Phase::Gathering).map(|call| call.ticket);
+    pub fn take_leaving_calls(&mut self) -> Vec<(Call, Failure)> {
+        let mut position = usize::from(self.phase != Phase::Gathering);
         let mut leaving = Vec::new();
-        self.calls.retain(|call| match &call.leaving {
-            Some(failure) if Some(call.ticket) != bound => {
-                leaving.push((call.ticket, failure.clone()));
-                false
+        while let Some(call) = self.calls.get(position) {
+            match call.leaving.clone() {
+                Some(failure) => leaving.extend(self.calls.remove(position).map(|call| (call, failure))),
+                None => position += 1,
             }
-            _ => true,
-        });
+        }
         leaving
     }
 

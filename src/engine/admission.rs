@@ -19,7 +19,7 @@ pub fn admit(cx: &Context, from: Peer, message: Message) -> Disposition {
         && !cx.tree.is_dead(from)
         && (from.step == cx.me.step || may_come_from_another_step(&message, cx.me))
         && (!cx.steps.is_gone(from.step) || may_come_from_an_ended_step(&message))
-        && (!cx.status.is_ending() || matters_while_ending(&message));
+        && (cx.status.serves_ranks() || matters_while_ending(&message));
     if !is_allowed {
         return Disposition::Drop;
     }

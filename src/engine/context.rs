@@ -1,12 +1,13 @@
 //! What every part of the engine is given: the time, the timers, the outputs, and the facts that all need.
 
 use super::diagnosis::wording::Wording;
-use super::event::{Event, Timer};
+use super::event::Event;
 use super::io::{Config, Output};
 use super::lifecycle::{losses::Losses, ranks::LocalRanks, state::Status};
 use super::peers::{liveness::Liveness, tree::StepTree};
 use super::steps::table::StepTable;
-use super::timers::Timers;
+use super::timer::Timer;
+use super::timer_queue::Timers;
 use crate::collective::TreeView;
 use crate::durations::{LONGEST_CHECK_INTERVAL, SHORTEST_CHECK_INTERVAL};
 use crate::step::{Failure, Peer, Proc, ProcSet, Rank, RankSet, Settings, StepId};

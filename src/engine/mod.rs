@@ -11,35 +11,37 @@ mod context;
 mod diagnosis;
 mod dmodex;
 mod event;
-mod events;
 mod io;
 mod lifecycle;
+mod notifications;
 mod peers;
 mod pubsub;
 mod signature_map;
 mod steps;
 #[cfg(test)]
 mod testing;
-mod timers;
+mod timer;
+mod timer_queue;
 
 pub use fenceline_common::{Collective, Reply, Request, Ticket};
 pub use io::{Config, EndOutcome, Input, Output, RankEvent};
-pub use timers::Timers;
+pub use timer_queue::Timers;
 
 use crate::collective::Chunk;
 use crate::step::{Failure, Peer, StepDescriptor, StepId};
 use crate::wire::{Broadcast, HeadMessage, Message, NodeStatus, Routed};
 use admission::Disposition;
 use context::Context;
-use event::{Event, Held, Timer};
+use event::{Event, Held};
 use std::{mem, sync::Arc, time::Instant};
+use timer::Timer;
 
 pub struct Engine {
     cx: Context,
     collectives: collectives::Collectives,
     dmodex: dmodex::Dmodex,
     pubsub: pubsub::PubSub,
-    events: events::Events,
+    events: notifications::Events,
     peers: peers::Peers,
     steps: steps::Steps,
     lifecycle: lifecycle::Lifecycle,
@@ -170,7 +172,7 @@ impl Engine {
     fn serve(&mut self, ticket: Ticket, request: Request) {
         let cx = &mut self.cx;
         cx.unanswered.insert(ticket);
-        if let Some(step) = cx.steps.first_unknown(request.steps()).filter(|_| !cx.status.is_ending()) {
+        if let Some(step) = cx.steps.first_unknown(request.steps()).filter(|_| cx.status.serves_ranks()) {
             return self.steps.hold(cx, step, Held::Request(ticket, request));
         }
         match request {
@@ -178,7 +180,7 @@ impl Engine {
             Request::Log(reports) => cx.output(Output::Log(ticket, reports)),
             _ if cx.status.has_finished() => cx.answer(ticket, Err(Failure::Ending)),
             // The rank is about to be killed. It might take any answer, even an error, for success.
-            _ if cx.status.is_ending() => {}
+            _ if !cx.status.serves_ranks() => {}
 
             Request::Collective(call) => self.collectives.enter(cx, ticket, call),
             Request::Fetch { proc, packed_key, refresh, timeout } => {
@@ -316,8 +318,8 @@ impl Engine {
         match timer {
             Timer::State => self.lifecycle.state_expired(cx),
             Timer::Completion => self.peers.check_completion(cx),
-            // The other timers serve the ranks, which are about to be killed.
-            _ if cx.status.is_ending() => {}
+            // The other timers serve the ranks. They are put off, since the end may turn out to be a cancel.
+            _ if !cx.status.serves_ranks() => cx.timers.set(timer, cx.next_check()),
 
             Timer::Round(signature) => self.collectives.check_round(cx, signature),
             Timer::Refusal(signature) => self.collectives.forget_refusal(&signature),

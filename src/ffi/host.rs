@@ -75,7 +75,7 @@ impl log::Log for Host {
     fn log(&self, record: &log::Record<'_>) {
         let text = record.args().to_string();
         let line = if record.level() >= log::Level::Debug {
-            trace::record(&text)
+            trace::record(&text, record.target() == "loss")
         } else {
             Some((record.level(), text))
         };

@@ -18,9 +18,12 @@ use std::{
 
 /// A job can ask for the trace, and must not be able to fill root's log with it.
 const MOST_LINES: usize = 1000;
+/// Lines with the target "loss" may use this many more, since they come last and matter most.
+const MORE_FOR_LOSSES: usize = 100;
 const LONGEST_TEXT: usize = 400;
-/// The part of a namespace's name that other users must not learn has this many hexadecimal digits.
-const SECRET_DIGITS: usize = 32;
+/// The part of a namespace's name that other users must not learn has 32 hexadecimal digits. A report may have cut
+/// it short, so shorter numbers are left out too. Sizes and times have fewer digits than this.
+const SECRET_DIGITS: usize = 12;
 
 static TRACE: Mutex<Option<Trace>> = Mutex::new(None);
 
@@ -40,7 +43,7 @@ pub fn start(label: String, started: Instant, slurm_logs_debug: bool, srun: Opti
     if !slurm_logs_debug && srun.is_none() {
         return;
     }
-    let lines_left = if srun.is_some() { MOST_LINES } else { 0 };
+    let lines_left = if srun.is_some() { MOST_LINES + MORE_FOR_LOSSES } else { 0 };
     *lock(&TRACE) = Some(Trace { label, started, slurm_logs_debug, lines_left, to_srun: srun.map(forward) });
     log::set_max_level(LevelFilter::Debug);
 }
@@ -66,8 +69,8 @@ fn forward(mut srun: SrunClient) -> (mpsc::Sender<String>, mpsc::Receiver<()>) {
 }
 
 /// Takes the text of a debug record. Returns the line for slurmd's log and its level, if there is to be one.
-pub fn record(text: &str) -> Option<(Level, String)> {
-    lock(&TRACE).as_mut()?.record(text)
+pub fn record(text: &str, is_loss: bool) -> Option<(Level, String)> {
+    lock(&TRACE).as_mut()?.record(text, is_loss)
 }
 
 /// Waits until the last lines have reached srun.
@@ -80,18 +83,15 @@ pub fn finish() {
 }
 
 impl Trace {
-    fn record(&mut self, text: &str) -> Option<(Level, String)> {
+    fn record(&mut self, text: &str, is_loss: bool) -> Option<(Level, String)> {
         let text = one_line(&without_secrets(text), LONGEST_TEXT);
         let mut line = format!("trace {} +{:.6}s: {text}", self.label, self.started.elapsed().as_secs_f64());
-        if self.lines_left == 0 {
+        if self.lines_left <= if is_loss { 0 } else { MORE_FOR_LOSSES } {
             return self.slurm_logs_debug.then_some((Level::Debug, line));
         }
         self.lines_left -= 1;
-        if self.lines_left == 0 {
-            line += &format!(" (this is the last of the {MOST_LINES} lines that a node may trace)");
-            if !self.slurm_logs_debug {
-                log::set_max_level(LevelFilter::Info);
-            }
+        if self.lines_left == MORE_FOR_LOSSES {
+            line += &format!(" (after these {MOST_LINES} lines, a node traces only losses)");
         }
         if let Some((lines, _)) = &self.to_srun {
             let _ = lines.send(format!("fenceline: {line}\n"));
@@ -124,7 +124,7 @@ mod tests {
             label: "1.0 n0".into(),
             started: Instant::now(),
             slurm_logs_debug,
-            lines_left: 2,
+            lines_left: MORE_FOR_LOSSES + 2,
             to_srun: None,
         }
     }
@@ -133,15 +133,17 @@ mod tests {
     fn lines_past_the_limit_are_logged_only_at_slurms_debug_level() {
         for (slurm_logs_debug, past_the_limit) in [(false, None), (true, Some(Level::Debug))] {
             let mut trace = trace(slurm_logs_debug);
-            let levels = [(); 3].map(|()| trace.record("text").map(|line| line.0));
+            let levels = [(); 3].map(|()| trace.record("text", false).map(|line| line.0));
             assert_eq!(levels, [Some(Level::Info), Some(Level::Info), past_the_limit]);
+            assert_eq!(trace.record("a loss", true).unwrap().0, Level::Info);
         }
     }
 
     #[test]
     fn a_namespace_loses_its_unguessable_part() {
         let text = format!("group slurm.pmix.12.0.{}@1 has 4096 bytes", "0f".repeat(16));
-        let (_, line) = trace(false).record(&text).unwrap();
+        let (_, line) = trace(false).record(&text, false).unwrap();
         assert!(line.ends_with("s: group slurm.pmix.12.0....@1 has 4096 bytes"), "{line}");
+        assert!(!without_secrets(&text[..text.find('@').unwrap() - 1]).contains("0f"));
     }
 }

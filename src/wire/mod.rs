@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod bootstrap;
-mod channel;
+mod delivery;
 mod frame;
 pub mod handshake;
 mod launcher;
@@ -13,7 +13,7 @@ mod status;
 mod topics;
 
 pub use bootstrap::Bootstrap;
-pub use channel::{Inbox, Outbox};
+pub use delivery::{Inbox, Outbox};
 pub use fenceline_common::{
     Client, EventBody, Lookup, Name, NameId, NameRequest, Persistence, Program, Range, RankState, Report,
     SpawnPlan, Spawned, Stream, TaskInfo,

@@ -11,6 +11,7 @@ mod relay;
 
 use crate::channel::{fail, send};
 use crate::clients::Clients;
+use crate::durations::{ACCEPT_PAUSE, HANDSHAKE_TIME, UNKNOWN_HANDSHAKE_TIME};
 use crate::pmix::workarounds::serial_closes::SerialCloses;
 use fenceline_common::channel::{LocalStep, Notice};
 use fenceline_common::{Version, step::Rank, step::limits};
@@ -25,18 +26,11 @@ use std::{
     os::fd::{AsRawFd, OwnedFd},
     sync::Arc,
     thread,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 const LISTENER: Token = Token(0);
 const WAKER: Token = Token(1);
-/// A client that has not sent its whole handshake after this time is refused.
-const HANDSHAKE_TIME: Duration = Duration::from_secs(30);
-/// A release of libpmix that Fenceline does not know may have another handshake, whose end cannot be recognised.
-/// What has arrived after this time is relayed as it is.
-const UNKNOWN_HANDSHAKE_TIME: Duration = Duration::from_secs(2);
-/// The pause before the next `accept` after one has failed, as it does when descriptors run out.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 const REFUSALS_LOGGED: u64 = 10;
 
 pub struct Config<'a> {

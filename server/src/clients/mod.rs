@@ -6,6 +6,7 @@
 
 mod activity;
 
+use crate::durations::CLOCK_TICKS;
 use activity::Activity;
 use fenceline_common::Version;
 use fenceline_common::step::{Rank, settings::LIBRARY_VARIABLE};
@@ -24,8 +25,6 @@ use std::{
 /// libpmix's descriptor for an upstream connection is searched for within this distance of ours. Each was the
 /// lowest free number when it was opened, so the two are usually close.
 const SEARCH_DISTANCE: RawFd = 1 << 16;
-/// The margin for two coarse clocks: the kernel's count of a socket's idle time, and the one that libevent reads.
-const CLOCK_TICKS: Duration = Duration::from_millis(20);
 
 /// A rank whose handshake libpmix is reading.
 struct Pending {

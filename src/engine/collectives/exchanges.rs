@@ -1,7 +1,8 @@
 //! Rounds that the root has released, up to the moment when the local call is answered.
 
 use crate::collective::{Call, Chunk, Exchange, Registry, TreeView, schedule};
-use crate::engine::event::{Event, Reason, Timer};
+use crate::engine::event::{Event, Reason};
+use crate::engine::timer::Timer;
 use crate::engine::{context::Context, io::Output};
 use crate::step::{Algorithm, Budget, Failure, Payload, Peer, RoundId, Signature, limits, size_in_bytes};
 use crate::wire::{Message, RoundRecord};
@@ -53,8 +54,13 @@ impl Released {
     }
 
     pub fn fail(self, cx: &mut Context, failure: Failure) {
-        cx.emit(Event::CallFailed { signature: self.signature, ticket: self.call.ticket, failure });
+        fail_call(cx, self.signature, &self.call, failure);
     }
+}
+
+pub fn fail_call(cx: &mut Context, signature: Signature, call: &Call, failure: Failure) {
+    log::debug!(target: "loss", "round {} fails after {:.3?}", call.number, cx.now - call.since);
+    cx.emit(Event::CallFailed { signature, ticket: call.ticket, failure });
 }
 
 /// A released round whose data is moving by a schedule.

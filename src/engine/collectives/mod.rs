@@ -5,7 +5,8 @@ mod groups;
 #[cfg(test)]
 mod tests;
 
-use super::event::{Event, Timer};
+use super::event::Event;
+use super::timer::Timer;
 use super::{context::Context, signature_map::SignatureMap};
 use crate::collective::{Arrival, Call, Chunk, Phase, Registry, Round, TreeView, schedule};
 use crate::durations::{LAST_RELEASE_TIME, STALL_DELAY, WITHDRAWAL_RETRY};
@@ -14,7 +15,7 @@ use crate::step::{
     size_in_bytes,
 };
 use crate::wire::{Broadcast, Message, Release, Report};
-use exchanges::{Decision, Exchanges, Released};
+use exchanges::{Decision, Exchanges, Released, fail_call};
 use fenceline_common::{Collective, Ticket};
 use groups::Groups;
 use std::time::Instant;
@@ -182,7 +183,7 @@ impl Collectives {
     fn advance(&mut self, cx: &mut Context, signature: Signature, mut round: Round) {
         loop {
             let_leavers_go(cx, &signature, &mut round);
-            if round.phase != Phase::Gathering || !round.is_complete() || cx.status.is_ending() {
+            if round.phase != Phase::Gathering || !round.is_complete() || !cx.status.serves_ranks() {
                 break;
             }
             let contribution = round.contribution(cx.now, schedule::inline_limit(&cx.settings));
@@ -350,7 +351,8 @@ impl Collectives {
         let memory = if will_call { cx.settings.timeout } else { STALL_DELAY };
         cx.timers.set(Timer::Refusal(signature.clone()), cx.now + memory);
         self.leave(cx, signature, failure);
-        // Children that take this step for ended will not withdraw their arrivals.
+        // A child in another step sends nothing more to a step that it believes to have ended, so its arrival
+        // would never be withdrawn.
         if self.registry.is_gathering(signature) && matches!(failure, Failure::StepGone(_)) {
             cx.emit(Event::RoundBroken(signature.clone(), failure.clone()));
         }
@@ -365,8 +367,8 @@ impl Collectives {
 /// Calls and children that want out of the round may go while its arrival has not gone up. After that the
 /// parent must be asked, since the root may have released the round already.
 fn let_leavers_go(cx: &mut Context, signature: &Signature, round: &mut Round) {
-    for (ticket, failure) in round.take_leaving_calls() {
-        cx.emit(Event::CallFailed { signature: signature.clone(), ticket, failure });
+    for (call, failure) in round.take_leaving_calls() {
+        fail_call(cx, signature.clone(), &call, failure);
     }
     if let (Phase::Sent { serial, withdrawal_asked }, Some(parent)) = (round.phase, round.tree.parent()) {
         if round.anyone_leaving() && withdrawal_asked.is_none_or(|asked| asked + WITHDRAWAL_RETRY <= cx.now) {

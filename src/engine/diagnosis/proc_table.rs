@@ -1,7 +1,7 @@
 //! The process table, gathered from the nodes when a rank asks for it.
 
 use crate::durations::PROC_TABLE_TIME;
-use crate::engine::{context::Context, event::Timer};
+use crate::engine::{context::Context, timer::Timer};
 use crate::step::{Peer, Rank};
 use crate::wire::{RankState, Routed, TaskInfo};
 use fenceline_common::{Reply, Ticket};

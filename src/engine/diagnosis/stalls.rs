@@ -7,7 +7,8 @@
 use super::cycles::CycleSearch;
 use crate::collective::{Phase, Registry, TreeView};
 use crate::durations::{NOTABLE_SILENCE, STALL_DELAY, STALL_PROBE_PAUSE, STALL_PROBE_TIME};
-use crate::engine::event::{Event, Reason, Timer};
+use crate::engine::event::{Event, Reason};
+use crate::engine::timer::Timer;
 use crate::engine::{context::Context, signature_map::SignatureMap};
 use crate::step::{Failure, Peer, Proc, Signature, limits};
 use crate::wire::{Broadcast, Message, MissingNode, RankState, Report, StallReport, Wait};
@@ -156,7 +157,7 @@ impl Stalls {
         probe: u64,
         budget: Duration,
     ) {
-        if cx.status.is_ending() {
+        if !cx.status.serves_ranks() {
             return reply_empty(cx, from, signature, probe);
         }
         cx.emit(Event::CollectiveAwaited(signature.clone()));

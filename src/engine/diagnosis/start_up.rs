@@ -6,7 +6,8 @@
 use super::stalls::Stalls;
 use crate::durations::START_UP_REPORT_DELAY;
 use crate::engine::context::Context;
-use crate::engine::event::{Event, Timer};
+use crate::engine::event::Event;
+use crate::engine::timer::Timer;
 use crate::wire::{RankState, Report};
 use std::time::Instant;
 

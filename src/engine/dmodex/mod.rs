@@ -7,7 +7,8 @@ mod saved;
 #[cfg(test)]
 mod tests;
 
-use super::event::{Event, Reason, Timer};
+use super::event::{Event, Reason};
+use super::timer::Timer;
 use super::{context::Context, io::Output};
 use crate::durations::SNAPSHOT_LIFE;
 use crate::step::{Budget, Failure, Kind, Peer, Proc, Rank, Signature, StepId, limits};

@@ -8,7 +8,8 @@ pub mod state;
 #[cfg(test)]
 mod tests;
 
-use super::event::{Event, Timer};
+use super::event::Event;
+use super::timer::Timer;
 use super::{
     context::Context,
     io::{EndOutcome, Output, RankEvent},
@@ -62,8 +63,9 @@ impl Lifecycle {
         }
         match event {
             RankEvent::Connected => self.resume_deferred_loss(cx),
-            // Only this node can know of the cancel: the controller lists the step as running to the last.
-            // Other ranks may outlive a SIGTERM, so where that would end the step, the controller is asked.
+            // Slurm's own signal has killed the task, so the step is being cancelled. The other nodes are told,
+            // since Slurm reaches them one by one. A SIGTERM is a weaker sign, because ranks can catch it and run
+            // on. If the loss would end the step, it therefore takes the usual way, which asks the controller.
             RankEvent::Signalled(Exit::Signal(signal))
                 if signal == SIGKILL || (signal == SIGTERM && !cx.settings.loss_ends_step()) =>
             {
@@ -96,7 +98,7 @@ impl Lifecycle {
         let report = |cx: &Context| cx.words().loss(&failure, needed_by.as_ref());
         let consequence = policy::consequence(cx, &failure, needed_by.is_some());
         if needed_by.is_some() || !matches!(failure, Failure::RankLost(_, Loss::Finished(_))) {
-            log::debug!("{}; {consequence}", report(cx).text);
+            log::debug!(target: "loss", "{}; {consequence}", report(cx).text);
         }
         match consequence {
             Consequence::Nothing => {}
@@ -194,7 +196,7 @@ impl Lifecycle {
 
     /// Gives the error to every local member, or ends the step if libpmix would not.
     pub fn fail_call(&mut self, cx: &mut Context, signature: &Signature, ticket: Ticket, failure: Failure) {
-        log::debug!("{}", cx.words().collective_failed(signature, &failure).text);
+        log::debug!(target: "loss", "{}", cx.words().collective_failed(signature, &failure).text);
         if cx.status.withholds_errors(&cx.settings) {
             return;
         }
@@ -210,7 +212,7 @@ impl Lifecycle {
         }
         let mut report = cx.words().collective_failed(signature, &failure);
         report.text += "; this libpmix cannot tell that to several ranks of a node, so the step ends";
-        // Under recovery the loss has had its line, which promised that the step goes on.
+        // Under recovery the loss itself has been reported on this topic, which would hide this line as a repeat.
         report.topic = report.topic.filter(|_| !cx.settings.recover);
         match &mut cx.status.state {
             StepState::Cancelled { withheld, .. } => _ = withheld.get_or_insert(report),
@@ -249,7 +251,7 @@ impl Lifecycle {
     ) -> bool {
         let is_news = match &mut cx.status.state {
             StepState::Running | StepState::GracePeriod { .. } => {
-                log::debug!("Slurm is cancelling the step");
+                log::debug!(target: "loss", "Slurm is cancelling the step");
                 cx.status.state = StepState::Cancelled { sign, withheld: None };
                 cx.timers.set(Timer::State, cx.now + CANCEL_TIME);
                 true
@@ -273,6 +275,7 @@ impl Lifecycle {
                 kill_step_soon(cx);
             }
             EndOutcome::Cancelled => {
+                // The broadcast is heard here first, and takes a running step to `Cancelled`.
                 cx.status.state = StepState::Running;
                 cx.broadcast(Broadcast::Cancelled { sign: CancelSign::Controller, victim: None });
             }
@@ -312,7 +315,7 @@ impl Lifecycle {
         if cx.status.is_aborted() {
             return false;
         }
-        log::debug!("the step is being killed");
+        log::debug!(target: "loss", "the step is being killed");
         cx.status.state = StepState::Aborted;
         cx.timers.set(Timer::State, cx.now + KILL_TASKS_AFTER);
         cx.emit(Event::Exiting);
@@ -330,7 +333,7 @@ impl Lifecycle {
     /// Returns whether the node has just finished. A search for other steps is seen through, so that a step
     /// which was sent an introduction also hears of this one's end.
     pub fn finish_if_due(&mut self, cx: &mut Context, is_searching: bool) -> bool {
-        let is_over = self.step_is_over && !cx.status.is_ending() && !is_searching;
+        let is_over = self.step_is_over && cx.status.serves_ranks() && !is_searching;
         if !self.tasks_ended || !(is_over || cx.status.is_aborted()) {
             return false;
         }
@@ -356,7 +359,7 @@ fn end(cx: &mut Context, report: Report, code: u8) {
         StepState::GracePeriod { report, code, is_vague: false } => {
             report_end(cx, report.clone(), *code, true)
         }
-        _ if cx.status.is_ending() => {}
+        _ if !cx.status.serves_ranks() => {}
         _ => report_end(cx, report, code, false),
     }
 }

@@ -29,7 +29,7 @@ pub enum Consequence {
 /// `is_needed`: a collective waits for what was lost.
 pub fn consequence(cx: &Context, failure: &Failure, is_needed: bool) -> Consequence {
     // The step's end has its reason already. Nodes that heard of this loss might give srun another one first.
-    if cx.status.is_ending() {
+    if !cx.status.serves_ranks() {
         return Consequence::Nothing;
     }
     let (settings, state) = (&cx.settings, &cx.status.state);
@@ -77,7 +77,7 @@ fn fails_parent(cx: &Context, exit: Exit) -> bool {
 impl std::fmt::Display for Consequence {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
-            Self::Nothing => "that changes nothing",
+            Self::Nothing => "nothing more is done about it",
             Self::Deferred => "that matters only if a rank here uses PMIx",
             Self::Reported => "the step goes on",
             Self::GracePeriod { .. } | Self::End { .. } => "the step ends, unless Slurm has cancelled it",

@@ -7,7 +7,8 @@ use crate::wire::{Broadcast, CancelSign, Report};
 pub(super) enum StepState {
     #[default]
     Running,
-    /// Slurm is ending the step, so losses end nothing. `withheld` would have ended it.
+    /// Slurm is ending the step, so losses end nothing. `withheld` is the first report that would otherwise
+    /// have ended the step, and does so if the ranks outlive the cancel.
     Cancelled { sign: CancelSign, withheld: Option<Report> },
     /// A loss will end the step, unless it turns out to be a cancel. A vague reason gives way to a better one.
     GracePeriod { report: Report, code: u8, is_vague: bool },
@@ -38,12 +39,8 @@ impl Status {
         !self.is_healthy() && !matches!(self.state, StepState::Cancelled { .. })
     }
 
-    /// Ranks are no longer served.
-    pub fn is_ending(&self) -> bool {
-        !matches!(
-            self.state,
-            StepState::Running | StepState::Cancelled { .. } | StepState::GracePeriod { .. }
-        )
+    pub fn serves_ranks(&self) -> bool {
+        matches!(self.state, StepState::Running | StepState::Cancelled { .. } | StepState::GracePeriod { .. })
     }
 
     pub fn is_aborted(&self) -> bool {

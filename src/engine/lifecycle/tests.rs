@@ -61,7 +61,7 @@ fn the_step_is_killed_only_after_its_reason_is_printed() {
 fn a_cancel_within_the_grace_period_blames_nobody() {
     let (mut lifecycle, mut cx) = running(&[]);
     lifecycle.rank_changed(&mut cx, Rank(1), RankEvent::Exited(Exit::Signal(SIGTERM)));
-    assert!(cx.status.is_failing() && !cx.status.is_ending());
+    assert!(cx.status.is_failing() && cx.status.serves_ranks());
     lifecycle.hear_cancelled(&mut cx, CancelSign::Controller, None);
     lifecycle.state_expired(&mut cx);
     assert!(cx.take_outputs().is_empty());

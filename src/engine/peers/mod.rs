@@ -8,7 +8,8 @@ pub mod liveness;
 mod tests;
 pub mod tree;
 
-use super::event::{Event, Reason, Timer};
+use super::event::{Event, Reason};
+use super::timer::Timer;
 use super::{context::Context, io::Output};
 use crate::durations::FIRST_COMPLETION_CHECK;
 use crate::step::{Peer, StepId};
@@ -120,7 +121,7 @@ impl Peers {
         if cx.steps.descriptor(peer.step).is_none() || !cx.tree.mark_dead(peer, had_finished) {
             return false;
         }
-        log::debug!("{} {}", cx.words().node(peer), if had_finished { "has finished" } else { "is lost" });
+        log::debug!(target: "loss", "{} {}", cx.words().node(peer), if had_finished { "has finished" } else { "is lost" });
         cx.output(Output::DropLink(peer));
         cx.emit(Event::NodeLost { peer, had_finished, head_changed: cx.tree.head() != old_head });
         for neighbour in cx.tree.neighbours().into_iter().filter(|peer| !old_neighbours.contains(peer)) {

@@ -2,7 +2,8 @@
 //! be made again if the head dies.
 
 use crate::engine::context::Context;
-use crate::engine::event::{Event, Reason, Timer};
+use crate::engine::event::{Event, Reason};
+use crate::engine::timer::Timer;
 use crate::step::{Failure, Rank, limits, size_in_bytes};
 use crate::wire::{Client, Lookup, Name, NameId, NameRequest, Persistence, Range, Report, Routed};
 use bytes::Bytes;

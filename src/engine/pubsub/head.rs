@@ -2,7 +2,8 @@
 
 use super::directory::Directory;
 use crate::engine::context::Context;
-use crate::engine::event::{Event, Timer};
+use crate::engine::event::Event;
+use crate::engine::timer::Timer;
 use crate::step::{Budget, Failure, Peer, StepDescriptor, StepId, limits, open_mpi, size_in_bytes};
 use crate::wire::{Client, HeadMessage, Lookup, Name, NameId, NameRequest, Persistence, Range, Routed};
 use std::{

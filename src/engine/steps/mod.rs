@@ -9,7 +9,8 @@ pub mod table;
 #[cfg(test)]
 mod tests;
 
-use super::event::{Event, Held, Reason, Timer};
+use super::event::{Event, Held, Reason};
+use super::timer::Timer;
 use super::{context::Context, io::Output};
 use crate::durations::{INTRODUCTION_RETRY, PARENT_TIME, SEARCH_LIFE, STEP_EXIT_DELAY, WELCOME_TIME};
 use crate::step::{Failure, Kind, Peer, Proc, Rank, Signature, StepDescriptor, StepId, limits};
@@ -396,7 +397,7 @@ impl Steps {
             self.resume(cx, step);
             return false;
         };
-        log::debug!("step {step} has {}", if clean { "ended" } else { "failed" });
+        log::debug!(target: "loss", "step {step} has {}", if clean { "ended" } else { "failed" });
         cx.steps.gone.insert(step, Gone::Ended { clean });
         self.disconnect(cx, step, clean);
         cx.emit(Event::StepEnded { descriptor, clean });

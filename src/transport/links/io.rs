@@ -3,7 +3,7 @@
 use crate::engine::{Engine, Input};
 use crate::step::{Peer, Secret};
 use crate::wire::{Frame, Message, Report, WireError, handshake::Protocol};
-use std::net::SocketAddr;
+use std::{fmt::Arguments, net::SocketAddr};
 
 /// Names an authenticated connection. Whoever owns the sockets chooses the numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,17 +77,25 @@ impl LinkEvent {
     /// Writes the event's line of the trace, and returns the input that it makes for the engine of node `me`.
     pub fn into_input(self, me: Peer, engine: &Engine) -> Option<Input> {
         let name = |peer| engine.node_name(peer);
+        // Two steps of a job may both be on one node.
+        let trace = |peer: Peer, what: Arguments<'_>| {
+            if peer.step == me.step {
+                log::debug!("link to {}: {what}", name(peer));
+            } else {
+                log::debug!("link to {} of step {}: {what}", name(peer), peer.step);
+            }
+        };
         match self {
             Self::Message(peer, message) => return Some(Input::Message(peer, message)),
             Self::Up(peer) => {
-                log::debug!("link to {}: up", name(peer));
+                trace(peer, format_args!("up"));
                 return Some(Input::PeerUp(peer));
             }
-            Self::Down(peer) => log::debug!("link to {}: down", name(peer)),
-            Self::DialFailed(peer, reason) => log::debug!("link to {}: cannot connect: {reason}", name(peer)),
-            Self::Relaying(peer) => log::debug!("link to {}: messages go through Slurm", name(peer)),
+            Self::Down(peer) => trace(peer, format_args!("down")),
+            Self::DialFailed(peer, reason) => trace(peer, format_args!("cannot connect: {reason}")),
+            Self::Relaying(peer) => trace(peer, format_args!("messages go through Slurm")),
             Self::Blocked { peer, address, reason } => {
-                log::debug!("link to {}: blocked: {reason}", name(peer));
+                trace(peer, format_args!("blocked: {reason}"));
                 let place = address.map(|address| format!(" at {address} ({reason})"));
                 let text = format!(
                     "{} cannot connect to {}{}; traffic goes through Slurm, which is slower",
@@ -98,7 +106,7 @@ impl LinkEvent {
                 return Some(Input::Warning(Report::on("blocked links", text)));
             }
             Self::Gone(peer) => {
-                log::debug!("link to {}: the node is gone", name(peer));
+                trace(peer, format_args!("the node is gone"));
                 return Some(Input::PeerGone(peer));
             }
             Self::Incompatible { peer, ours, theirs } => {

@@ -5,7 +5,9 @@ use std::process::Command;
 use std::sync::OnceLock;
 use std::{env, fs};
 
-use fenceline_cluster_tests::{Cluster, repository};
+use fenceline_cluster_tests::{Cluster, repository, wait_for};
+
+use crate::paused_job::PausedJob;
 
 const FILES: [&str; 2] = ["libfenceline.so", "fenceline-server"];
 
@@ -55,6 +57,24 @@ fn a_panic_fails_the_step_and_leaves_nothing() {
     }
     cluster.on("n1", "rm /run/fenceline-panic");
     cluster.srun("-N3 -n6").program("fence", "data 1").run().assert_ok(6);
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_servers_panic_is_named_even_if_its_ranks_exit_before_slurmstepd_looks() {
+    let cluster = Cluster::start(2);
+    use_faulty_library(&cluster, &["head", "n0", "n1"]);
+    let job = PausedJob::start(&cluster, cluster.srun("-N2 -n2"), 2);
+    let stepd = job.stepd(1);
+    cluster.on("n1", &format!("printf upcall >/run/fenceline-panic; kill -STOP {stepd}"));
+    job.release();
+    wait_for(|| {
+        let children = cluster.on("n1", &format!("ps --ppid {stepd} -o state="));
+        if children.split_whitespace().all(|state| state == "Z") { Ok(()) } else { Err(children) }
+    });
+    cluster.on("n1", &format!("kill -CONT {stepd}"));
+    job.running.wait().assert_failed().assert_report(&["the PMIx server on n1", "internal error"]);
+    cluster.assert_clean();
 }
 
 #[test]

@@ -11,6 +11,8 @@ const MILESTONES: &[&str] = &[
     "Slurm has forked 2 tasks",
     "first rank has connected",
     "last rank has connected",
+    "round 1 starts with",
+    "round 1 ends with",
     "the PMIx server is stopped",
     "the node ends",
 ];
@@ -92,4 +94,18 @@ fn the_trace_shows_a_slow_rank_and_no_secret() {
     let namespace = outcome.stdout.lines().find_map(|line| line.strip_prefix("slurm.pmix.1.0.")).unwrap();
     let (secret, _) = namespace.split_once('@').unwrap();
     assert!(!outcome.stderr.contains(secret), "{outcome}");
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn the_trace_names_a_rank_that_is_lost() {
+    let cluster = Cluster::start(2);
+    let script = r#"[ $SLURM_PROCID != 3 ] || exit 5; exec "$0" "$@""#;
+    let job = cluster.srun("-N2 --ntasks-per-node=2 sh -c").arg(script).env("SLURM_PMIX_TRACE", "yes");
+    job.program("fence", "data 1").run().assert_code(5);
+    cluster.assert_clean();
+    let log = cluster.log("n1");
+    let lines = lines(&log, "1.0", "n1");
+    let loss = time_of(&lines, "rank 3 on n1 exited with code 5 before PMIx_Init");
+    assert!(loss < time_of(&lines, "the step is being killed"), "{log}");
 }

@@ -1,0 +1,16 @@
+//! Every duration that shapes the server's behaviour, with its reason.
+
+use std::time::Duration;
+
+/// A client that has not sent its whole handshake after this time is refused.
+pub const HANDSHAKE_TIME: Duration = Duration::from_secs(30);
+/// A release of libpmix that Fenceline does not know may have another handshake, whose end cannot be recognised.
+/// What has arrived after this time is relayed as it is.
+pub const UNKNOWN_HANDSHAKE_TIME: Duration = Duration::from_secs(2);
+/// The pause before the next `accept` after one has failed, as it does when descriptors run out.
+pub const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// The margin for two coarse clocks: the kernel's count of a socket's idle time, and the one that libevent reads.
+pub const CLOCK_TICKS: Duration = Duration::from_millis(20);
+/// On a shared file system, another node's slurmstepd may have made the directory as root, and not yet
+/// changed its owner to the job's user. This is how long to wait for that.
+pub const HANDOVER_TIME: Duration = Duration::from_secs(1);
