@@ -86,7 +86,7 @@ impl Context {
             if let Err(limit @ (Failure::TooManyRequests(_) | Failure::TooManyCalls(_))) = &result {
                 self.report(Report::once(self.words().cause(limit)));
             }
-            self.output(Output::Answer(ticket, result));
+            self.emit(Event::Answered(ticket, result));
         }
     }
 

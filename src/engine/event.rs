@@ -19,8 +19,8 @@ pub enum Event {
     Report(Report),
     /// srun did not take this line, so a node must print it.
     Undelivered(Report),
-    /// What the call set off is on its way, so the caller can go on without overtaking it.
-    Served(Ticket, Reply),
+    /// An answer is an event, so that it cannot overtake what its call has set off, or the line that explains it.
+    Answered(Ticket, Result<Reply, Failure>),
     /// The step cannot go on, for this reason.
     Fault(String),
     /// A rank, a node or a connected step is gone, and it is yet to be decided what that means.

@@ -294,7 +294,7 @@ impl Engine {
             Broadcast::RankLost(proc, loss) => self.lifecycle.hear_rank_lost(cx, *proc, *loss),
             Broadcast::Cancelled { sign, victim } => self.lifecycle.hear_cancelled(cx, *sign, *victim),
             Broadcast::Abort => self.lifecycle.hear_abort(cx),
-            Broadcast::Over => self.lifecycle.hear_over(),
+            Broadcast::Over => self.lifecycle.hear_over(cx),
             Broadcast::NodeLost { peer, had_finished } => self.peers.hear_node_lost(cx, *peer, *had_finished),
             Broadcast::Refused(signature, failure) => self.collectives.hear_refusal(cx, signature, failure),
             Broadcast::Event(notification) => self.events.hear(cx, notification),
@@ -353,7 +353,7 @@ impl Engine {
             Event::Broadcast(broadcast) => self.hear(self.cx.me, broadcast),
             Event::Report(report) => self.diagnosis.reports.send(cx, report),
             Event::Undelivered(report) => self.diagnosis.reports.print(cx, report, false),
-            Event::Served(ticket, reply) => cx.answer(ticket, Ok(reply)),
+            Event::Answered(ticket, result) => cx.output(Output::Answer(ticket, result)),
             Event::Fault(text) => self.lifecycle.fault(cx, text),
             Event::Loss { failure, needed_by } => self.lifecycle.act_on_loss(cx, failure, needed_by),
 
@@ -372,7 +372,7 @@ impl Engine {
             }
             Event::CutOff => {
                 self.peers.announce_leaving(cx);
-                self.lifecycle.hear_over();
+                self.lifecycle.hear_over(cx);
             }
             Event::Exiting => self.steps.announce_exit(cx),
 

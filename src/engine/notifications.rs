@@ -1,6 +1,6 @@
 //! `PMIx_Notify_event`: a rank's event reaches every node in its range, once.
 
-use super::{context::Context, event::Event, io::Output};
+use super::{context::Context, io::Output};
 use crate::step::Peer;
 use crate::wire::{Broadcast, EventBody, Notification, Routed};
 use fenceline_common::{Reply, Ticket};
@@ -22,7 +22,7 @@ impl Events {
             cx.route_to_head(Routed::NotifyJob(notification.clone()));
         }
         cx.broadcast(Broadcast::Event(notification));
-        cx.emit(Event::Served(ticket, Reply::Done));
+        cx.answer(ticket, Ok(Reply::Done));
     }
 
     /// Returns whether it is news.

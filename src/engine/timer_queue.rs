@@ -29,6 +29,10 @@ impl<T: Clone + Ord + Hash> Timers<T> {
         }
     }
 
+    pub fn is_set(&self, timer: &T) -> bool {
+        self.deadlines.contains_key(timer)
+    }
+
     pub fn cancel(&mut self, timer: &T) {
         if let Some((timer, at)) = self.deadlines.remove_entry(timer) {
             self.queue.remove(&(at, timer));

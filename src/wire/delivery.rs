@@ -10,6 +10,8 @@ const ACKNOWLEDGE_AFTER_BYTES: usize = 512 << 10;
 const ACKNOWLEDGE_AFTER_FRAMES: u64 = 256;
 /// How far ahead of a missing frame others are accepted.
 const WINDOW: u64 = 1 << 16;
+/// No peer can truly have had more frames, and counting on from here cannot overflow.
+const LARGEST_NUMBER: u64 = 1 << 62;
 
 /// The messages for one peer. A frame is kept until the peer has acknowledged it.
 #[derive(Debug, Default)]
@@ -66,6 +68,11 @@ impl Outbox {
     }
 
     pub fn acknowledge(&mut self, number: u64) {
+        // A link that was forgotten and made anew goes on from the peer's count. The peer would otherwise take
+        // its frames for repeats.
+        if self.numbered.is_empty() {
+            self.acknowledged = self.acknowledged.max(number.min(LARGEST_NUMBER));
+        }
         let count = number.saturating_sub(self.acknowledged).min(self.numbered.len() as u64);
         self.numbered.drain(..count as usize);
         self.acknowledged += count;
@@ -115,6 +122,14 @@ impl Inbox {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_new_outbox_goes_on_from_what_the_peer_has_had() {
+        let mut outbox = Outbox::default();
+        outbox.acknowledge(41);
+        outbox.push(Payload::default(), false);
+        assert_eq!(outbox.next_frame(&mut Inbox::default()).unwrap().number, 42);
+    }
 
     #[test]
     fn an_outbox_is_full_until_the_peer_acknowledges() {

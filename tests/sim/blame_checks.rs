@@ -45,6 +45,11 @@ fn is_gone(run: &Run, observers: &[StepId], step: StepId, at: Duration) -> bool 
 fn is_fair(run: &Run, said: &Said) -> bool {
     let text = &said.report.text;
     let named = named_nodes(run, text);
+    if text.contains(" cannot connect to ")
+        && named.iter().any(|&node| node != said.node && run.has_exited(node, said.at))
+    {
+        return true;
+    }
     if run.culprits.is_empty() {
         return false;
     }

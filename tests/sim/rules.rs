@@ -109,10 +109,12 @@ impl<'a> Run<'a> {
     }
 
     /// Rule "Unannounced end": the news that a step has ended leaves through its head, and passes no frozen node
-    /// of the step that is told. Nor may it leave a step that is killed before it has connected. A node that
+    /// of either step. Nor may it leave a step that is killed before it has connected. A node that
     /// misses it finds the ended step's nodes silent.
     pub fn may_miss_end(&self, observer: StepId, ended: StepId, time: Duration) -> bool {
-        let is_cut_off = self.are_parted(observer, ended, time) || self.has_frozen_node(observer);
+        let is_cut_off = self.are_parted(observer, ended, time)
+            || self.has_frozen_node(observer)
+            || self.has_frozen_node(ended);
         let connects = |call: &Call| {
             self.step_of(call.node) == ended
                 && call.success().is_some()
@@ -120,6 +122,13 @@ impl<'a> Run<'a> {
         };
         let never_met = self.is_killed_by(ended, time) && !self.history.calls.iter().any(connects);
         observer != ended && (is_cut_off || never_met) && self.has_ended(ended, time)
+    }
+
+    /// Rule "Late warning": a node that reads a message from Slurm after its sender has exited cannot connect to the
+    /// sender, and may warn of that.
+    pub fn has_exited(&self, node: NodeId, time: Duration) -> bool {
+        self.history.tasks_ended.get(&node).is_some_and(|&ended| ended <= time)
+            && matches!(self.history.fates[node.index()], Fate::Finished { .. })
     }
 
     /// Rule "Indirect waits": at the site's timeout, a report names a healthy node if that is itself held up in

@@ -50,7 +50,7 @@ impl Released {
         }
         log::debug!("round {number} ends with {bytes} bytes after {:.3?}", cx.now - since);
         cx.emit(Event::CollectiveDone { signature: self.signature, entered: since });
-        cx.emit(Event::Served(ticket, Reply::Collective { data, context_id }));
+        cx.answer(ticket, Ok(Reply::Collective { data, context_id }));
     }
 
     pub fn fail(self, cx: &mut Context, failure: Failure) {
@@ -112,10 +112,14 @@ impl Exchanges {
         self.advance(cx, round, Moving { released, algorithm, context_id, exchange, lacks_a_step: false });
     }
 
-    pub fn receive(&mut self, cx: &mut Context, round: RoundId, chunk: Chunk) {
+    pub fn receive(&mut self, cx: &mut Context, round: RoundId, chunk: Chunk, registry: &Registry) {
         if let Some(mut moving) = self.moving.remove(&round) {
             moving.exchange.receive(&chunk);
             return self.advance(cx, round, moving);
+        }
+        // No member sends data before this node has arrived, so this is for a round that is over here.
+        if !registry.awaits_release_from(round.root) {
+            return;
         }
         let bytes = (size_of::<Chunk>() + chunk.data.len()) as u64 + size_in_bytes(&chunk.spans);
         if self.early.len() >= limits::EARLY_ROUNDS || !self.early_budget.try_add(bytes) {

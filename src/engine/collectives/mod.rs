@@ -152,7 +152,7 @@ impl Collectives {
     }
 
     pub fn chunk(&mut self, cx: &mut Context, round: RoundId, chunk: Chunk) {
-        self.exchanges.receive(cx, round, chunk);
+        self.exchanges.receive(cx, round, chunk, &self.registry);
     }
 
     pub fn check_exchange(&mut self, cx: &mut Context, round: RoundId) {

@@ -15,6 +15,7 @@ fn enter(collectives: &mut Collectives, cx: &mut Context, timeout: Option<Durati
         incomplete: false,
         refusal: None,
     };
+    cx.unanswered.insert(Ticket(1));
     collectives.enter(cx, Ticket(1), call);
 }
 
@@ -47,7 +48,7 @@ fn a_subtree_arrives_once_it_is_whole_and_the_release_passes_down() {
         cx.take_sent()[..],
         [(2, Message::Release { serial: 2, .. }), (3, Message::Release { serial: 3, .. })]
     ));
-    assert!(matches!(cx.take_events()[..], [.., Event::Served(Ticket(1), Reply::Collective { .. })]));
+    assert!(matches!(cx.take_events()[..], [.., Event::Answered(Ticket(1), Ok(Reply::Collective { .. }))]));
     assert!(collectives.is_idle() && cx.timers.next().is_none());
 }
 

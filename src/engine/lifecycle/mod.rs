@@ -31,8 +31,6 @@ const LONGEST_ABORT_MESSAGE: usize = 2000;
 pub struct Lifecycle {
     fence_errors_reach_all: bool,
     tasks_ended: bool,
-    /// The tasks of all nodes have ended.
-    step_is_over: bool,
     /// The first loss that matters only once a local rank connects.
     deferred: Option<Failure>,
     heard_never_connected: bool,
@@ -326,14 +324,14 @@ impl Lifecycle {
         self.tasks_ended = true;
     }
 
-    pub fn hear_over(&mut self) -> bool {
-        !mem::replace(&mut self.step_is_over, true)
+    pub fn hear_over(&mut self, cx: &mut Context) -> bool {
+        !mem::replace(&mut cx.status.all_tasks_ended, true)
     }
 
     /// Returns whether the node has just finished. A search for other steps is seen through, so that a step
     /// which was sent an introduction also hears of this one's end.
     pub fn finish_if_due(&mut self, cx: &mut Context, is_searching: bool) -> bool {
-        let is_over = self.step_is_over && cx.status.serves_ranks() && !is_searching;
+        let is_over = cx.status.all_tasks_ended && cx.status.serves_ranks() && !is_searching;
         if !self.tasks_ended || !(is_over || cx.status.is_aborted()) {
             return false;
         }

@@ -26,6 +26,7 @@ pub(super) enum StepState {
 pub struct Status {
     pub(super) state: StepState,
     pub(super) server_is_behind: bool,
+    pub(super) all_tasks_ended: bool,
 }
 
 impl Status {
@@ -60,6 +61,11 @@ impl Status {
     pub fn withholds_errors(&self, settings: &Settings) -> bool {
         let awaits_kill = matches!(self.state, StepState::Cancelled { sign: CancelSign::Death(_), .. });
         self.is_failing() || (awaits_kill && settings.loss_ends_step())
+    }
+
+    /// On all of the step's nodes.
+    pub fn all_tasks_ended(&self) -> bool {
+        self.all_tasks_ended
     }
 
     /// Whether the PMIx server has yet to read what ranks sent a while ago.

@@ -107,9 +107,11 @@ impl Peers {
         }
     }
 
-    /// The link has found that the peer's slurmstepd no longer exists.
+    /// The link has found that the peer's slurmstepd no longer exists. Once all tasks have ended, that is expected.
     pub fn link_gone(&mut self, cx: &mut Context, peer: Peer) {
-        cx.broadcast(Broadcast::NodeLost { peer, had_finished: cx.tree.is_done(peer) });
+        if !cx.status.all_tasks_ended() {
+            cx.broadcast(Broadcast::NodeLost { peer, had_finished: cx.tree.is_done(peer) });
+        }
     }
 
     /// Returns whether it is news.

@@ -339,7 +339,9 @@ impl Steps {
 
     /// Steps are joined by their heads, so only a head's going says that its step is gone.
     pub fn peer_gone(&mut self, cx: &mut Context, peer: Peer) {
-        if cx.steps.head_of(peer.step) == Some(peer) {
+        // A welcome that arrives after the head's word of a clean exit makes the head known again.
+        let has_exited = cx.timers.is_set(&Timer::StepExit { step: peer.step, clean: true });
+        if cx.steps.head_of(peer.step) == Some(peer) && !has_exited {
             self.head_left(cx, peer.step, false);
         }
     }

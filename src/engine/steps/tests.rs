@@ -42,3 +42,12 @@ fn another_steps_end_is_a_loss_only_if_it_failed_and_was_connected() {
         assert_eq!(is_loss, connected && !clean);
     }
 }
+
+#[test]
+fn a_welcome_that_comes_after_a_clean_exit_does_not_turn_it_into_a_failure() {
+    let (mut steps, mut cx) = (Steps::default(), context(0, &[]));
+    steps.head_left(&mut cx, OTHER, true);
+    steps.welcomed(&mut cx, OTHER_HEAD, descriptor(OTHER), Vec::new());
+    steps.peer_gone(&mut cx, OTHER_HEAD);
+    assert!(!cx.timers.is_set(&Timer::StepExit { step: OTHER, clean: false }));
+}
