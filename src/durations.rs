@@ -163,5 +163,8 @@ pub const CLEAN_UP_TIMEOUT: Duration = seconds(60);
 pub const SPAWN_ROOM_WAIT: Duration = seconds(5);
 /// How often it asks the controller meanwhile.
 pub const SPAWN_ROOM_POLL_INTERVAL: Duration = millis(125);
+/// After a spawned step's last task, its srun waits this long for nodes that have yet to report their start. It is
+/// time enough for all their tries.
+pub const START_REPORT_WAIT: Duration = seconds(5);
 /// Slurm may keep a step waiting without end, and the spawning rank needs an answer.
 pub const SPAWN_START_TIMEOUT: Duration = seconds(120);

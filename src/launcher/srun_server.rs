@@ -3,6 +3,7 @@
 use super::printer::{Printer, diagnose};
 use super::spawner::{ParentChannel, Spawner};
 use super::summary::Summary;
+use crate::durations::START_REPORT_WAIT;
 use crate::slurm::Slurm;
 use crate::step::NodeId;
 use crate::threads::{Mailbox, ThreadPool, fresh_token, guarded, lock, wait_for_events};
@@ -89,8 +90,11 @@ impl SrunServer {
 
     fn serve(&mut self) -> io::Result<()> {
         let mut events = Events::with_capacity(256);
-        loop {
-            wait_for_events(&mut self.poll, &mut events, self.listener.next_deadline())?;
+        let mut stop_by = None;
+        // A spawned step's tasks may end before their nodes have reported the start, which the parent waits for.
+        while stop_by.is_none_or(|deadline| self.parent.is_some() && Instant::now() < deadline) {
+            let deadline = self.listener.next_deadline().into_iter().chain(stop_by).min();
+            wait_for_events(&mut self.poll, &mut events, deadline)?;
             let (now, identity) = (Instant::now(), self.identity);
             for event in &events {
                 self.serve_node(event.token());
@@ -102,7 +106,10 @@ impl SrunServer {
                 }
             }
             while let Some(command) = self.mailbox.take()? {
-                let SrunCommand::Reply(token, reply) = command else { return Ok(()) };
+                let SrunCommand::Reply(token, reply) = command else {
+                    stop_by = Some(now + START_REPORT_WAIT);
+                    continue;
+                };
                 if let Some(connection) = self.connections.get_mut(&token) {
                     connection.queue_value(&reply);
                     self.serve_node(token);
@@ -110,6 +117,7 @@ impl SrunServer {
             }
             self.listener.expire(now);
         }
+        Ok(())
     }
 
     /// A connection that fails is dropped. Its node calls again when it has something to say.

@@ -73,7 +73,7 @@ fn is_fair(run: &Run, said: &Said) -> bool {
     if text.contains(" was killed by SIGKILL") {
         return named.iter().any(|&node| run.has_killed_ranks(node, said.at)) || names_a_lost_rank(run, said);
     }
-    if ["(silent)", "(not started)", " is lost with "].iter().any(|claim| text.contains(claim))
+    if ["(silent)", " is silent", "(not started)", " is lost with "].iter().any(|claim| text.contains(claim))
         && named.iter().any(|&node| run.may_miss_end(own_step, run.step_of(node), said.at))
     {
         return true;

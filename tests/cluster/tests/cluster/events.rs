@@ -22,8 +22,13 @@ const HELP_TEXT: &str = "A requested component was not found";
 /// Runs a job in which every rank of Open MPI fails with the same help text.
 fn job_with_a_help_text() -> Outcome {
     let cluster = Cluster::start(2);
-    // On a busy machine a rank may exit before it has sent its text, so there are many.
-    cluster.srun("-N2 -n12").env("OMPI_MCA_btl", "self,nosuch").program("mpi_exchange", "").run()
+    // On a busy machine a rank may exit before it has sent its text, so there are many. They are spread evenly,
+    // since a rank that has a node to itself would end the step before the others have started.
+    cluster
+        .srun("-N2 --ntasks-per-node=6")
+        .env("OMPI_MCA_btl", "self,nosuch")
+        .program("mpi_exchange", "")
+        .run()
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 use fenceline_cluster_tests::{Cluster, Job, Outcome};
 
+use crate::paused_job::firewall;
+
 const ALL_SLOTS: &str = "-N3 --exclusive";
 
 /// Three nodes with three slots each.
@@ -221,4 +223,15 @@ fn a_pool_of_workers_spans_the_nodes() {
     let outcome = yield_when_idle(cluster.srun("-N1 -n1")).within(ALL_SLOTS).program("mpi_pool.py", "").run();
     outcome.assert_ok(1).assert_line(&["workers on n0 n1 n2"]);
     cluster.assert_clean();
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_child_that_ends_before_its_node_has_reported_the_start_is_still_spawned() {
+    let cluster = Cluster::start(2);
+    // Two in three of the packets that start with Fenceline's hello are lost, which delays each call to srun.
+    let hello = "meta l4proto tcp @th,256,64 0x46454e43454c4e0a";
+    firewall(&cluster, "head", &format!("{hello} numgen inc mod 3 != 2 drop"));
+    let check = format!("-N2 -n2 {}/plugin/fenceline check", cluster.dir().display());
+    cluster.srun(&check).run().assert_code(0).assert_line(&["spawn ok"]);
 }
