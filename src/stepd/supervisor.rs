@@ -131,8 +131,7 @@ impl Supervisor {
         let maybe_cancelled = failure == ServerFailure::Killed && self.tasks.any_signalled();
         // An exit that libpmix has not seen most likely came after the server's end.
         let came_first = maybe_cancelled || failure == ServerFailure::Other;
-        let ranks_outlived_it =
-            !self.tasks.have_all_exited() || (came_first && self.tasks.has_unconfirmed_exit());
+        let ranks_outlived_it = self.tasks.any_running() || (came_first && self.tasks.has_unconfirmed_exit());
         self.tasks.server_gone(self.server.is_behind());
         // A rank's death can crash libpmix, so the engine learns of deaths first, and reports those. When the
         // server was killed, deaths are the consequence, and come second.

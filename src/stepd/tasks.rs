@@ -144,6 +144,14 @@ impl Tasks {
         self.running == 0
     }
 
+    /// A task that Slurm has reaped runs no more, though its exit is not known until Slurm has recorded it.
+    pub fn any_running(&self) -> bool {
+        let is_reaped = |task: &Task| {
+            task.pidfd.as_ref().is_some_and(|pidfd| pidfd.peek_exit() == Err(nix::Error::ECHILD))
+        };
+        self.tasks.values().any(|task| !task.has_exited && (self.waits_for_children || !is_reaped(task)))
+    }
+
     pub fn running_pids(&self) -> impl Iterator<Item = i32> {
         self.running_ranks().into_iter().filter_map(|rank| self.slurm.task(rank).pid)
     }
