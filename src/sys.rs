@@ -78,17 +78,6 @@ pub fn wait_until_ready(descriptors: &mut [PollFd<'_>], deadline: Option<Instant
     }
 }
 
-/// Reads once into the vector's spare capacity, without first filling that with zeros.
-pub fn read_appending(source: impl AsFd, bytes: &mut Vec<u8>) -> nix::Result<usize> {
-    let spare = bytes.spare_capacity_mut();
-    // SAFETY: the kernel writes no more than the spare capacity.
-    let count = unsafe { libc::read(source.as_fd().as_raw_fd(), spare.as_mut_ptr().cast(), spare.len()) };
-    let count = Errno::result(count)? as usize;
-    // SAFETY: the kernel has written that many bytes after the vector's end.
-    unsafe { bytes.set_len(bytes.len() + count) };
-    Ok(count)
-}
-
 /// Limits the bytes that a TCP socket accepts beyond those that it has sent.
 pub fn limit_unsent_bytes(socket: impl AsFd, limit: u32) -> nix::Result<()> {
     let socket = socket.as_fd().as_raw_fd();

@@ -1,15 +1,17 @@
 //! Properties of the codec, the handshake, sets, trees and schedules, on inputs from a fixed seed.
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use fenceline::collective::{Exchange, Members, Shape, TreeView, schedule};
 use fenceline::step::{
     Algorithm, Contribution, Kind, NodeId, Payload, Peer, Proc, ProcList, ProcSet, Rank, RankSet, RoundId,
     Secret, Signature, StepId, limits,
 };
 use fenceline::wire::handshake::{self, Hello, Protocol, Refusal};
-use fenceline::wire::{self, Frame, GetRequest, Inbox, Message, Release, Snapshot, WireError};
+use fenceline::wire::{self, Frame, FrameError, Framed, GetRequest, Inbox, Message, Release, Snapshot};
+use fenceline_common::frame::{FrameReader, Received};
 use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{io::Write, os::unix::net::UnixStream};
 
 const STEP: StepId = StepId(0);
 
@@ -93,14 +95,23 @@ proptest! {
     fn messages_survive_a_stream_cut_anywhere(messages in vec(message(), 1..5), cut in 1..99_usize) {
         let frame = |message: &Message| Frame { number: 1, acknowledged: 2, body: message.clone().into_body().unwrap() };
         let stream: Vec<u8> = messages.iter().flat_map(|message| frame(message).into_pieces().joined()).collect();
-        let (mut buffer, mut received) = (BytesMut::new(), Vec::new());
+        let (mut reader, mut received) = (FrameReader::new(Message::FORMAT), Vec::new());
+        let (mut sender, receiver) = UnixStream::pair().unwrap();
+        receiver.set_nonblocking(true).unwrap();
         for piece in stream.chunks(cut) {
-            buffer.extend_from_slice(piece);
-            while let Some(frame) = Frame::split_from(&mut buffer).unwrap() {
-                received.push(Message::from_body(frame.body.joined()).unwrap());
+            sender.write_all(piece).unwrap();
+            loop {
+                match reader.receive(&receiver).unwrap() {
+                    Received::Frame(mut bytes) => {
+                        let frame = Frame::split_from(&mut bytes).unwrap();
+                        received.push(Message::from_body(frame.body.joined()).unwrap());
+                    }
+                    Received::Bytes => {}
+                    Received::Nothing | Received::Closed => break,
+                }
             }
         }
-        prop_assert_eq!((received, buffer.len()), (messages, 0));
+        prop_assert_eq!((received, reader.held()), (messages, 0));
     }
 
     #[test]
@@ -114,7 +125,11 @@ proptest! {
 
     #[test]
     fn an_oversized_frame_is_refused_by_its_first_bytes(length in limits::FRAME_BYTES as u32 + 1..) {
-        prop_assert_eq!(Frame::claimed_length(&length.to_be_bytes()), Err(WireError::FrameTooLarge(length.into())));
+        let (mut reader, (mut sender, receiver)) = (FrameReader::new(Message::FORMAT), UnixStream::pair().unwrap());
+        sender.write_all(&length.to_be_bytes()).unwrap();
+        prop_assert_eq!(reader.receive(&receiver), Ok(Received::Bytes));
+        let refusal = FrameError::TooLarge { bytes: length.into(), limit: limits::FRAME_BYTES };
+        prop_assert_eq!(reader.receive(&receiver), Err(refusal));
     }
 
     #[test]

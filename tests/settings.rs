@@ -1,7 +1,7 @@
 //! Parsing and precedence of the settings, and the two lists that must match their table.
 
 use fenceline::step::Algorithm;
-use fenceline::step::settings::{Origin, Resolved, Settings, TABLE};
+use fenceline::step::settings::{Origin, Resolved, TABLE};
 use std::time::Duration;
 
 fn resolve(conf: &[(&str, &str)], job: &[(&str, &str)]) -> Resolved {
@@ -66,7 +66,7 @@ fn values_out_of_range_change_nothing() {
         ("PMIxDirectConnUCX", "perhaps"),
     ] {
         let Resolved { settings, complaints, .. } = resolve(&[pair], &[]);
-        assert_eq!(settings, Settings::default(), "{pair:?}");
+        assert_eq!(settings, resolve(&[], &[]).settings, "{pair:?}");
         assert!(matches!(&complaints[..], [line] if line.starts_with(key) && line.contains("in mpi.conf")));
     }
 }
@@ -75,13 +75,13 @@ fn values_out_of_range_change_nothing() {
 fn empty_values_and_settings_without_meaning_are_accepted() {
     let job = [("SLURM_PMIX_FENCE", " "), ("SLURM_PMIX_DIRECT_CONN_UCX", "true"), ("UCX_TLS", "rc,sm")];
     let resolved = resolve(&[], &job);
-    assert_eq!((resolved.settings, resolved.complaints), (Settings::default(), vec![]));
+    assert_eq!((resolved.settings, resolved.complaints), (resolve(&[], &[]).settings, vec![]));
 }
 
 #[test]
 fn a_job_cannot_set_what_only_the_site_may() {
     let job = [("PMIxEnv", "A=1"), ("PMIxShareServerTopology", "no")];
-    assert_eq!(resolve(&[], &job).settings, Settings::default());
+    assert_eq!(resolve(&[], &job).settings, resolve(&[], &[]).settings);
 }
 
 #[test]

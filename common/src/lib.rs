@@ -1,17 +1,16 @@
 //! Plain values, and the messages between slurmstepd and `fenceline-server`.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 pub mod channel;
 pub mod fault;
+pub mod frame;
 mod names;
 mod report;
 mod request;
 mod spawn;
 pub mod step;
-mod version;
 
 pub use names::{Client, Lookup, Name, NameId, NameRequest, Persistence, Range};
 pub use report::{Report, Stream};
 pub use request::{Collective, EventBody, RankState, Reply, Request, TaskInfo, Ticket};
 pub use spawn::{Program, SpawnPlan, Spawned};
-pub use version::Version;

@@ -80,8 +80,7 @@ impl Request {
 pub struct Collective {
     pub kind: Kind,
     pub procs: ProcList,
-    #[serde(skip)]
-    pub data: Bytes,
+    pub data: Payload,
     pub collect: bool,
     pub wants_context_id: bool,
     pub timeout: Option<Duration>,
@@ -94,11 +93,10 @@ pub struct Collective {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reply {
     Collective {
-        #[serde(skip)]
         data: Payload,
         context_id: Option<u64>,
     },
-    Data(#[serde(skip)] Payload),
+    Data(Payload),
     Done,
     Names(Vec<Name>),
     Tasks(Vec<TaskInfo>),

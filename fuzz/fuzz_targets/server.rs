@@ -8,7 +8,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     stepd::feed(input);
     // The same bytes as well-formed frames, so that little time goes into guessing lengths.
     let frames = input.split(|&byte| byte == b'\n').map(|message| {
-        [&(message.len() as u32).to_be_bytes()[..], &[0; 4], message].concat()
+        let length = message.len() as u32;
+        [&(length + 4).to_be_bytes()[..], &length.to_be_bytes(), message].concat()
     });
     stepd::feed(&frames.collect::<Vec<_>>().concat());
 });

@@ -1,10 +1,10 @@
 //! Feeds bytes to everything that reads them from a socket. The first byte picks the reader.
 #![no_main]
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use fenceline::step::{NodeId, Peer, Secret, StepId};
 use fenceline::wire::handshake::{self, Protocol, Hello, NONCE_BYTES};
-use fenceline::wire::{self, Frame, Inbox, Bootstrap, LauncherRequest, Message, NodeStatus, Outbox};
+use fenceline::wire::{self, Frame, Framed, Inbox, Bootstrap, LauncherRequest, Message, NodeStatus, Outbox};
 
 const SECRET: Secret = Secret([7; 32]);
 const JOB: u32 = 1;
@@ -34,8 +34,8 @@ fn message(body: Bytes) {
 }
 
 fn stream(bytes: &[u8]) {
-    let (mut buffer, mut inbox, mut outbox) = (BytesMut::from(bytes), Inbox::default(), Outbox::default());
-    while let Ok(Some(frame)) = Frame::split_from(&mut buffer) {
+    let (mut buffer, mut inbox, mut outbox) = (Bytes::copy_from_slice(bytes), Inbox::default(), Outbox::default());
+    while let Some(frame) = Frame::split_from(&mut buffer) {
         outbox.acknowledge(frame.acknowledged);
         if inbox.admit(&frame) {
             assert!(!inbox.admit(&frame), "a frame was admitted twice");

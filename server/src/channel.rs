@@ -1,6 +1,7 @@
 //! The server's end of its socket pair with slurmstepd.
 
-use fenceline_common::channel::{self, Command, Decoder, FrameError, Notice};
+use fenceline_common::channel::{self, Command, Notice};
+use fenceline_common::frame::{FrameError, FrameReader, Framed, Received};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use std::{
@@ -16,7 +17,7 @@ static SENDER: OnceLock<Mutex<UnixStream>> = OnceLock::new();
 /// The stream of commands from slurmstepd.
 pub struct Commands {
     socket: UnixStream,
-    decoder: Decoder<Command>,
+    reader: FrameReader,
 }
 
 impl Commands {
@@ -24,12 +25,12 @@ impl Commands {
     pub fn open(socket: UnixStream) -> io::Result<Self> {
         let sender = socket.try_clone()?;
         SENDER.get_or_init(|| Mutex::new(sender));
-        Ok(Self { socket, decoder: Decoder::default() })
+        Ok(Self { socket, reader: FrameReader::new(Command::FORMAT) })
     }
 
     /// Waits until a command begins to arrive or `other` is readable. Returns whether `other` is readable.
     pub fn wait_unless_readable(&self, other: impl AsFd) -> bool {
-        let timeout = if self.decoder.holds_bytes() { PollTimeout::ZERO } else { PollTimeout::NONE };
+        let timeout = if self.reader.held() > 0 { PollTimeout::ZERO } else { PollTimeout::NONE };
         let mut sources = [other.as_fd(), self.socket.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         while poll(&mut sources, timeout) == Err(Errno::EINTR) {}
         sources[0].any() != Some(false)
@@ -38,12 +39,11 @@ impl Commands {
     /// Waits for the next command. The process ends if slurmstepd has gone.
     pub fn receive(&mut self) -> Command {
         loop {
-            if let Some((command, _)) = self.decoder.next_message().expect("slurmstepd is of this release") {
-                return command;
-            }
-            match self.decoder.read_from(&self.socket) {
-                Ok(1..) => {}
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            match self.reader.receive(&self.socket) {
+                Ok(Received::Frame(frame)) => {
+                    return channel::from_frame(&frame).expect("slurmstepd is of this release");
+                }
+                Ok(Received::Bytes) => {}
                 _ => exit(0),
             }
         }
@@ -52,7 +52,7 @@ impl Commands {
 
 /// Sends a notice to slurmstepd. Once this returns, the notice is delivered even if this process dies.
 pub fn try_send(notice: Notice) -> Result<(), FrameError> {
-    let frame = channel::encode(notice)?;
+    let frame = channel::to_frame(notice)?;
     let Some(sender) = SENDER.get() else { return Ok(()) };
     let mut socket = sender.lock().unwrap();
     let mut slices: Vec<_> = frame.pieces().iter().map(|piece| IoSlice::new(piece)).collect();

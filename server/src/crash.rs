@@ -1,15 +1,13 @@
-//! Reports a crash to slurmstepd through a pipe. The exit status will not do, because Slurm reaps any child of
-//! slurmstepd before Fenceline can ask for it.
+//! Reports a crash to slurmstepd, by a line on the standard error.
 //!
 //! The server starts with every signal blocked, so that those which users send to a step do not affect it.
 //! Only the signals of a crash are unblocked.
 
+use fenceline_common::channel::CRASH_LINE;
 use std::{
     ffi::{c_int, c_void},
-    mem,
-    os::fd::{IntoRawFd, OwnedFd},
-    ptr,
-    sync::atomic::{AtomicI32, Ordering},
+    io::{Cursor, Write},
+    mem, ptr,
 };
 
 const CRASHES: [c_int; 5] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGABRT];
@@ -17,11 +15,8 @@ const CRASHES: [c_int; 5] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SI
 /// one that dies of it.
 const LINGER_SECONDS: u32 = 1;
 
-static PIPE: AtomicI32 = AtomicI32::new(-1);
-
 /// Call before any thread starts, since threads inherit the signal mask.
-pub fn report_to(pipe: OwnedFd) {
-    PIPE.store(pipe.into_raw_fd(), Ordering::Relaxed);
+pub fn install_handler() {
     // SAFETY: all zeros is a valid action and set, and the handler makes only async-signal-safe calls.
     unsafe {
         let (mut action, mut crashes): (libc::sigaction, libc::sigset_t) = (mem::zeroed(), mem::zeroed());
@@ -42,7 +37,10 @@ unsafe extern "C" fn handle(signal: c_int, about: *mut libc::siginfo_t, _: *mut 
         if (*about).si_code == libc::SI_USER && (*about).si_pid() == libc::getppid() {
             return;
         }
-        libc::write(PIPE.load(Ordering::Relaxed), [signal as u8].as_ptr().cast(), 1);
+        // Formatting into the stack takes no lock and allocates nothing. libpmix may have left a line unfinished.
+        let mut line = Cursor::new([0u8; 32]);
+        let _ = write!(line, "\n{CRASH_LINE}{signal}\n");
+        libc::write(libc::STDERR_FILENO, line.get_ref().as_ptr().cast(), line.position() as usize);
         libc::sleep(LINGER_SECONDS);
         libc::signal(signal, libc::SIG_DFL);
         libc::raise(signal);

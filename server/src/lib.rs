@@ -8,10 +8,12 @@ mod clients;
 mod crash;
 mod durations;
 mod pmix;
+mod process_map;
 mod scratch;
 mod serve;
 mod topology;
 mod trial;
+mod version;
 
 pub use cleanup::remove_leftovers;
 pub use pmix::library::Libpmix;

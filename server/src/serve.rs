@@ -3,7 +3,7 @@
 use crate::acceptor::{self, Acceptor};
 use crate::channel::{self, Commands, send};
 use crate::pmix::{library, server::Server, setup, workarounds};
-use crate::{crash, scratch};
+use crate::{crash, process_map, scratch};
 use fenceline_common::channel::{Command, Notice, Ready, Start};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -20,8 +20,11 @@ pub fn serve() -> Result<(), String> {
         eprintln!("{panic}");
         channel::fail(format!("internal error: {}", panic.payload_as_str().unwrap_or("a panic")))
     }));
-    let Command::Start(start) = commands.receive() else { return Err("the step was not described".into()) };
-    let (server, acceptor) = start_up(*start).unwrap_or_else(|reason| channel::fail(reason));
+    let Command::Start { start, listener, socket_owners } = commands.receive() else {
+        return Err("the step was not described".into());
+    };
+    let (server, acceptor) = start_up(*start, inherited(listener), socket_owners.map(inherited))
+        .unwrap_or_else(|reason| channel::fail(reason));
     let mut unstarted_acceptor = Some(acceptor);
     let mut has_bindings = false;
     loop {
@@ -36,7 +39,7 @@ pub fn serve() -> Result<(), String> {
             channel::fail(format!("it cannot accept ranks: {error}"));
         }
         match commands.receive() {
-            Command::Start(_) => channel::fail("it was started twice".into()),
+            Command::Start { .. } => channel::fail("it was started twice".into()),
             Command::Bindings(cpus) => {
                 server.set_bindings(&cpus);
                 has_bindings = true;
@@ -52,27 +55,30 @@ pub fn serve() -> Result<(), String> {
     }
 }
 
-fn start_up(start: Start) -> Result<(&'static Server, Acceptor), String> {
-    let Start { step, directory, topology, share_topology, survives_losses, .. } = start;
-    crash::report_to(inherited(start.crash_pipe));
-    let listener = inherited(start.listener);
-    let socket_owners = start.socket_owners.map(inherited);
+fn start_up(
+    start: Start,
+    listener: OwnedFd,
+    socket_owners: Option<OwnedFd>,
+) -> Result<(&'static Server, Acceptor), String> {
+    let Start { step, settings, directory, topology } = start;
+    let (share_topology, survives_losses) = (settings.share_topology, !settings.loss_ends_step());
+    crash::install_handler();
     // Each rank takes up to four descriptors.
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
     }
     scratch::create(&step.scratch)?;
 
-    let libpmix = library::choose_library(&start.libraries, start.library_version.as_deref())?;
+    let libpmix = library::choose_library(&settings.libraries, settings.library_version.as_deref())?;
     let version = libpmix.version;
     let fence_errors_reach_all = workarounds::fence_errors::reach_all(version);
-    send(Notice::Loaded { version, fence_errors_reach_all });
+    send(Notice::Loaded { version: [version.0, version.1, version.2], fence_errors_reach_all });
 
     let serial_closes = survives_losses && workarounds::serial_closes::are_needed(version, &step);
     let config = acceptor::Config { step: &step, version, serial_closes };
     let mut acceptor = Acceptor::new(listener.into(), socket_owners, config)
         .map_err(|error| format!("cannot listen for ranks: {error}"))?;
-    let clients = acceptor.clients();
+    let (clients, process_map) = (acceptor.clients(), process_map::of(&step.layout));
     let config = setup::Config { step, directory, topology, share_topology, survives_losses, clients };
     let server = Server::start(libpmix, config)?;
     let mut environments = server.environments()?;
@@ -81,7 +87,7 @@ fn start_up(start: Start) -> Result<(&'static Server, Acceptor), String> {
             *value = acceptor.redirect_uri(value)?;
         }
     }
-    send(Notice::Ready(Ready { environments, thread: server.thread_id() }));
+    send(Notice::Ready(Ready { environments, process_map, thread: server.thread_id() }));
     workarounds::timers::warn_of_group_crash(version);
     Ok((server, acceptor))
 }

@@ -1,4 +1,4 @@
-use super::{assembly::Assembly, members::TreeView, schedule};
+use super::{members::TreeView, schedule};
 use crate::step::{Algorithm, Payload, Peer, limits};
 use bytes::Bytes;
 use std::{collections::BTreeMap, mem, ops::Range};
@@ -32,7 +32,7 @@ pub struct Exchange {
     chunk_limit: usize,
     /// Where each run of received bytes starts and ends.
     held: BTreeMap<u64, u64>,
-    result: Assembly,
+    result: Vec<u8>,
     held_bytes: u64,
     sends: Vec<PendingSend>,
     ready: Vec<(Peer, Chunk)>,
@@ -69,7 +69,7 @@ impl Exchange {
         let mut exchange = Self {
             total,
             chunk_limit,
-            result: Assembly::new(total),
+            result: vec![0; total as usize],
             held: BTreeMap::new(),
             held_bytes: 0,
             sends,
@@ -103,7 +103,7 @@ impl Exchange {
     }
 
     pub fn into_result(self) -> Payload {
-        self.result.finish().into()
+        Bytes::from(self.result).into()
     }
 
     fn take(&mut self, offset: u64, piece: Bytes) {
@@ -128,7 +128,7 @@ impl Exchange {
         }
         self.held_bytes += piece.len() as u64;
         self.held.insert(offset, end);
-        self.result.place(offset, &piece);
+        self.result[offset as usize..end as usize].copy_from_slice(&piece);
     }
 
     fn flush_eager(&mut self) {

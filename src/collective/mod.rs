@@ -1,7 +1,6 @@
 //! Collectives: the registry, a round, and the schedules that move its data.
 #![forbid(unsafe_code)]
 
-mod assembly;
 mod exchange;
 mod members;
 mod registry;

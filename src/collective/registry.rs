@@ -1,17 +1,15 @@
 use super::round::{Phase, Round};
-use crate::step::{Budget, Peer, Signature, limits};
+use crate::step::{Peer, Signature};
 use rustc_hash::FxHashMap;
 
 /// The open collectives of one node. An entry exists only while somebody waits in it.
 ///
-/// A round is taken out to be changed, and put back; that keeps the index and the budget right.
+/// A round is taken out to be changed, and put back; that keeps the index right.
 #[derive(Debug, Default)]
 pub struct Registry {
     rounds: FxHashMap<Signature, Round>,
     /// The rounds whose arrival has gone up, by its serial.
     sent: FxHashMap<u64, Signature>,
-    /// For the rounds that other nodes have entered and this one has not.
-    early: Budget<{ limits::EARLY_BYTES }, { limits::EARLY_ROUNDS }>,
 }
 
 impl Registry {
@@ -44,18 +42,10 @@ impl Registry {
         self.sent.values().any(|signature| self.rounds[signature].tree.root() == root)
     }
 
-    /// Whether an arrival of this size, for a round that this node has not entered, is within the limits.
-    pub fn has_room_for(&self, bytes: u64) -> bool {
-        self.early.has_room(bytes)
-    }
-
     pub fn take(&mut self, signature: &Signature) -> Option<Round> {
         let round = self.rounds.remove(signature)?;
         if let Phase::Sent { serial, .. } = round.phase {
             self.sent.remove(&serial);
-        }
-        if round.calls.is_empty() {
-            self.early.remove(round.arrived_bytes());
         }
         Some(round)
     }
@@ -74,9 +64,6 @@ impl Registry {
         }
         if let Phase::Sent { serial, .. } = round.phase {
             self.sent.insert(serial, signature.clone());
-        }
-        if round.calls.is_empty() {
-            self.early.add(round.arrived_bytes());
         }
         self.rounds.insert(signature, round);
     }

@@ -1,5 +1,5 @@
 use super::members::TreeView;
-use crate::step::{Contribution, Failure, Payload, Peer};
+use crate::step::{Contribution, Failure, Payload, Peer, Reservation};
 use bytes::Bytes;
 use fenceline_common::Ticket;
 use std::{
@@ -57,12 +57,21 @@ pub struct Round {
     pub phase: Phase,
     /// The wait has lasted long enough to be looked into.
     pub is_stalled: bool,
+    /// The memory of the arrivals, for as long as this node's own ranks have not entered.
+    pub early: Option<Reservation>,
 }
 
 impl Round {
     pub fn new(tree: Arc<TreeView>) -> Self {
         let arrivals = tree.children().map(|_| None).collect();
-        Self { tree, calls: VecDeque::new(), arrivals, phase: Phase::Gathering, is_stalled: false }
+        Self {
+            tree,
+            calls: VecDeque::new(),
+            arrivals,
+            phase: Phase::Gathering,
+            is_stalled: false,
+            early: None,
+        }
     }
 
     pub fn is_idle(&self) -> bool {

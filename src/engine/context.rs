@@ -10,9 +10,9 @@ use super::timer::Timer;
 use super::timer_queue::Timers;
 use crate::collective::TreeView;
 use crate::durations::{LONGEST_CHECK_INTERVAL, SHORTEST_CHECK_INTERVAL};
-use crate::step::{Failure, Peer, Proc, ProcSet, Rank, RankSet, Settings, StepId};
+use crate::step::{Budget, Failure, Peer, Proc, ProcSet, Rank, RankSet, Settings, Signature, StepId, limits};
 use crate::wire::{Broadcast, HeadMessage, Message, MissingNode, RankState, Report, Routed};
-use fenceline_common::{Reply, Ticket};
+use fenceline_common::{Reply, Ticket, channel::Command};
 use std::{
     collections::{BTreeSet, VecDeque},
     sync::Arc,
@@ -24,6 +24,8 @@ pub struct Context {
     pub now: Instant,
     pub settings: Arc<Settings>,
     pub timers: Timers<Timer>,
+    /// For all that peers can make this node keep for collectives that its own ranks have not entered.
+    pub early: Budget<{ limits::EARLY_BYTES }, { limits::EARLY_ROUNDS }>,
 
     // Any part can read these tables. The methods that change one are private to the part in whose folder it is.
     pub steps: StepTable,
@@ -50,6 +52,7 @@ impl Context {
             now,
             settings: config.settings,
             timers: Timers::default(),
+            early: Budget::default(),
             ranks: LocalRanks::new(me.step, config.descriptor.layout.ranks_on(me.node)),
             tree: StepTree::new(tree.clone()),
             steps: StepTable::new(config.descriptor, config.shape, tree),
@@ -78,6 +81,10 @@ impl Context {
 
     pub fn output(&mut self, output: Output) {
         self.outputs.push_back(output);
+    }
+
+    pub fn command(&mut self, command: Command) {
+        self.output(Output::Command(command));
     }
 
     /// Only the first answer to a ticket counts.
@@ -118,6 +125,11 @@ impl Context {
         for step in self.steps.met() {
             self.send_to_step(step, message.clone());
         }
+    }
+
+    /// A reply that blames nobody. Silence would be taken for this node's fault.
+    pub fn reply_to_probe(&mut self, to: Peer, signature: Signature, probe: u64) {
+        self.send(to, Message::StallReply { signature, probe, stall: Default::default() });
     }
 
     /// For serials, round ids and request ids.

@@ -1,8 +1,8 @@
 use crate::collective::{Members, Shape};
-use crate::step::{Exit, Failure, NodeId, Peer, Rank, RankSet, Settings, StepDescriptor, StepId};
-use crate::wire::{EventBody, Introduction, Message, Report, RoundRecord, SpawnPlan, Spawned};
+use crate::step::{Exit, Failure, NodeId, Peer, Rank, Settings, StepDescriptor, StepId};
+use crate::wire::{Introduction, Message, Report, RoundRecord, SpawnPlan, Spawned};
 use bytes::Bytes;
-use fenceline_common::{Reply, Request, Ticket};
+use fenceline_common::{Reply, Request, Ticket, channel::Command};
 use std::sync::Arc;
 
 pub struct Config {
@@ -27,7 +27,7 @@ pub enum Input {
     /// An upcall. It gets exactly one [`Output::Answer`].
     Request(Ticket, Request),
     Rank(Rank, RankEvent),
-    /// The answer to [`Output::ReadLocal`]; `None` if the rank has committed nothing.
+    /// The answer to [`Command::ReadLocal`]; `None` if the rank has committed nothing.
     LocalData {
         id: u64,
         data: Option<Bytes>,
@@ -111,19 +111,8 @@ pub enum Output {
     KeepLink(Peer),
     /// The peer is dead; drop what is kept for it.
     DropLink(Peer),
-    /// Get what a local rank has committed. Unless `last_chance`, wait for its first commit.
-    ReadLocal {
-        id: u64,
-        rank: Rank,
-        last_chance: bool,
-    },
-    /// Tell libpmix of another step, or that it has ended.
-    Describe(Arc<StepDescriptor>),
-    Undescribe(Arc<StepDescriptor>),
-    /// Give an event to the local ranks.
-    Raise(EventBody),
-    /// Tell the local ranks that these ranks of that step have failed.
-    Lost(Arc<StepDescriptor>, RankSet),
+    /// For the PMIx server.
+    Command(Command),
     /// Print a rank's texts. [`Input::Served`] follows.
     Log(Ticket, Vec<Report>),
     AskTimeLeft(Ticket),

@@ -16,7 +16,6 @@ mod lifecycle;
 mod notifications;
 mod peers;
 mod pubsub;
-mod signature_map;
 mod steps;
 #[cfg(test)]
 mod testing;

@@ -1,9 +1,9 @@
 //! `PMIx_Notify_event`: a rank's event reaches every node in its range, once.
 
-use super::{context::Context, io::Output};
+use super::context::Context;
 use crate::step::Peer;
 use crate::wire::{Broadcast, EventBody, Notification, Routed};
-use fenceline_common::{Reply, Ticket};
+use fenceline_common::{Reply, Ticket, channel::Command};
 use std::collections::{BTreeSet, VecDeque};
 
 /// An event comes twice only while the tree closes around a dead node, so a short memory will do.
@@ -38,7 +38,7 @@ impl Events {
         }
         // On the node where the event was raised, libpmix has told the ranks itself.
         if notification.id.0 != cx.me && cx.ranks.any_running() {
-            cx.output(Output::Raise(notification.body.clone()));
+            cx.command(Command::Raise(notification.body.clone()));
         }
         true
     }
@@ -55,6 +55,6 @@ mod tests {
         let body = EventBody { code: 7, range: 0, source: (String::new(), 0), info: Default::default() };
         let from = |node| Notification { id: (peer(node), 1), body: body.clone() };
         assert_eq!([1, 1, 0].map(|node| events.hear(&mut cx, &from(node))), [true, false, true]);
-        assert!(matches!(cx.take_outputs()[..], [Output::Raise(_)]));
+        assert!(matches!(cx.take_outputs()[..], [crate::engine::Output::Command(Command::Raise(_))]));
     }
 }

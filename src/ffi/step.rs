@@ -12,11 +12,11 @@ use crate::step::{
 use crate::stepd::node::{NodeConfig, TaskSetup};
 use crate::stepd::srun_client::{SrunClient, UNPRIVILEGED_PORTS};
 use crate::stepd::{directories::Directories, event_loop::EventLoop, programs::Programs};
-use crate::stepd::{server::process::ServerConfig, tasks::Gate, topology::cached_topology, trace};
+use crate::stepd::{tasks::Gate, topology::cached_topology, trace};
 use crate::threads::{guarded, lock};
 use crate::transport::{connection::Identity, socket_name};
 use crate::wire::{self, Bootstrap, LauncherRequest, Report, SpawnPlan};
-use fenceline_common::channel::LocalStep;
+use fenceline_common::channel::{LocalStep, Start};
 use sha2::{Digest, Sha256};
 use std::{
     collections::BTreeMap,
@@ -144,7 +144,7 @@ fn serve(
     log::debug!("the step's directories are made");
     let variable = |name| settings::lookup(&job_environment, name).unwrap_or_default();
     let slots = slots::total(variable(slots::VARIABLE)).or(bootstrap.slots).unwrap_or_default();
-    let server = ServerConfig {
+    let server = Start {
         step: LocalStep {
             job,
             id,
@@ -159,6 +159,7 @@ fn serve(
             scratch_base: directories.scratch_base.clone(),
             scratch: directories.scratch.clone(),
         },
+        settings: (*settings).clone(),
         directory: directories.server.clone(),
         topology: cached_topology(&programs, &spool, settings.libraries.first().map(PathBuf::as_path)),
     };
@@ -178,30 +179,35 @@ fn serve(
         // The node sets this when it knows which libpmix the server has loaded.
         fence_errors_reach_all: false,
     };
-    let (event_loop, TaskSetup { gate, environments, fence_errors_reach_all }) =
-        EventLoop::start(NodeConfig {
-            engine,
-            server,
-            identity,
-            srun_address,
-            programs,
-            waits_for_children: step.waits_for_children,
-            relay_socket: spool.join(socket_name(job, id)),
-            ports: step.ports,
-            slurm: Arc::new(host),
-            plan: plan.clone(),
-        })?;
+    let (event_loop, TaskSetup { gate, ready, fence_errors_reach_all }) = EventLoop::start(NodeConfig {
+        engine,
+        server,
+        identity,
+        srun_address,
+        programs,
+        waits_for_children: step.waits_for_children,
+        relay_socket: spool.join(socket_name(job, id)),
+        ports: step.ports,
+        slurm: Arc::new(host),
+        plan: plan.clone(),
+    })?;
     *lock(&SERVING) = Some((event_loop, directories));
 
     let in_c = |(name, value): (String, String)| CString::new(name).ok().zip(CString::new(value).ok());
     let environments =
-        environments.into_iter().map(|variables| variables.into_iter().filter_map(in_c).collect());
+        ready.environments.into_iter().map(|variables| variables.into_iter().filter_map(in_c).collect());
     let environments = descriptor.layout.ranks_on(node).iter().copied().zip(environments).collect();
     let spawned = plan.map(|plan| (plan, variable("PATH").to_owned()));
     PREPARED
         .set(Prepared { gate, host, spawned, environments })
         .map_err(|_| io::Error::other("this process has served a step already"))?;
-    set_step_variables(environment, &job_environment, &settings.site_env, &descriptor);
+    set_step_variables(
+        environment,
+        &job_environment,
+        &settings.site_env,
+        &descriptor.secret,
+        &ready.process_map,
+    );
     // Open MPI's finalize fences over all ranks, the lost ones too. Where libpmix cannot give that fence's error
     // to every rank, the error would end a step that is meant to survive.
     const SKIP_LAST_FENCE: &str = "OMPI_MCA_async_mpi_finalize";
@@ -261,20 +267,18 @@ fn set_step_variables(
     environment: abi::fenceline_environment,
     job: &settings::Pairs,
     site: &settings::Pairs,
-    descriptor: &StepDescriptor,
+    secret: &Secret,
+    process_map: &str,
 ) {
     const TRANSPORT_KEY: &str = "OMPI_MCA_orte_precondition_transports";
     if settings::lookup(job, TRANSPORT_KEY).is_none() {
-        let key = wire::handshake::sign(&descriptor.secret, "transport key", &[]);
+        let key = wire::handshake::sign(secret, "transport key", &[]);
         environment.assign_text(
             TRANSPORT_KEY,
             Some(&format!("{}-{}", hex::encode(&key[..8]), hex::encode(&key[8..16]))),
         );
     }
-    environment.assign_text(
-        "SLURM_PMIX_MAPPING_SERV",
-        Some(&descriptor.layout.anl_map()).filter(|map| map.len() < 1 << 16).map(String::as_str),
-    );
+    environment.assign_text("SLURM_PMIX_MAPPING_SERV", Some(process_map).filter(|map| map.len() < 1 << 16));
     environment.assign_text("FENCELINE_VERSION", Some(env!("CARGO_PKG_VERSION")));
     for (name, value) in site {
         environment.assign_text(name, Some(value));

@@ -7,9 +7,9 @@ use crate::durations::START_REPORT_WAIT;
 use crate::slurm::Slurm;
 use crate::step::NodeId;
 use crate::threads::{Mailbox, ThreadPool, fresh_token, guarded, lock, wait_for_events};
-use crate::transport::connection::{Connection, ConnectionError, Identity, ReadOutcome};
+use crate::transport::connection::{Connection, ConnectionError, Identity};
 use crate::transport::{listener::Listener, tcp::TcpCaller};
-use crate::wire::{self, LauncherReply, LauncherRequest, SpawnPlan, Spawned};
+use crate::wire::{LauncherReply, LauncherRequest, SpawnPlan, Spawned};
 use mio::{Events, Poll, Token, Waker};
 use std::{
     collections::{HashMap, HashSet},
@@ -130,11 +130,9 @@ impl SrunServer {
     }
 
     fn answer_requests(&mut self, token: Token, connection: &mut Connection) -> Result<(), ConnectionError> {
-        while connection.read(&mut [0; 16 << 10])? != ReadOutcome::Nothing {
-            while let Some(frame) = connection.next_frame()? {
-                if let Some(reply) = self.handle(token, wire::decode(&frame.body.joined())?) {
-                    connection.queue_value(&reply);
-                }
+        while let Some(request) = connection.receive_value()? {
+            if let Some(reply) = self.handle(token, request) {
+                connection.queue_value(&reply);
             }
         }
         Ok(connection.flush()?)

@@ -3,7 +3,7 @@
 
 use super::programs::Programs;
 use super::rpc::RpcWorkers;
-use super::server::process::{ServerConfig, ServerProcess};
+use super::server::process::ServerProcess;
 use super::server::{Admission, Server};
 use super::supervisor::Supervisor;
 use super::tasks::{Gate, Tasks};
@@ -16,13 +16,13 @@ use crate::transport::relay::{Delivery, RelaySocket};
 use crate::transport::tcp::{self, PortRange};
 use crate::transport::{connection::Identity, network::Network};
 use crate::wire::{LauncherRequest, SpawnPlan};
-use fenceline_common::channel::Command;
+use fenceline_common::channel::{Command, Ready, Start};
 use mio::{Events, Registry, Token, Waker};
 use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Instant};
 
 pub struct NodeConfig {
     pub engine: engine::Config,
-    pub server: ServerConfig,
+    pub server: Start,
     pub identity: Identity,
     pub srun_address: Option<SocketAddr>,
     pub programs: Arc<Programs>,
@@ -38,8 +38,7 @@ pub struct NodeConfig {
 /// What the tasks need from a node that has started.
 pub struct TaskSetup {
     pub gate: Gate,
-    /// The variables of each local rank, in the order of the ranks.
-    pub environments: Vec<Vec<(String, String)>>,
+    pub ready: Ready,
     /// Whether this libpmix gives a fence's error to every rank.
     pub fence_errors_reach_all: bool,
 }
@@ -69,13 +68,13 @@ impl Node {
         let descriptor = config.engine.descriptor.clone();
         let ranks = descriptor.layout.ranks_on(config.engine.node);
         let deadline = Instant::now() + settings.timeout.max(SERVER_START_LEAST);
-        let mut process = ServerProcess::launch(&config.programs, &settings, config.server)?;
-        let (version, fence_errors_reach_all) = process.wait_until_loaded(deadline)?;
+        let mut process = ServerProcess::launch(&config.programs, config.server)?;
+        let (pmix_major, fence_errors_reach_all) = process.wait_until_loaded(deadline)?;
         config.engine.fence_errors_reach_all = fence_errors_reach_all;
 
         // This part overlaps with libpmix's initialisation.
         let mut identity = config.identity;
-        identity.protocol.pmix_major = version.major();
+        identity.protocol.pmix_major = pmix_major;
         let mut listener = None;
         if settings.direct_links {
             let (opened, port) = tcp::listen(registry, descriptor.port, &config.ports)?;
@@ -89,7 +88,7 @@ impl Node {
         let (tasks, gate) = Tasks::new(registry, ranks, config.slurm.clone(), config.waits_for_children)?;
         let engine = Engine::new(config.engine, Instant::now());
 
-        let environments = process.wait_until_ready(deadline)?;
+        let ready = process.wait_until_ready(deadline)?;
         let server = Server::new(process, Admission::new(&descriptor.namespace, ranks), &settings, registry)?;
         let waker = Arc::new(Waker::new(registry, fresh_token())?);
         let mailbox = Mailbox::new(waker.clone());
@@ -109,7 +108,7 @@ impl Node {
             mailbox,
         };
         crate::fault::panic_if_asked("start");
-        Ok((node, TaskSetup { gate, environments, fence_errors_reach_all }))
+        Ok((node, TaskSetup { gate, ready, fence_errors_reach_all }))
     }
 
     /// Whether the engine has finished, and its last messages are out or have had their time.
@@ -263,13 +262,7 @@ impl Node {
                 crate::fault::panic_if_asked("answer");
                 server.send(Command::Answer(ticket, result), now)
             }
-            Output::ReadLocal { id, rank, last_chance } => {
-                server.send(Command::ReadLocal { id, rank, last_chance }, now)
-            }
-            Output::Describe(step) => server.send(Command::Describe((&*step).into()), now),
-            Output::Undescribe(step) => server.send(Command::Forget(step.id, step.namespace.clone()), now),
-            Output::Raise(event) => server.send(Command::Raise(event), now),
-            Output::Lost(step, ranks) => server.send(Command::Lost(step.namespace.clone(), ranks), now),
+            Output::Command(command) => server.send(command, now),
             Output::Print(report) => {
                 for line in report.text.lines() {
                     log::error!("{line}");

@@ -5,16 +5,13 @@ use crate::durations::{
     SRUN_PAUSE_AFTER_FAILURE,
 };
 use crate::step::Peer;
-use crate::sys;
-use crate::transport::connection::{Connection, ConnectionError, Identity, ReadOutcome};
-use crate::wire::{self, LauncherReply, LauncherRequest, handshake::LAUNCHER};
-use nix::poll::{PollFd, PollFlags};
+use crate::transport::connection::{Connection, ConnectionError, Identity};
+use crate::wire::{LauncherReply, LauncherRequest, handshake::LAUNCHER};
 use nix::sys::socket::{setsockopt, sockopt};
 use std::{
     io,
     net::{SocketAddr, TcpStream},
     ops::RangeInclusive,
-    os::fd::AsFd,
     thread,
     time::{Duration, Instant},
 };
@@ -83,13 +80,8 @@ impl SrunClient {
         let srun = Peer { node: LAUNCHER, ..self.identity.me };
         let mut connection =
             Connection::caller(open_stream(address)?, &self.identity, srun, self.identity.secret)?;
-        loop {
-            connection.shake_hands(&self.identity)?;
-            if connection.is_authenticated() {
-                return Ok(connection);
-            }
-            wait(&connection, Some(SRUN_ANSWER_TIMEOUT))?;
-        }
+        connection.shake_hands(&self.identity)?;
+        if connection.is_authenticated() { Ok(connection) } else { Err(timed_out()) }
     }
 
     /// Keeps the connection if the exchange succeeds.
@@ -98,38 +90,35 @@ impl SrunClient {
         mut connection: Connection,
         request: &LauncherRequest,
     ) -> Result<LauncherReply, ConnectionError> {
-        // A spawn may wait its turn behind others, and srun bounds the time of each.
-        let is_spawn = matches!(request, LauncherRequest::Spawn(..));
         connection.queue_value(request);
-        loop {
-            connection.flush()?;
-            if connection.read(&mut [0; 4096])? == ReadOutcome::Nothing {
-                let is_unbounded = is_spawn && connection.is_flushed();
-                wait(&connection, if is_unbounded { None } else { Some(SRUN_ANSWER_TIMEOUT) })?;
-            } else if let Some(frame) = connection.next_frame()? {
-                let reply = wire::decode(&frame.body.joined())?;
+        connection.flush()?;
+        while connection.is_flushed() {
+            if let Some(reply) = connection.receive_value()? {
                 self.connection = Some(connection);
                 return Ok(reply);
             }
+            // A spawn may wait its turn behind others, and srun bounds the time of each.
+            if !matches!(request, LauncherRequest::Spawn(..)) {
+                break;
+            }
         }
+        Err(timed_out())
     }
 }
 
+fn timed_out() -> ConnectionError {
+    io::Error::from(io::ErrorKind::TimedOut).into()
+}
+
+/// The socket blocks, so a read or write that would block has timed out.
 fn open_stream(address: SocketAddr) -> io::Result<mio::net::TcpStream> {
     let stream = TcpStream::connect_timeout(&address, SRUN_CONNECT_TIMEOUT)?;
     setsockopt(&stream, sockopt::KeepAlive, &true)?;
     setsockopt(&stream, sockopt::TcpKeepIdle, &(SRUN_KEEPALIVE_IDLE.as_secs() as u32))?;
     setsockopt(&stream, sockopt::TcpKeepInterval, &(SRUN_KEEPALIVE_INTERVAL.as_secs() as u32))?;
-    stream.set_nonblocking(true)?;
+    stream.set_read_timeout(Some(SRUN_ANSWER_TIMEOUT))?;
+    stream.set_write_timeout(Some(SRUN_ANSWER_TIMEOUT))?;
     Ok(mio::net::TcpStream::from_std(stream))
-}
-
-/// Blocks until there are bytes to read, or room for the bytes that are queued.
-fn wait(connection: &Connection, timeout: Option<Duration>) -> io::Result<()> {
-    let mut wanted = PollFlags::POLLIN;
-    wanted.set(PollFlags::POLLOUT, !connection.is_flushed());
-    let deadline = timeout.map(|timeout| Instant::now() + timeout);
-    sys::wait_until_ready(&mut [PollFd::new(connection.stream.as_fd(), wanted)], deadline)
 }
 
 #[cfg(test)]

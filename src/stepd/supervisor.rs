@@ -99,8 +99,10 @@ impl Supervisor {
             Notice::Client(rank, ClientEvent::Disconnected) => {
                 self.tasks.note(rank, RankEvent::Disconnected, now)
             }
-            Notice::LocalData { id, data } => engine.handle(now, Input::LocalData { id, data }),
-            Notice::Saved(rank, data) => engine.handle(now, Input::Saved(rank, data)),
+            Notice::LocalData { id, data } => {
+                engine.handle(now, Input::LocalData { id, data: data.map(|data| data.joined()) })
+            }
+            Notice::Saved(rank, data) => engine.handle(now, Input::Saved(rank, data.joined())),
             Notice::SavedAll(rank) => engine.handle(now, Input::SavedAll(rank)),
             Notice::Warning(text) => engine.handle(now, Input::Warning(Report::once(text))),
             Notice::Alive { unread } => self.tasks.end_probe(&unread.into_iter().collect()),

@@ -1,4 +1,4 @@
-//! One TCP connection that never blocks: both sides of the handshake, and then frames.
+//! One TCP connection: both sides of the handshake, and then frames.
 
 use super::write_queue::WriteQueue;
 use crate::step::{Payload, Peer, Secret};
@@ -6,17 +6,18 @@ use crate::sys;
 use crate::wire::handshake::{
     self, CHALLENGE_BYTES, HELLO_BYTES, Hello, Nonce, PROOF_BYTES, Protocol, Refusal,
 };
-use crate::wire::{self, FRAME_PREFIX, Frame, WireError};
-use bytes::{Bytes, BytesMut};
+use crate::wire::{self, Frame, FrameError, Framed, Message, WireError};
+use bytes::Bytes;
+use fenceline_common::frame::{FrameReader, Received};
 use mio::{Interest, net::TcpStream};
-use nix::errno::Errno;
-use std::io;
+use std::{
+    io::{self, ErrorKind, Read},
+    mem,
+};
 
 pub const READ_AND_WRITE: Interest = Interest::READABLE.add(Interest::WRITABLE);
 /// An urgent frame cannot overtake what the kernel has accepted, so the kernel is given little in advance.
 const UNSENT_IN_KERNEL: u32 = 256 << 10;
-/// Memory is reserved at once for a frame up to this size. For a larger one it grows as the bytes come.
-const TRUSTED_LENGTH: usize = 1 << 20;
 
 pub fn random_bytes<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
@@ -57,7 +58,13 @@ pub enum ConnectionError {
     #[error(transparent)]
     Refused(#[from] Refusal),
     #[error("it sent {0}")]
-    Wire(#[from] WireError),
+    Wire(WireError),
+}
+
+impl From<FrameError> for ConnectionError {
+    fn from(error: FrameError) -> Self {
+        Self::Wire(error.into())
+    }
 }
 
 enum Handshake {
@@ -76,22 +83,12 @@ enum Handshake {
     Done,
 }
 
-/// What one read of the socket found.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ReadOutcome {
-    Nothing,
-    /// Fewer bytes than there was room for, so the socket is empty now.
-    Short,
-    /// More may be waiting.
-    Full,
-}
-
 pub struct Connection {
     pub stream: TcpStream,
     handshake: Handshake,
-    incoming: BytesMut,
-    /// The start of one frame, and its whole length. The rest is read straight into place.
-    partial: Option<(Vec<u8>, usize)>,
+    /// What has come of the handshake's next message.
+    unfinished: Vec<u8>,
+    pub reader: FrameReader,
     outgoing: WriteQueue,
 }
 
@@ -113,8 +110,8 @@ impl Connection {
         Self {
             stream,
             handshake: Handshake::AwaitingHello,
-            incoming: BytesMut::new(),
-            partial: None,
+            unfinished: Vec::new(),
+            reader: FrameReader::new(Message::FORMAT),
             outgoing: WriteQueue::default(),
         }
     }
@@ -128,11 +125,6 @@ impl Connection {
         self.outgoing.is_empty()
     }
 
-    /// How much has come of a frame that is not yet whole.
-    pub fn unfinished_bytes(&self) -> usize {
-        self.incoming.len() + self.partial.as_ref().map_or(0, |(bytes, _)| bytes.len())
-    }
-
     /// Takes the handshake as far as the bytes allow, and reads no byte beyond it. When the callee's side is
     /// complete, it returns the caller's hello.
     pub fn shake_hands(&mut self, identity: &Identity) -> Result<Option<Hello>, ConnectionError> {
@@ -144,15 +136,18 @@ impl Connection {
                 Handshake::AwaitingProof { .. } => PROOF_BYTES,
                 Handshake::Done => return Ok(None),
             };
-            let read = self.read(&mut [0; HELLO_BYTES][..needed - self.incoming.len()])?;
-            if matches!(self.handshake, Handshake::AwaitingHello) && !Hello::may_start(&self.incoming) {
+            let missing = (needed - self.unfinished.len()) as u64;
+            let result = (&self.stream).take(missing).read_to_end(&mut self.unfinished);
+            if matches!(self.handshake, Handshake::AwaitingHello) && !Hello::may_start(&self.unfinished) {
                 return Err(Refusal::Garbage.into());
-            } else if read == ReadOutcome::Nothing {
-                return Ok(None);
-            } else if self.incoming.len() < needed {
-                continue;
             }
-            let received = self.incoming.split().to_vec();
+            match result {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+                Err(error) => return Err(error.into()),
+                Ok(_) if self.unfinished.len() < needed => return Err(ConnectionError::Closed),
+                Ok(_) => {}
+            }
+            let received = mem::take(&mut self.unfinished);
             match &self.handshake {
                 Handshake::AwaitingChallenge { hello, secret } => {
                     self.queue_bytes(handshake::respond(secret, hello, &received)?.to_vec());
@@ -174,62 +169,25 @@ impl Connection {
         }
     }
 
-    /// Reads once: the rest of a frame that has begun, or else as much as `scratch` holds.
-    pub fn read(&mut self, scratch: &mut [u8]) -> Result<ReadOutcome, ConnectionError> {
-        let (result, room) = match &mut self.partial {
-            Some((bytes, length)) => {
-                if bytes.len() == bytes.capacity() {
-                    bytes.reserve_exact((*length - bytes.len()).min(bytes.len().max(TRUSTED_LENGTH)));
-                }
-                let room = bytes.capacity() - bytes.len();
-                (sys::read_appending(&self.stream, bytes), room)
+    /// Reads a request to srun or its reply. `None` if it has not all come.
+    pub fn receive_value<T: serde::de::DeserializeOwned>(&mut self) -> Result<Option<T>, ConnectionError> {
+        loop {
+            match self.reader.receive(&self.stream)? {
+                Received::Frame(frame) => return Ok(Some(wire::decode(&frame[wire::FRAME_PREFIX..])?)),
+                Received::Bytes => {}
+                Received::Nothing => return Ok(None),
+                Received::Closed => return Err(ConnectionError::Closed),
             }
-            None => {
-                let result = nix::unistd::read(&self.stream, scratch);
-                self.incoming.extend_from_slice(&scratch[..result.unwrap_or(0)]);
-                (result, scratch.len())
-            }
-        };
-        if let Some((bytes, _)) = self.partial.take_if(|(bytes, length)| bytes.len() >= *length) {
-            self.incoming = Bytes::from(bytes).into();
         }
-        match result {
-            Ok(0) => Err(ConnectionError::Closed),
-            Ok(count) if count < room => Ok(ReadOutcome::Short),
-            Ok(_) | Err(Errno::EINTR) => Ok(ReadOutcome::Full),
-            Err(Errno::EAGAIN) => Ok(ReadOutcome::Nothing),
-            Err(error) => Err(io::Error::from(error).into()),
-        }
-    }
-
-    /// The next whole frame among the bytes that have been read.
-    pub fn next_frame(&mut self) -> Result<Option<Frame>, WireError> {
-        let frame = Frame::split_from(&mut self.incoming)?;
-        if let (None, Some(length)) = (&frame, Frame::claimed_length(&self.incoming)?) {
-            // With room to spare, the read that ends the frame is short, and so shows that the socket is empty.
-            let mut bytes = Vec::with_capacity(length.min(TRUSTED_LENGTH) + FRAME_PREFIX);
-            bytes.extend_from_slice(&self.incoming.split());
-            self.partial = Some((bytes, length));
-        }
-        if self.incoming.is_empty() {
-            // This frees the buffer, so that an idle connection holds none.
-            self.incoming = BytesMut::new();
-        }
-        Ok(frame)
-    }
-
-    pub fn queue_frame(&mut self, frame: &Frame) {
-        self.outgoing.push(&frame.prefix().into());
-        self.outgoing.push(&frame.body);
     }
 
     /// Queues a request to srun or its reply. These are never sent again, so their frames have no numbers.
     pub fn queue_value(&mut self, value: &impl serde::Serialize) {
-        self.queue_frame(&Frame {
-            number: 0,
-            acknowledged: 0,
-            body: Bytes::from(wire::encode(value)).into(),
-        });
+        self.queue_frame(Frame { body: Bytes::from(wire::encode(value)).into(), ..Frame::default() });
+    }
+
+    pub fn queue_frame(&mut self, frame: Frame) {
+        self.outgoing.push(&frame.into_pieces());
     }
 
     fn queue_bytes(&mut self, bytes: Vec<u8>) {

@@ -1,6 +1,6 @@
 //! The I/O behind [`Links`]: it dials, accepts, reads and writes sockets, and calls Slurm on other threads.
 
-use super::connection::{Connection, ConnectionError, Identity, READ_AND_WRITE, ReadOutcome};
+use super::connection::{Connection, ConnectionError, Identity, READ_AND_WRITE};
 use super::links::{ConnectionId, DialFailure, LinkEvent, LinkOutput, Links};
 use super::listener::Listener;
 use super::relay;
@@ -9,7 +9,8 @@ use crate::durations::SHUTDOWN_TIMEOUT;
 use crate::slurm::{DeferredSlurm, ForwardError};
 use crate::step::{Peer, Secret, StepDescriptor, StepId, limits};
 use crate::threads::{Mailbox, ThreadPool, fresh_token};
-use crate::wire::{FRAME_PREFIX, WireError};
+use crate::wire::{FRAME_PREFIX, Frame, WireError};
+use fenceline_common::frame::Received;
 use mio::{Registry, Token, Waker, net::TcpStream};
 use rustc_hash::FxHashMap;
 use std::{
@@ -19,8 +20,6 @@ use std::{
     time::Instant,
 };
 
-/// Small frames, and the start of a large one, are read through a buffer of this size.
-const SCRATCH_BYTES: usize = 4 << 10;
 /// Frames leave their link about this much at a time, so that an urgent one can still overtake bulk data.
 const WRITE_BYTES: usize = 128 << 10;
 /// An unfinished frame up to this size is not checked against the limit on all of them, which takes a sum.
@@ -47,7 +46,6 @@ pub struct Network {
     answers: Mailbox<SlurmAnswer>,
     resolver: ThreadPool<SlurmAnswer>,
     relays: ThreadPool<SlurmAnswer>,
-    scratch: Vec<u8>,
 }
 
 impl Network {
@@ -69,7 +67,6 @@ impl Network {
             resolver: ThreadPool::new("fenceline-names", 1, &answers),
             relays: ThreadPool::new("fenceline-relay", RELAY_THREADS, &answers),
             answers,
-            scratch: vec![0; SCRATCH_BYTES],
         }
     }
 
@@ -150,7 +147,7 @@ impl Network {
                             Ok(hello) => slurm.rpc().forward(
                                 &node,
                                 &socket,
-                                &relay::seal_batch(hello, &frames, &secret),
+                                &relay::seal_batch(hello, frames, &secret),
                             ),
                             Err(_) => Err(ForwardError::Unreachable),
                         };
@@ -186,7 +183,7 @@ impl Network {
             let result = connection.shake_hands(&self.identity);
             if connection.is_authenticated() {
                 self.links.dial_succeeded(*peer, ConnectionId(token.0));
-                return result.and_then(|_| self.read(token, true));
+                return result.and_then(|_| self.read(token));
             } else if connection.stream.peer_addr().is_ok() {
                 self.links.dial_answered(*peer);
             }
@@ -194,7 +191,7 @@ impl Network {
         }
         let has_unwritten = !connection.is_flushed();
         if event.is_readable() || event.is_error() {
-            self.read(token, event.is_read_closed())?;
+            self.read(token)?;
         }
         if has_unwritten {
             self.write(token, now);
@@ -217,36 +214,40 @@ impl Network {
         }
         // Frames may have come right behind the handshake, and those raise no event of their own.
         for token in admitted {
-            if let Err(error) = self.read(token, true) {
+            if let Err(error) = self.read(token) {
                 self.fail(token, error, now);
             }
         }
     }
 
-    /// Stops at a short read, unless `to_the_end` says that an end of file may follow the bytes.
-    fn read(&mut self, token: Token, to_the_end: bool) -> Result<(), ConnectionError> {
-        for _ in 0..READS_IN_A_TURN {
-            let Some((peer, connection)) = self.connections.get_mut(&token) else { return Ok(()) };
-            let outcome = connection.read(&mut self.scratch)?;
-            while let Some(frame) = connection.next_frame()? {
-                self.links.receive(*peer, frame);
+    fn read(&mut self, token: Token) -> Result<(), ConnectionError> {
+        let mut reads = 0;
+        while let Some((peer, connection)) = self.connections.get_mut(&token) {
+            if reads >= READS_IN_A_TURN && !connection.reader.has_frame() {
+                // Registering again raises a new event for the rest, on the loop's next turn.
+                return Ok(self.registry.reregister(&mut connection.stream, token, READ_AND_WRITE)?);
             }
-            if connection.unfinished_bytes() > SMALL_FRAME_BYTES
-                && self.unfinished_bytes() > limits::UNFINISHED_BYTES
-            {
-                return Err(WireError::TooMuchUnfinished.into());
-            }
-            if outcome == ReadOutcome::Nothing || (outcome == ReadOutcome::Short && !to_the_end) {
-                return Ok(());
+            match connection.reader.receive(&connection.stream)? {
+                Received::Frame(mut bytes) => {
+                    self.links.receive(*peer, Frame::split_from(&mut bytes).expect("the frame is whole"))
+                }
+                Received::Nothing => break,
+                Received::Closed => return Err(ConnectionError::Closed),
+                Received::Bytes => {
+                    reads += 1;
+                    if connection.reader.held() > SMALL_FRAME_BYTES
+                        && self.unfinished_bytes() > limits::UNFINISHED_BYTES
+                    {
+                        return Err(ConnectionError::Wire(WireError::TooMuchUnfinished));
+                    }
+                }
             }
         }
-        // Registering again raises a new event for the rest, on the loop's next turn.
-        let Some((_, connection)) = self.connections.get_mut(&token) else { return Ok(()) };
-        Ok(self.registry.reregister(&mut connection.stream, token, READ_AND_WRITE)?)
+        Ok(())
     }
 
     fn unfinished_bytes(&self) -> u64 {
-        self.connections.values().map(|(_, connection)| connection.unfinished_bytes() as u64).sum()
+        self.connections.values().map(|(_, connection)| connection.reader.held() as u64).sum()
     }
 
     /// Writes until the link has no more frames or the socket is full.
@@ -263,14 +264,14 @@ impl Network {
                 && let Some(frame) = self.links.next_frame(*peer, ConnectionId(token.0))
             {
                 queued += FRAME_PREFIX + frame.body.len();
-                connection.queue_frame(&frame);
+                connection.queue_frame(frame);
             }
             if queued == 0 {
                 return;
             }
         };
         // A peer that has closed the connection may have sent messages first.
-        let _ = self.read(token, true);
+        let _ = self.read(token);
         self.fail(token, error.into(), now);
     }
 

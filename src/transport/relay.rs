@@ -6,13 +6,13 @@ use super::connection::Identity;
 use super::listener::{Caller, Listener, Progress};
 use crate::step::{Secret, StepId, limits};
 use crate::wire::handshake::{self, HELLO_BYTES, Hello, PROOF_BYTES, Refusal};
-use crate::wire::{self, Frame, Introduction, StatusRequest, WireError};
-use bytes::{Buf, BytesMut};
+use crate::wire::{self, Frame, Introduction, StatusRequest};
+use bytes::{Buf, Bytes};
+use fenceline_common::frame::{Format, FrameError, FrameReader, Received};
 use mio::{Registry, Token, event::Source, net::UnixListener, net::UnixStream};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use std::{
-    fmt, fs,
-    io::{self, ErrorKind, Read},
+    fmt, fs, io,
     os::unix::fs::{PermissionsExt, chown},
     path::{Path, PathBuf},
     time::Instant,
@@ -20,10 +20,10 @@ use std::{
 
 /// A batch takes no further frame once it is this large.
 pub const BATCH_BYTES: usize = 4 << 20;
-const LONGEST_DELIVERY: usize = limits::FRAME_BYTES as usize + 2 * BATCH_BYTES;
 const LONGEST_STATUS_REQUEST: usize = 512;
 /// The uid and the length that slurmd writes.
-const HEADER_BYTES: usize = 8;
+const FORMAT: Format =
+    Format { prefix_bytes: 8, length_at: 4, longest_body: limits::FRAME_BYTES + 2 * BATCH_BYTES as u64 };
 
 /// The socket's name in the spool directory. Slurm's own plugin uses another, so a request of
 /// `fenceline status` never reaches a step that it serves.
@@ -32,11 +32,10 @@ pub fn socket_name(job: u32, step: StepId) -> String {
 }
 
 /// A batch is a sealed hello, frames, and a signature over both.
-pub fn seal_batch(hello: Vec<u8>, frames: &[Frame], secret: &Secret) -> Vec<u8> {
+pub fn seal_batch(hello: Vec<u8>, frames: Vec<Frame>, secret: &Secret) -> Vec<u8> {
     let mut batch = hello;
     for frame in frames {
-        batch.extend_from_slice(&frame.prefix());
-        for piece in frame.body.pieces() {
+        for piece in frame.into_pieces().pieces() {
             batch.extend_from_slice(piece);
         }
     }
@@ -56,8 +55,6 @@ pub enum Delivery {
 enum DeliveryError {
     #[error("it is not the job's user")]
     ForeignUser,
-    #[error("{0} bytes are past the limit of {LONGEST_DELIVERY}")]
-    TooLong(usize),
     #[error("deliveries are past the limit of {} bytes", limits::FORWARDED_BYTES)]
     NoRoom,
     #[error("it was cut short")]
@@ -71,9 +68,7 @@ enum DeliveryError {
     #[error(transparent)]
     Refused(#[from] Refusal),
     #[error(transparent)]
-    Wire(#[from] WireError),
-    #[error(transparent)]
-    Io(#[from] io::Error),
+    Frame(#[from] FrameError),
 }
 
 /// The socket's file is removed when this is dropped.
@@ -98,7 +93,7 @@ impl RelaySocket {
     }
 
     pub fn ready(&mut self, token: Token, identity: &Identity, now: Instant) -> Vec<Delivery> {
-        let held = self.listener.callers().map(|caller| caller.received.len()).sum();
+        let held = self.listener.callers().map(|caller| caller.reader.held()).sum();
         let mut room = limits::FORWARDED_BYTES.saturating_sub(held);
         let read = |caller: &mut RelayCaller| {
             let from_daemon = caller.uid == 0 || caller.uid == self.daemon_uid;
@@ -124,7 +119,7 @@ impl Drop for RelaySocket {
 pub struct RelayCaller {
     stream: UnixStream,
     uid: u32,
-    received: BytesMut,
+    reader: FrameReader,
 }
 
 impl Caller for RelayCaller {
@@ -135,7 +130,7 @@ impl Caller for RelayCaller {
     fn accept(socket: &UnixListener) -> io::Result<Self> {
         let (stream, _) = socket.accept()?;
         let uid = getsockopt(&stream, PeerCredentials).map_or(u32::MAX, |caller| caller.uid());
-        Ok(Self { stream, uid, received: BytesMut::new() })
+        Ok(Self { stream, uid, reader: FrameReader::new(FORMAT) })
     }
 
     fn stream(&mut self) -> &mut impl Source {
@@ -151,32 +146,22 @@ impl fmt::Display for RelayCaller {
 
 impl RelayCaller {
     /// Returns the data once it is all there. What is read is taken off `room`.
-    fn read(&mut self, room: &mut usize) -> Result<Option<BytesMut>, DeliveryError> {
-        let mut scratch = [0; 32 << 10];
+    fn read(&mut self, room: &mut usize) -> Result<Option<Bytes>, DeliveryError> {
         loop {
-            if let Some(mut length) = self.received.get(4..HEADER_BYTES) {
-                let length = length.get_u32() as usize;
-                if length > LONGEST_DELIVERY {
-                    return Err(DeliveryError::TooLong(length));
-                } else if self.received.len() >= HEADER_BYTES + length {
-                    return Ok(Some(self.received.split_to(HEADER_BYTES + length).split_off(HEADER_BYTES)));
+            let held = self.reader.held();
+            match self.reader.receive(&self.stream)? {
+                Received::Frame(frame) => return Ok(Some(frame.slice(FORMAT.prefix_bytes..))),
+                Received::Bytes => {
+                    *room = room.checked_sub(self.reader.held() - held).ok_or(DeliveryError::NoRoom)?
                 }
-            }
-            match self.stream.read(&mut scratch) {
-                Ok(0) => return Err(DeliveryError::CutShort),
-                Ok(count) => {
-                    *room = room.checked_sub(count).ok_or(DeliveryError::NoRoom)?;
-                    self.received.extend_from_slice(&scratch[..count]);
-                }
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
-                Err(error) => return Err(error.into()),
+                Received::Nothing => return Ok(None),
+                Received::Closed => return Err(DeliveryError::CutShort),
             }
         }
     }
 }
 
-fn open(mut data: BytesMut, identity: &Identity, from_daemon: bool) -> Result<Delivery, DeliveryError> {
+fn open(mut data: Bytes, identity: &Identity, from_daemon: bool) -> Result<Delivery, DeliveryError> {
     if let Some(rest) = data.strip_prefix(Introduction::PREFIX) {
         let body = rest.strip_prefix(&wire::VERSION.to_be_bytes()).ok_or(DeliveryError::OtherVersion)?;
         // The job's user could name any job here, while a slurmstepd names only its own.
@@ -204,6 +189,6 @@ fn open(mut data: BytesMut, identity: &Identity, from_daemon: bool) -> Result<De
     }
     data.advance(HELLO_BYTES);
     // Frames of another wire version may not parse. That is no error here, since the links refuse that hello.
-    let frames = std::iter::from_fn(|| Frame::split_from(&mut data).ok().flatten());
+    let frames = std::iter::from_fn(|| Frame::split_from(&mut data));
     Ok(Delivery::Frames(hello, frames.collect()))
 }

@@ -36,7 +36,7 @@ impl WriteQueue {
         self.bytes + self.pieces.len() * PIECE_OVERHEAD
     }
 
-    /// Writes until the queue is empty or the socket is full. It never blocks, and never raises SIGPIPE.
+    /// Writes until the queue is empty or the socket is full. It never raises SIGPIPE.
     pub fn flush(&mut self, socket: &impl AsRawFd) -> io::Result<()> {
         while !self.is_empty() {
             match self.write_once(socket) {
@@ -52,7 +52,7 @@ impl WriteQueue {
     fn write_once(&self, socket: &impl AsRawFd) -> nix::Result<usize> {
         let slices: SmallVec<[_; 8]> =
             self.pieces.iter().take(PIECES_IN_A_WRITE).map(|piece| IoSlice::new(piece)).collect();
-        sendmsg::<()>(socket.as_raw_fd(), &slices, &[], MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT, None)
+        sendmsg::<()>(socket.as_raw_fd(), &slices, &[], MsgFlags::MSG_NOSIGNAL, None)
     }
 
     fn discard(&mut self, mut count: usize) {

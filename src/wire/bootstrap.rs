@@ -1,4 +1,4 @@
-use super::{WireError, decode, encode};
+use super::{FrameError, WireError, decode, encode};
 use crate::step::Secret;
 use serde::{Deserialize, Serialize};
 
@@ -34,11 +34,10 @@ impl Bootstrap {
     }
 
     pub fn from_text(text: &str) -> Result<Self, WireError> {
-        let (version, digits) = text.split_once(':').ok_or(WireError::Malformed)?;
-        match version.parse() {
-            Ok(super::VERSION) => decode(&hex::decode(digits).map_err(|_| WireError::Malformed)?),
-            Ok(other) => Err(WireError::Version(other)),
-            Err(_) => Err(WireError::Malformed),
+        let (version, digits) = text.split_once(':').ok_or(FrameError::Malformed)?;
+        match version.parse().map_err(|_| FrameError::Malformed)? {
+            super::VERSION => Ok(decode(&hex::decode(digits).map_err(|_| FrameError::Malformed)?)?),
+            other => Err(WireError::Version(other)),
         }
     }
 }

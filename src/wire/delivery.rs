@@ -48,11 +48,7 @@ impl Outbox {
             match self.urgent.pop_front().or_else(|| self.bulk.pop_front()) {
                 Some(body) => self.numbered.push_back(body),
                 None if inbox.owes_acknowledgement() => {
-                    return Some(Frame {
-                        number: 0,
-                        acknowledged: inbox.acknowledge(),
-                        body: Payload::default(),
-                    });
+                    return Some(Frame { acknowledged: inbox.acknowledge(), ..Frame::default() });
                 }
                 None => return None,
             }

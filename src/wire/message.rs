@@ -1,11 +1,12 @@
+use super::frame::FRAME_PREFIX;
 use super::routed::{HeadMessage, Notification, Routed};
 use super::stall::{StallReport, Wait};
 use crate::step::{
     Algorithm, Contribution, Exit, Failure, Loss, Payload, Peer, Proc, RoundId, Signature, StepDescriptor,
-    StepId,
+    StepId, limits,
 };
 use bytes::Bytes;
-use fenceline_common::Report;
+use fenceline_common::{Report, frame::Format, frame::Framed};
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 use std::{sync::Arc, time::Duration};
@@ -37,7 +38,6 @@ pub enum Message {
         /// A fast node may send for the next round while a slow one is still leaving this one.
         round: RoundId,
         spans: Vec<(u64, u32)>,
-        #[serde(skip)]
         data: Payload,
     },
 
@@ -110,7 +110,6 @@ pub enum Message {
 pub enum Release {
     Result {
         context_id: Option<u64>,
-        #[serde(skip)]
         data: Payload,
     },
     /// The data is to move by a schedule. `offsets` is where each member's block starts, then the total.
@@ -184,13 +183,14 @@ pub struct SlowGet {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot {
     pub epoch: u64,
-    #[serde(skip)]
     pub data: Payload,
 }
 
-impl Message {
-    /// The rank data, which travels after the encoded message so that it is never copied.
-    pub(super) fn payload_mut(&mut self) -> Option<&mut Payload> {
+impl Framed for Message {
+    const FORMAT: Format =
+        Format { prefix_bytes: FRAME_PREFIX, length_at: 0, longest_body: limits::FRAME_BYTES };
+
+    fn data(&mut self) -> Option<&mut Payload> {
         match self {
             Self::Arrive { contribution: Contribution { data, .. }, .. }
             | Self::Release { release: Release::Result { data, .. }, .. }
@@ -199,7 +199,9 @@ impl Message {
             _ => None,
         }
     }
+}
 
+impl Message {
     /// The steps that the receiver must know to act on this.
     pub fn steps(&self) -> SmallVec<[StepId; 2]> {
         match self {

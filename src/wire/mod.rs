@@ -14,11 +14,12 @@ mod topics;
 
 pub use bootstrap::Bootstrap;
 pub use delivery::{Inbox, Outbox};
+pub use fenceline_common::frame::{FrameError, Framed, decode, encode};
 pub use fenceline_common::{
     Client, EventBody, Lookup, Name, NameId, NameRequest, Persistence, Program, Range, RankState, Report,
     SpawnPlan, Spawned, Stream, TaskInfo,
 };
-pub use frame::{FRAME_PREFIX, Frame, WireError, decode, encode};
+pub use frame::{FRAME_PREFIX, Frame, WireError};
 pub use launcher::{LauncherReply, LauncherRequest, RoundRecord};
 pub use message::{Broadcast, CancelSign, GetRequest, Message, Release, SlowGet, Snapshot};
 pub use routed::{HeadMessage, Introduction, Notification, Routed};

@@ -5,10 +5,11 @@ mod stepd;
 use bytes::Bytes;
 use fenceline::step::{Failure, Kind, Proc, ProcList, Rank, StepId, limits};
 use fenceline::stepd::server::{Admission, Violation};
-use fenceline_common::channel::{self, ClientEvent, Decoder, FrameError, KnownBug, Notice};
+use fenceline_common::channel::{self, ClientEvent, KnownBug, Notice};
+use fenceline_common::frame::{FrameError, Framed};
 use fenceline_common::{Collective, EventBody, Lookup, Persistence, Program, Range, Report, Request, Ticket};
 use proptest::{collection::vec, option, prelude::*, sample::Index, sample::select, test_runner::RngSeed};
-use std::{io::Write, os::unix::net::UnixStream, thread, time::Duration};
+use std::time::Duration;
 use stepd::{LOCAL_RANKS, NAMESPACE};
 
 fn bytes() -> impl Strategy<Value = Bytes> {
@@ -42,7 +43,7 @@ fn collective() -> impl Strategy<Value = Collective> {
         |(kind, procs, data, [collect, wants_context_id, incomplete], timeout, refusal)| Collective {
             kind,
             procs: ProcList(procs),
-            data,
+            data: data.into(),
             collect,
             wants_context_id,
             timeout,
@@ -96,14 +97,14 @@ fn notice() -> impl Strategy<Value = Notice> {
     prop_oneof![
         10 => (0..1000_u64, request()).prop_map(|(ticket, request)| Notice::Request(Ticket(ticket), request)),
         1 => rank().prop_map(|rank| Notice::Client(rank, ClientEvent::Finalized)),
-        1 => (0..9_u64, option::of(bytes())).prop_map(|(id, data)| Notice::LocalData { id, data }),
-        1 => (rank(), bytes()).prop_map(|(rank, data)| Notice::Saved(rank, data)),
+        1 => (0..9_u64, option::of(bytes())).prop_map(|(id, data)| Notice::LocalData { id, data: data.map(Into::into) }),
+        1 => (rank(), bytes()).prop_map(|(rank, data)| Notice::Saved(rank, data.into())),
         1 => any::<String>().prop_map(Notice::Warning),
     ]
 }
 
 fn frame(notice: Notice) -> Bytes {
-    channel::encode(notice).unwrap().joined()
+    channel::to_frame(notice).unwrap().joined()
 }
 
 fn stream() -> impl Strategy<Value = Vec<u8>> {
@@ -119,14 +120,11 @@ proptest! {
 
     #[test]
     fn notices_come_out_as_they_went_in_however_the_stream_is_cut(stream in stream(), piece in 1..40_usize) {
-        let (mut decoder, mut again) = (Decoder::<Notice>::default(), Vec::new());
-        for bytes in stream.chunks(piece) {
-            decoder.push(bytes);
-            while let Some((notice, size)) = decoder.next_message().unwrap() {
-                let frame = frame(notice);
-                prop_assert_eq!(frame.len(), size);
-                again.extend(frame);
-            }
+        let mut again = Vec::new();
+        for (notice, size) in stepd::read(stream.chunks(piece)).0 {
+            let frame = frame(notice);
+            prop_assert_eq!(frame.len(), size);
+            again.extend(frame);
         }
         prop_assert_eq!(again, stream);
     }
@@ -160,27 +158,28 @@ proptest! {
 
 #[test]
 fn a_length_past_a_limit_is_refused_before_its_bytes_come() {
-    for (header, data, limit) in
-        [(u32::MAX, 0, limits::HEADER_BYTES), (1, u32::MAX, limits::COLLECTIVE_BYTES)]
-    {
-        let mut decoder = Decoder::<Notice>::default();
-        decoder.push([header.to_be_bytes(), data.to_be_bytes()].as_flattened());
-        assert_eq!(decoder.next_message(), Err(FrameError::TooLarge { bytes: u32::MAX.into(), limit }));
-    }
+    let refusal = FrameError::TooLarge { bytes: u32::MAX.into(), limit: Notice::FORMAT.longest_body };
+    assert_eq!(stepd::read([&u32::MAX.to_be_bytes()[..]]).1, Some(refusal));
+}
+
+#[test]
+fn a_header_past_its_limit_is_not_decoded() {
+    let bytes = limits::HEADER_BYTES + 1;
+    let body = [&(bytes as u32).to_be_bytes()[..], &vec![0; bytes as usize]].concat();
+    assert_eq!(
+        Notice::from_body(body.into()),
+        Err(FrameError::TooLarge { bytes, limit: limits::HEADER_BYTES })
+    );
 }
 
 #[test]
 fn large_and_small_frames_pass_through_a_socket() {
     let notices = || {
-        [10, 20 << 20, 0, 70_000, 70_000, 5].map(|size| Notice::Saved(Rank(0), vec![size as u8; size].into()))
+        let sizes = [10, 20 << 20, 0, 16_370, 16_390, 70_000, 70_000, 5];
+        sizes.map(|size| Notice::Saved(Rank(0), Bytes::from(vec![size as u8; size]).into()))
     };
-    let (mut sender, receiver) = UnixStream::pair().unwrap();
-    thread::spawn(move || sender.write_all(&notices().map(frame).concat()));
-    let (mut decoder, mut received) = (Decoder::<Notice>::default(), Vec::new());
-    while decoder.read_from(&receiver).unwrap() > 0 {
-        received.extend(std::iter::from_fn(|| decoder.next_message().unwrap()).map(|(notice, _)| notice));
-    }
-    assert!(received == notices());
+    let (received, error) = stepd::read([&notices().map(frame).concat()[..]]);
+    assert!(error.is_none() && received.into_iter().map(|(notice, _)| notice).eq(notices()));
 }
 
 #[test]

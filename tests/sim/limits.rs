@@ -93,7 +93,7 @@ fn fence(procs: ProcList) -> Input {
     let call = Collective {
         kind,
         procs,
-        data,
+        data: data.into(),
         collect: true,
         wants_context_id: false,
         timeout: None,

@@ -12,7 +12,6 @@ pub struct Contribution {
     /// Each node's data size, in tree order. Empty stands for all zeros.
     pub sizes: Vec<u64>,
     /// The data itself, in tree order, while it is small. Otherwise empty.
-    #[serde(skip)]
     pub data: Payload,
     /// How long the first node had waited when this was sent.
     pub waited: Duration,

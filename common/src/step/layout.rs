@@ -1,6 +1,5 @@
 use super::{NodeId, Rank, RankSet, limits};
 use serde::{Deserialize, Serialize};
-use std::fmt::Write;
 
 /// One program of a step: a heterogeneous component, or a `--multi-prog` line.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,34 +95,6 @@ impl Layout {
     pub fn apps(&self) -> &[App] {
         &self.apps
     }
-
-    /// The placement in MPICH's notation: blocks of (first node, nodes, ranks on each).
-    pub fn anl_map(&self) -> String {
-        let mut blocks: Vec<(u32, u32, usize)> = Vec::new();
-        for run in self.shortest_period().chunk_by(|a, b| a == b) {
-            match blocks.last_mut() {
-                Some((first, nodes, each)) if *first + *nodes == run[0].0 && *each == run.len() => {
-                    *nodes += 1
-                }
-                _ => blocks.push((run[0].0, 1, run.len())),
-            }
-        }
-        let mut map = String::from("(vector");
-        for (first, nodes, each) in blocks {
-            let _ = write!(map, ",({first},{nodes},{each})");
-        }
-        map + ")"
-    }
-
-    /// Readers repeat a map that is shorter than the job, so a cyclic placement needs one turn.
-    fn shortest_period(&self) -> &[NodeId] {
-        let all = &self.node_of[..];
-        let returns = (1..all.len()).find(|&rank| all[rank] == all[0] && all[rank - 1] != all[0]);
-        match returns {
-            Some(period) if all[period..] == all[..all.len() - period] => &all[..period],
-            _ => all,
-        }
-    }
 }
 
 #[cfg(test)]
@@ -133,15 +104,6 @@ mod tests {
     fn layout(nodes: &[u32]) -> Result<Layout, LayoutError> {
         let app = App { ranks: (0..nodes.len() as u32).into(), command: None };
         Layout::new(vec!["a".into(), "b".into()], nodes.iter().copied().map(NodeId).collect(), vec![app])
-    }
-
-    #[test]
-    fn anl_maps_describe_block_cyclic_and_uneven_placement() {
-        let map = |nodes| layout(nodes).unwrap().anl_map();
-        assert_eq!(map(&[0, 0, 1, 1]), "(vector,(0,2,2))");
-        assert_eq!(map(&[0, 1, 0, 1, 0]), "(vector,(0,2,1))");
-        assert_eq!(map(&[0, 0, 1]), "(vector,(0,1,2),(1,1,1))");
-        assert_eq!(map(&[1, 0, 1, 1]), "(vector,(1,1,1),(0,1,1),(1,1,2))");
     }
 
     #[test]

@@ -8,9 +8,10 @@ pub const FRAME_BYTES: u64 = 256 * MIB;
 pub const HEADER_BYTES: u64 = 16 * MIB;
 /// All nodes' data in one collective. libpmix counts a reply's bytes in 32 bits.
 pub const COLLECTIVE_BYTES: u64 = 2048 * MIB;
-/// Collectives that other nodes have entered and this one has not.
+/// Collectives that other nodes have entered and this one has not, with their early chunks, stall monitors,
+/// refusals and held messages.
 pub const EARLY_ROUNDS: usize = 65_536;
-/// What is held for those collectives.
+/// What all of those hold together.
 pub const EARLY_BYTES: u64 = 2048 * MIB;
 /// Requests from other nodes that wait here for a rank's data or for a name.
 pub const WAITING_REQUESTS: usize = 1 << 20;

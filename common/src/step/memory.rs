@@ -2,6 +2,7 @@
 
 use postcard::ser_flavors::Flavor;
 use serde::Serialize;
+use std::{cell::Cell, rc::Rc};
 
 /// About how much memory a value holds: its encoded bytes, and a word for each number and buffer in it.
 /// Rank data is not encoded with its message, so the caller adds that.
@@ -30,34 +31,35 @@ impl Flavor for Counter {
 
 /// A limit on the bytes in some table, and perhaps on the number of its entries.
 #[derive(Debug, Default)]
-pub struct Budget<const BYTES: u64, const ENTRIES: usize = { usize::MAX }> {
-    entries: usize,
+pub struct Budget<const BYTES: u64, const ENTRIES: usize = { usize::MAX }>(Rc<Cell<(usize, u64)>>);
+
+/// An entry's part of a [`Budget`]. It is kept with the entry, and dropping it makes room again.
+#[derive(Debug)]
+pub struct Reservation {
+    used: Rc<Cell<(usize, u64)>>,
     bytes: u64,
 }
 
 impl<const BYTES: u64, const ENTRIES: usize> Budget<BYTES, ENTRIES> {
     pub fn has_room(&self, bytes: u64) -> bool {
-        self.entries < ENTRIES && self.bytes + bytes <= BYTES
+        let (entries, used) = self.0.get();
+        entries < ENTRIES && used + bytes <= BYTES
     }
 
-    /// Counts the entry, if there is room for it.
-    pub fn try_add(&mut self, bytes: u64) -> bool {
-        let has_room = self.has_room(bytes);
-        if has_room {
-            self.add(bytes);
-        }
-        has_room
+    pub fn try_reserve(&self, bytes: u64) -> Option<Reservation> {
+        self.has_room(bytes).then(|| self.reserve(bytes))
     }
 
-    /// Counts an entry that cannot be refused.
-    pub fn add(&mut self, bytes: u64) {
-        self.entries += 1;
-        self.bytes += bytes;
+    /// For an entry that cannot be refused.
+    pub fn reserve(&self, bytes: u64) -> Reservation {
+        self.0.update(|(entries, used)| (entries + 1, used + bytes));
+        Reservation { used: self.0.clone(), bytes }
     }
+}
 
-    pub fn remove(&mut self, bytes: u64) {
-        self.entries -= 1;
-        self.bytes -= bytes;
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.used.update(|(entries, used)| (entries - 1, used - self.bytes));
     }
 }
 
@@ -75,9 +77,10 @@ mod tests {
 
     #[test]
     fn a_budget_ends_at_either_limit() {
-        let mut budget = Budget::<10, 2>::default();
-        assert_eq!([8, 3, 1, 1].map(|bytes| budget.try_add(bytes)), [true, false, true, false]);
-        budget.remove(8);
+        let budget = Budget::<10, 2>::default();
+        let mut reservations = [8, 3, 1, 1].map(|bytes| budget.try_reserve(bytes));
+        assert_eq!(reservations.each_ref().map(Option::is_some), [true, false, true, false]);
+        reservations[0] = None;
         assert!(budget.has_room(9) && !budget.has_room(10));
     }
 }

@@ -25,7 +25,7 @@ pub use descriptor::{Secret, StepDescriptor};
 pub use failure::{Exit, Failure, Loss};
 pub use ids::{NodeId, Peer, Proc, Rank, RoundId, StepId};
 pub use layout::{App, Layout, LayoutError};
-pub use memory::{Budget, size_in_bytes};
+pub use memory::{Budget, Reservation, size_in_bytes};
 pub use payload::Payload;
 pub use proc_set::{ProcList, ProcSet};
 pub use rank_set::RankSet;

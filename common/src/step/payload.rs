@@ -1,36 +1,41 @@
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-/// Opaque rank data, in shared pieces that are passed on without copying.
-#[derive(Clone, Debug, Default)]
-pub struct Payload(SmallVec<[Bytes; 1]>);
+/// Opaque rank data, in shared pieces that are passed on without copying. It travels behind its message, and is
+/// not encoded with it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Payload {
+    #[serde(skip)]
+    pieces: SmallVec<[Bytes; 1]>,
+}
 
 impl Payload {
     pub fn len(&self) -> usize {
-        self.0.iter().map(Bytes::len).sum()
+        self.pieces.iter().map(Bytes::len).sum()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.pieces.is_empty()
     }
 
     pub fn pieces(&self) -> &[Bytes] {
-        &self.0
+        &self.pieces
     }
 
     pub fn push(&mut self, piece: Bytes) {
         if !piece.is_empty() {
-            self.0.push(piece);
+            self.pieces.push(piece);
         }
     }
 
     pub fn append(&mut self, other: &Self) {
-        self.0.extend(other.0.iter().cloned());
+        self.pieces.extend(other.pieces.iter().cloned());
     }
 
     /// The data in one piece. It is copied only if it is in several.
     pub fn joined(&self) -> Bytes {
-        match &self.0[..] {
+        match &self.pieces[..] {
             [] => Bytes::new(),
             [only] => only.clone(),
             pieces => pieces.concat().into(),
@@ -54,6 +59,6 @@ impl From<Bytes> for Payload {
 
 impl FromIterator<Bytes> for Payload {
     fn from_iter<I: IntoIterator<Item = Bytes>>(pieces: I) -> Self {
-        Self(pieces.into_iter().filter(|piece| !piece.is_empty()).collect())
+        Self { pieces: pieces.into_iter().filter(|piece| !piece.is_empty()).collect() }
     }
 }

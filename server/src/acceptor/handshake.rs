@@ -1,7 +1,8 @@
 //! A client's first message, as libpmix 4.2.0 to 7.0.0 read it in `pmix_ptl_base_connection_handler`.
 
 use crate::pmix::namespace::single_rank;
-use fenceline_common::{Version, step::Rank};
+use crate::version::Version;
+use fenceline_common::step::Rank;
 use std::{
     io::{ErrorKind, Read},
     net::TcpStream,

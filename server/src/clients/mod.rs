@@ -7,8 +7,8 @@
 mod activity;
 
 use crate::durations::CLOCK_TICKS;
+use crate::version::Version;
 use activity::Activity;
-use fenceline_common::Version;
 use fenceline_common::step::{Rank, settings::LIBRARY_VARIABLE};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};

@@ -3,7 +3,7 @@
 use super::info::{Infos, Value};
 use super::{environment, environment::LARGE_STEP, namespace};
 use crate::sys;
-use fenceline_common::Version;
+use crate::version::Version;
 use fenceline_common::channel::{LocalStep, OtherStep};
 use fenceline_common::step::{App, Layout, NodeId, Rank, StepId};
 
@@ -108,7 +108,7 @@ fn job_infos(own: &LocalStep, step: StepId, layout: &Layout) -> Infos {
         .with(sys::PMIX_NUM_NODES, Value::U32(layout.nodes().len() as u32))
         .with(sys::PMIX_JOB_NUM_APPS, Value::U32(layout.apps().len() as u32))
         .with(sys::PMIX_NPROC_OFFSET, Value::Rank(0))
-        .with(sys::PMIX_ANL_MAP, Value::Text(layout.anl_map()))
+        .with(sys::PMIX_ANL_MAP, Value::Text(crate::process_map::of(layout)))
 }
 
 fn app_infos(app: &App, number: u32) -> Infos {

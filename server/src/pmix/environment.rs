@@ -1,7 +1,7 @@
 //! libpmix takes its settings from this process's environment. That holds the site's choices, from slurmd
 //! and `PMIxEnv`, and nothing of the job's but a debug level.
 
-use fenceline_common::Version;
+use crate::version::Version;
 use std::{env, ffi::OsStr, path::Path};
 
 /// Describing a rank costs libpmix about 14 µs and 7 kB. In larger steps only local ranks are

@@ -1,7 +1,8 @@
 //! Finds and opens libpmix.
 
 use crate::sys;
-use fenceline_common::{Version, step::settings::LIBRARY_VARIABLE};
+use crate::version::Version;
+use fenceline_common::step::settings::LIBRARY_VARIABLE;
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 use std::{
     ffi::CStr,

@@ -56,7 +56,7 @@ impl Server {
                 if status == sys::PMIX_SUCCESS
                     && server.saves.lock().unwrap().insert(rank, digest) != Some(digest)
                 {
-                    send(Notice::Saved(rank, Bytes::copy_from_slice(data)));
+                    send(Notice::Saved(rank, Bytes::copy_from_slice(data).into()));
                 }
             });
         }

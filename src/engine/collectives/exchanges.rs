@@ -4,7 +4,7 @@ use crate::collective::{Call, Chunk, Exchange, Registry, TreeView, schedule};
 use crate::engine::event::{Event, Reason};
 use crate::engine::timer::Timer;
 use crate::engine::{context::Context, io::Output};
-use crate::step::{Algorithm, Budget, Failure, Payload, Peer, RoundId, Signature, limits, size_in_bytes};
+use crate::step::{Algorithm, Failure, Payload, Peer, Reservation, RoundId, Signature, size_in_bytes};
 use crate::wire::{Message, RoundRecord};
 use fenceline_common::Reply;
 use std::{
@@ -52,10 +52,6 @@ impl Released {
         cx.emit(Event::CollectiveDone { signature: self.signature, entered: since });
         cx.answer(ticket, Ok(Reply::Collective { data, context_id }));
     }
-
-    pub fn fail(self, cx: &mut Context, failure: Failure) {
-        fail_call(cx, self.signature, &self.call, failure);
-    }
 }
 
 pub fn fail_call(cx: &mut Context, signature: Signature, call: &Call, failure: Failure) {
@@ -77,9 +73,8 @@ struct Moving {
 #[derive(Default)]
 pub struct Exchanges {
     moving: BTreeMap<RoundId, Moving>,
-    /// Chunks from members that got the release sooner than this node, with their sizes.
-    early: BTreeMap<RoundId, Vec<(Chunk, u64)>>,
-    early_budget: Budget<{ limits::EARLY_BYTES }>,
+    /// Chunks from members that got the release sooner than this node.
+    early: BTreeMap<RoundId, Vec<(Chunk, Reservation)>>,
 }
 
 impl Exchanges {
@@ -105,7 +100,7 @@ impl Exchanges {
             "round {} has all its nodes, and its data moves by the {algorithm}",
             released.call.number
         );
-        for (chunk, _) in self.take_early(round) {
+        for (chunk, _) in self.early.remove(&round).unwrap_or_default() {
             exchange.receive(&chunk);
         }
         cx.timers.set(Timer::Exchange(round), cx.next_check());
@@ -122,19 +117,11 @@ impl Exchanges {
             return;
         }
         let bytes = (size_of::<Chunk>() + chunk.data.len()) as u64 + size_in_bytes(&chunk.spans);
-        if self.early.len() >= limits::EARLY_ROUNDS || !self.early_budget.try_add(bytes) {
+        let Some(room) = cx.early.try_reserve(bytes) else {
             return cx.emit(Event::Fault(cx.words().cause(&Failure::TooManyEarlyRounds(cx.me))));
-        }
-        self.early.entry(round).or_default().push((chunk, bytes));
+        };
+        self.early.entry(round).or_default().push((chunk, room));
         cx.timers.set_by(Timer::Exchange(round), cx.next_check());
-    }
-
-    fn take_early(&mut self, round: RoundId) -> Vec<(Chunk, u64)> {
-        let chunks = self.early.remove(&round).unwrap_or_default();
-        for (_, bytes) in &chunks {
-            self.early_budget.remove(*bytes);
-        }
-        chunks
     }
 
     fn advance(&mut self, cx: &mut Context, round: RoundId, mut moving: Moving) {
@@ -153,7 +140,7 @@ impl Exchanges {
     pub fn check(&mut self, cx: &mut Context, round: RoundId, registry: &Registry) {
         if !self.moving.contains_key(&round) && !registry.awaits_release_from(round.root) {
             // The round has failed here, so nothing will claim its chunks.
-            self.take_early(round);
+            self.early.remove(&round);
             return;
         }
         cx.timers.set(Timer::Exchange(round), cx.next_check());
@@ -183,7 +170,7 @@ impl Exchanges {
     pub fn fail(&mut self, cx: &mut Context, cause: impl Fn(&Context, &Released) -> Option<Failure>) {
         for (round, moving) in mem::take(&mut self.moving) {
             match cause(cx, &moving.released) {
-                Some(failure) => moving.released.fail(cx, failure),
+                Some(failure) => fail_call(cx, moving.released.signature, &moving.released.call, failure),
                 None => _ = self.moving.insert(round, moving),
             }
         }

@@ -5,20 +5,20 @@ mod groups;
 #[cfg(test)]
 mod tests;
 
+use super::context::Context;
 use super::event::Event;
 use super::timer::Timer;
-use super::{context::Context, signature_map::SignatureMap};
 use crate::collective::{Arrival, Call, Chunk, Phase, Registry, Round, TreeView, schedule};
 use crate::durations::{LAST_RELEASE_TIME, STALL_DELAY, WITHDRAWAL_RETRY};
 use crate::step::{
-    Algorithm, Contribution, Failure, Loss, Peer, Proc, ProcSet, RoundId, Signature, StepId, limits,
-    size_in_bytes,
+    Algorithm, Contribution, Failure, Loss, Peer, Proc, ProcSet, Reservation, RoundId, Signature, StepId,
+    limits, size_in_bytes,
 };
 use crate::wire::{Broadcast, Message, Release, Report};
 use exchanges::{Decision, Exchanges, Released, fail_call};
 use fenceline_common::{Collective, Ticket};
 use groups::Groups;
-use std::time::Instant;
+use std::{collections::BTreeMap, time::Instant};
 
 #[derive(Default)]
 pub struct Collectives {
@@ -26,7 +26,7 @@ pub struct Collectives {
     exchanges: Exchanges,
     groups: Groups,
     /// Rounds that have failed at every member. The failure is kept if the local call is still to come.
-    refusals: SignatureMap<Option<Failure>>,
+    refusals: BTreeMap<Signature, (Option<Failure>, Reservation)>,
     calls_made: u64,
 }
 
@@ -66,7 +66,7 @@ impl Collectives {
             None => round.calls.push_back(Call {
                 ticket,
                 number,
-                data: request.data,
+                data: request.data.joined(),
                 collect: request.collect,
                 wants_context_id: request.wants_context_id,
                 since: cx.now,
@@ -86,7 +86,7 @@ impl Collectives {
             cx.emit(Event::Loss { failure: failure.clone(), needed_by: Some(signature.clone()) });
             return Some(failure);
         }
-        let refusal = self.refusals.get_mut(signature)?.take()?;
+        let refusal = self.refusals.get_mut(signature)?.0.take()?;
         self.refusals.remove(signature);
         Some(refusal)
     }
@@ -102,7 +102,7 @@ impl Collectives {
     ) {
         cx.emit(Event::CollectiveAwaited(signature.clone()));
         let bytes = size_in_bytes(&(&signature, &contribution)) + contribution.data.len() as u64;
-        let round = if self.registry.has_entered(&signature) || self.registry.has_room_for(bytes) {
+        let round = if self.registry.has_entered(&signature) || cx.early.has_room(bytes) {
             self.open_round(cx, &signature)
         } else {
             let failure = Failure::TooManyEarlyRounds(cx.me);
@@ -206,6 +206,7 @@ impl Collectives {
             Some(at) => cx.timers.set(Timer::Round(signature.clone()), at),
             None => cx.timers.cancel(&Timer::Round(signature.clone())),
         }
+        round.early = round.calls.is_empty().then(|| cx.early.reserve(round.arrived_bytes()));
         self.registry.put(signature, round);
     }
 
@@ -264,7 +265,7 @@ impl Collectives {
         let Some(call) = call else { return };
         let released = Released { signature: signature.clone(), tree: round.tree.clone(), call, decision };
         match release {
-            Release::Failed(failure) => released.fail(cx, failure),
+            Release::Failed(failure) => fail_call(cx, released.signature, &released.call, failure),
             Release::Result { context_id, data } => released.complete(cx, data, context_id),
             Release::Exchange { context_id, round, algorithm, offsets } => {
                 self.exchanges.start(cx, round, released, algorithm, &offsets, context_id)
@@ -342,12 +343,11 @@ impl Collectives {
 
     /// Returns whether it is news.
     pub fn hear_refusal(&mut self, cx: &mut Context, signature: &Signature, failure: &Failure) -> bool {
-        if self.refusals.contains_key(signature) || !self.refusals.has_room_for(signature) {
-            return false;
-        }
+        let room = cx.early.try_reserve(size_in_bytes(signature));
+        let Some(room) = room.filter(|_| !self.refusals.contains_key(signature)) else { return false };
         let has_called = self.registry.has_entered(signature) || *failure == Failure::Incomplete(cx.me);
         let will_call = !has_called && !cx.steps.members_on(cx.me, &signature.set).is_empty();
-        self.refusals.get_or_insert_with(signature, || will_call.then(|| failure.clone()));
+        self.refusals.insert(signature.clone(), (will_call.then(|| failure.clone()), room));
         let memory = if will_call { cx.settings.timeout } else { STALL_DELAY };
         cx.timers.set(Timer::Refusal(signature.clone()), cx.now + memory);
         self.leave(cx, signature, failure);

@@ -8,7 +8,7 @@ fn enter(collectives: &mut Collectives, cx: &mut Context, timeout: Option<Durati
     let call = Collective {
         kind: Kind::Fence,
         procs: ProcList::all(cx.me.step),
-        data: "own".into(),
+        data: bytes::Bytes::from("own").into(),
         collect: true,
         wants_context_id: false,
         timeout,

@@ -7,13 +7,13 @@
 use super::cycles::CycleSearch;
 use crate::collective::{Phase, Registry, TreeView};
 use crate::durations::{NOTABLE_SILENCE, STALL_DELAY, STALL_PROBE_PAUSE, STALL_PROBE_TIME};
+use crate::engine::context::Context;
 use crate::engine::event::{Event, Reason};
 use crate::engine::timer::Timer;
-use crate::engine::{context::Context, signature_map::SignatureMap};
-use crate::step::{Failure, Peer, Proc, Signature, limits};
+use crate::step::{Failure, Peer, Proc, Reservation, Signature, limits, size_in_bytes};
 use crate::wire::{Broadcast, Message, MissingNode, RankState, Report, StallReport, Wait};
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -48,16 +48,12 @@ pub struct StallMonitor {
     pub latest: Option<(StallReport, Instant)>,
     pub cycles: CycleSearch,
     reported: Reported,
+    _room: Reservation,
 }
 
 #[derive(Default)]
 pub struct Stalls {
-    monitors: SignatureMap<StallMonitor>,
-}
-
-/// A reply that blames nobody. Silence would be taken for this node's fault.
-fn reply_empty(cx: &mut Context, to: Peer, signature: Signature, probe: u64) {
-    cx.send(to, Message::StallReply { signature, probe, stall: StallReport::default() });
+    monitors: BTreeMap<Signature, StallMonitor>,
 }
 
 impl Stalls {
@@ -66,7 +62,7 @@ impl Stalls {
     }
 
     pub fn start(&mut self, cx: &mut Context, signature: &Signature, tree: Arc<TreeView>) {
-        let monitor = self.monitors.get_or_insert_with(signature, || StallMonitor {
+        let monitor = self.monitors.entry(signature.clone()).or_insert_with(|| StallMonitor {
             tree,
             probe: None,
             last_acted: None,
@@ -75,6 +71,7 @@ impl Stalls {
             latest: None,
             cycles: CycleSearch::default(),
             reported: Reported::Nothing,
+            _room: cx.early.reserve(size_in_bytes(signature)),
         });
         if monitor.tree.parent().is_some() || monitor.last_acted.is_none() {
             cx.timers.set(Timer::StallCheck(signature.clone()), cx.now);
@@ -83,7 +80,7 @@ impl Stalls {
 
     /// For a collective that a peer names. `None` if this node cannot be a member of it.
     fn get_or_start(&mut self, cx: &mut Context, signature: &Signature) -> Option<&mut StallMonitor> {
-        if !self.monitors.contains_key(signature) && self.monitors.has_room_for(signature) {
+        if !self.monitors.contains_key(signature) && cx.early.has_room(size_in_bytes(signature)) {
             let tree = cx.steps.tree_of(&signature.set).ok()?;
             self.start(cx, signature, tree);
         }
@@ -95,7 +92,7 @@ impl Stalls {
         cx.timers.cancel(&Timer::StallCheck(signature.clone()));
         cx.timers.cancel(&Timer::StallProbe(signature.clone()));
         if let Some((parent, probe)) = monitor.tree.parent().zip(monitor.probe) {
-            reply_empty(cx, parent, signature.clone(), probe.number);
+            cx.reply_to_probe(parent, signature.clone(), probe.number);
         }
     }
 
@@ -158,7 +155,7 @@ impl Stalls {
         budget: Duration,
     ) {
         if !cx.status.serves_ranks() {
-            return reply_empty(cx, from, signature, probe);
+            return cx.reply_to_probe(from, signature, probe);
         }
         cx.emit(Event::CollectiveAwaited(signature.clone()));
         match self.get_or_start(cx, &signature).filter(|monitor| monitor.tree.parent() == Some(from)) {
@@ -170,7 +167,7 @@ impl Stalls {
                 if let Err(failure @ Failure::StepGone(_)) = cx.steps.tree_of(&signature.set) {
                     cx.send(from, Message::Broadcast(Broadcast::Refused(signature.clone(), failure)));
                 }
-                reply_empty(cx, from, signature, probe);
+                cx.reply_to_probe(from, signature, probe);
             }
         }
     }
@@ -192,7 +189,7 @@ impl Stalls {
         {
             cx.emit(Event::RoundBroken(signature.clone(), failure.clone()));
             if let Some(parent) = monitor.tree.parent() {
-                reply_empty(cx, parent, signature, number);
+                cx.reply_to_probe(parent, signature, number);
             }
             return;
         }

@@ -7,14 +7,14 @@ mod saved;
 #[cfg(test)]
 mod tests;
 
+use super::context::Context;
 use super::event::{Event, Reason};
 use super::timer::Timer;
-use super::{context::Context, io::Output};
 use crate::durations::SNAPSHOT_LIFE;
-use crate::step::{Budget, Failure, Kind, Peer, Proc, Rank, Signature, StepId, limits};
+use crate::step::{Budget, Failure, Kind, Peer, Proc, Rank, Reservation, Signature, StepId, limits};
 use crate::wire::{GetRequest, Message, Report, SlowGet, Snapshot};
 use bytes::Bytes;
-use fenceline_common::{Reply, Ticket};
+use fenceline_common::{Reply, Ticket, channel::Command};
 use rustc_hash::FxHashMap;
 use saved::{NotSaved, Saved};
 use std::{
@@ -55,7 +55,7 @@ pub struct Dmodex {
     /// The pending requests and their followers.
     waiting: usize,
     local: FxHashMap<Ticket, LocalGet>,
-    snapshots: FxHashMap<Proc, Snapshot>,
+    snapshots: FxHashMap<Proc, (Snapshot, Reservation)>,
     snapshot_budget: Budget<{ limits::SNAPSHOT_BYTES }>,
     /// How many fences over the whole step this node has passed. A snapshot from before the last is stale.
     epoch: u64,
@@ -94,7 +94,6 @@ impl Dmodex {
 
     pub fn forget_snapshots(&mut self) {
         self.snapshots = FxHashMap::default();
-        self.snapshot_budget = Budget::default();
     }
 
     /// A local rank's get.
@@ -129,7 +128,9 @@ impl Dmodex {
             }
             Some(host) => host,
         };
-        if let Some(snapshot) = self.snapshots.get(&proc).filter(|snapshot| suits(snapshot, &request)) {
+        if let Some((snapshot, _)) =
+            self.snapshots.get(&proc).filter(|(snapshot, _)| suits(snapshot, &request))
+        {
             return self.reply(cx, requester, Ok(snapshot.clone()));
         }
         if self.waiting >= limits::WAITING_REQUESTS {
@@ -164,7 +165,7 @@ impl Dmodex {
         };
         if !self.server_has_ended {
             let last_chance = cx.ranks.loss(proc.rank).is_some();
-            return cx.output(Output::ReadLocal { id, rank: proc.rank, last_chance });
+            return cx.command(Command::ReadLocal { id, rank: proc.rank, last_chance });
         }
         let data = self.saved.read(proc.rank, packed_key.as_ref()).unwrap_or_else(|NotSaved| {
             let who = cx.words().proc(*proc);
@@ -193,9 +194,9 @@ impl Dmodex {
     pub fn fetched(&mut self, cx: &mut Context, id: u64, result: Result<Snapshot, Failure>) {
         let Some(Pending { requester, request, followers, .. }) = self.take(id) else { return };
         if let (Ok(snapshot), Requester::Remote(..)) = (&result, requester)
-            && self.snapshot_budget.try_add(snapshot.data.len() as u64)
+            && let Some(room) = self.snapshot_budget.try_reserve(snapshot.data.len() as u64)
         {
-            self.snapshots.insert(request.proc, snapshot.clone());
+            self.snapshots.insert(request.proc, (snapshot.clone(), room));
             cx.timers.set_by(Timer::Snapshots, cx.now + SNAPSHOT_LIFE);
         }
         self.reply(cx, requester, result.clone());

@@ -1,12 +1,12 @@
 //! Local ranks' data, kept for gets that come after the node's PMIx server has ended with its last task.
 
-use crate::step::{Budget, Rank, limits};
+use crate::step::{Budget, Rank, Reservation, limits};
 use bytes::Bytes;
 use std::collections::BTreeMap;
 
 #[derive(Default)]
 struct Entry {
-    data: Option<Bytes>,
+    data: Option<(Bytes, Reservation)>,
     /// The rank may have committed more than this.
     may_be_partial: bool,
     did_not_fit: bool,
@@ -29,13 +29,9 @@ impl Saved {
 
     pub fn store(&mut self, rank: Rank, data: Bytes) {
         let entry = self.ranks.entry(rank).or_default();
-        if let Some(old) = entry.data.take() {
-            self.budget.remove(old.len() as u64);
-        }
-        entry.did_not_fit = !self.budget.try_add(data.len() as u64);
-        if !entry.did_not_fit {
-            entry.data = Some(data);
-        }
+        entry.data = None;
+        entry.data = self.budget.try_reserve(data.len() as u64).map(|room| (data, room));
+        entry.did_not_fit = entry.data.is_none();
     }
 
     pub fn mark_complete(&mut self, rank: Rank) {
@@ -46,10 +42,11 @@ impl Saved {
     pub fn read(&self, rank: Rank, packed_key: Option<&Bytes>) -> Result<Option<Bytes>, NotSaved> {
         let Some(entry) = self.ranks.get(&rank) else { return Ok(None) };
         let has_key = |data: &Bytes| packed_key.is_none_or(|key| memchr::memmem::find(data, key).is_some());
-        if (entry.may_be_partial || entry.did_not_fit) && !entry.data.as_ref().is_some_and(has_key) {
+        let data = entry.data.as_ref().map(|(data, _)| data);
+        if (entry.may_be_partial || entry.did_not_fit) && !data.is_some_and(has_key) {
             return Err(NotSaved);
         }
-        Ok(entry.data.clone())
+        Ok(data.cloned())
     }
 }
 

@@ -20,7 +20,7 @@ use crate::step::{
     text::one_line,
 };
 use crate::wire::{Broadcast, CancelSign, Message, Report};
-use fenceline_common::Ticket;
+use fenceline_common::{Ticket, channel::Command};
 use policy::{Consequence, SIGKILL, SIGTERM};
 use state::StepState;
 use std::{collections::BTreeMap, mem};
@@ -172,7 +172,7 @@ impl Lifecycle {
         let untold: RankSet = ranks.iter().filter(|&rank| !told.contains(rank)).collect();
         if !untold.is_empty() {
             *told = RankSet::join([mem::take(told), ranks]);
-            cx.output(Output::Lost(descriptor, untold));
+            cx.command(Command::Lost(descriptor.namespace.clone(), untold));
         }
     }
 

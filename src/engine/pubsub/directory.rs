@@ -1,13 +1,13 @@
 //! The step's published names, and a copy of those that the job's other steps have published for all.
 
-use crate::step::{Budget, NodeId, Peer, StepId, limits, size_in_bytes};
+use crate::step::{Budget, NodeId, Peer, Reservation, StepId, limits, size_in_bytes};
 use crate::wire::{Client, Lookup, Name, NameId};
 use bytes::Bytes;
 use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Default)]
 pub struct Directory {
-    names: BTreeMap<NameId, Name>,
+    names: BTreeMap<NameId, (Name, Reservation)>,
     by_key: BTreeSet<(Bytes, NameId)>,
     /// One for each step that has names here.
     budgets: BTreeMap<StepId, Budget<{ limits::NAME_BYTES }>>,
@@ -26,6 +26,7 @@ impl Directory {
     pub fn shared_by(&self, step: StepId) -> Vec<Name> {
         self.names
             .values()
+            .map(|(name, _)| name)
             .filter(|name| name.id.0.step == step && name.range.crosses_steps())
             .cloned()
             .collect()
@@ -34,7 +35,7 @@ impl Directory {
     fn with_key(&self, key: &Bytes) -> impl Iterator<Item = &Name> {
         let least = NameId(Peer { step: StepId(0), node: NodeId(0) }, 0);
         let same_key = self.by_key.range((key.clone(), least)..).take_while(move |(other, _)| other == key);
-        same_key.map(|(_, id)| &self.names[id])
+        same_key.map(|(_, id)| &self.names[id].0)
     }
 
     pub fn is_duplicate(&self, name: &Name) -> bool {
@@ -60,9 +61,8 @@ impl Directory {
         for name in names {
             let is_over = self.removed_before_arrival.remove(&name.id) || self.read.contains(&name.id);
             if !is_over && !self.names.contains_key(&name.id) {
-                budget.add(size_in_bytes(name));
                 self.by_key.insert((name.key.clone(), name.id));
-                self.names.insert(name.id, name.clone());
+                self.names.insert(name.id, (name.clone(), budget.reserve(size_in_bytes(name))));
             }
         }
         true
@@ -96,9 +96,8 @@ impl Directory {
     }
 
     fn take(&mut self, id: NameId) -> Option<Name> {
-        let name = self.names.remove(&id)?;
+        let (name, _) = self.names.remove(&id)?;
         self.by_key.remove(&(name.key.clone(), id));
-        self.budgets.get_mut(&id.0.step)?.remove(size_in_bytes(&name));
         Some(name)
     }
 }

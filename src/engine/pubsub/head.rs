@@ -4,7 +4,9 @@ use super::directory::Directory;
 use crate::engine::context::Context;
 use crate::engine::event::Event;
 use crate::engine::timer::Timer;
-use crate::step::{Budget, Failure, Peer, StepDescriptor, StepId, limits, open_mpi, size_in_bytes};
+use crate::step::{
+    Budget, Failure, Peer, Reservation, StepDescriptor, StepId, limits, open_mpi, size_in_bytes,
+};
 use crate::wire::{Client, HeadMessage, Lookup, Name, NameId, NameRequest, Persistence, Range, Routed};
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -19,7 +21,7 @@ type Outcome = Result<Vec<Name>, Failure>;
 #[derive(Default)]
 struct Replies {
     by_request: BTreeMap<RequestId, Outcome>,
-    oldest_first: VecDeque<(RequestId, u64)>,
+    oldest_first: VecDeque<(RequestId, Reservation)>,
     budget: Budget<{ limits::NAME_BYTES }>,
 }
 
@@ -27,14 +29,12 @@ impl Replies {
     fn remember(&mut self, id: RequestId, outcome: &Outcome) {
         if self.by_request.insert(id, outcome.clone()).is_none() {
             let bytes = size_of::<Name>() as u64 + size_in_bytes(outcome);
-            self.oldest_first.push_back((id, bytes));
-            self.budget.add(bytes);
+            self.oldest_first.push_back((id, self.budget.reserve(bytes)));
         }
         while !self.budget.has_room(0)
-            && let Some((oldest, bytes)) = self.oldest_first.pop_front()
+            && let Some((oldest, _)) = self.oldest_first.pop_front()
         {
             self.by_request.remove(&oldest);
-            self.budget.remove(bytes);
         }
     }
 }
@@ -42,22 +42,19 @@ impl Replies {
 /// Requests that cannot be answered yet, oldest first.
 #[derive(Default)]
 struct Waiting {
-    requests: Vec<(RequestId, NameRequest)>,
+    requests: Vec<(RequestId, NameRequest, Reservation)>,
     budget: Budget<{ limits::WAITING_NAME_BYTES }, { limits::WAITING_REQUESTS }>,
 }
 
 impl Waiting {
     fn push(&mut self, id: RequestId, request: NameRequest) {
-        self.budget.add(size_in_bytes(&request));
-        self.requests.push((id, request));
+        let room = self.budget.reserve(size_in_bytes(&request));
+        self.requests.push((id, request, room));
     }
 
     fn take(&mut self, is_wanted: impl Fn(RequestId, &NameRequest) -> bool) -> Vec<(RequestId, NameRequest)> {
-        let taken: Vec<_> = self.requests.extract_if(.., |(id, request)| is_wanted(*id, request)).collect();
-        for (_, request) in &taken {
-            self.budget.remove(size_in_bytes(request));
-        }
-        taken
+        let taken = self.requests.extract_if(.., |(id, request, _)| is_wanted(*id, request));
+        taken.map(|(id, request, _)| (id, request)).collect()
     }
 }
 

@@ -4,7 +4,6 @@
 //! head then has Slurm take an introduction to every running step, whose head answers with a welcome. Of any
 //! two steps that both search, the later finds the earlier.
 
-mod held;
 pub mod table;
 #[cfg(test)]
 mod tests;
@@ -13,14 +12,21 @@ use super::event::{Event, Held, Reason};
 use super::timer::Timer;
 use super::{context::Context, io::Output};
 use crate::durations::{INTRODUCTION_RETRY, PARENT_TIME, SEARCH_LIFE, STEP_EXIT_DELAY, WELCOME_TIME};
-use crate::step::{Failure, Kind, Peer, Proc, Rank, Signature, StepDescriptor, StepId, limits};
+use crate::step::{
+    Failure, Kind, Peer, Proc, Rank, Reservation, Signature, StepDescriptor, StepId, limits, size_in_bytes,
+};
 use crate::wire::{
     self, Broadcast, HeadMessage, Introduction, Message, Name, Notification, Program, Report, Routed,
-    SpawnPlan, Spawned, StallReport,
+    SpawnPlan, Spawned,
 };
+use fenceline_common::channel::{Command, OtherStep};
 use fenceline_common::{Reply, Request, Ticket};
-use held::HeldWork;
-use std::{collections::BTreeSet, mem, sync::Arc, time::Instant};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    sync::Arc,
+    time::Instant,
+};
 use table::{Gone, Parent};
 
 const MOST_WAITING_EVENTS: usize = 4096;
@@ -38,7 +44,8 @@ struct Search {
 /// All but `held` is used at the head alone.
 #[derive(Default)]
 pub struct Steps {
-    held: HeldWork,
+    /// Requests and messages that wait for the descriptor of a step that they name.
+    held: BTreeMap<StepId, Vec<(Held, Reservation)>>,
     search: Option<Search>,
     searched_at: Option<Instant>,
     /// Steps whose welcome has come.
@@ -59,15 +66,24 @@ impl Steps {
 
     /// Keeps the work until the step is known, or known to be gone.
     pub fn hold(&mut self, cx: &mut Context, step: StepId, held: Held) {
-        let has_asked = self.held.awaits(step);
+        let has_asked = self.held.contains_key(&step);
         // This node waits for its parent, and must not be taken for the silent one.
         if has_asked && let Held::Message(from, Message::StallProbe { signature, probe, .. }) = &held {
-            let (signature, stall) = (signature.clone(), StallReport::default());
-            cx.send(*from, Message::StallReply { signature, probe: *probe, stall });
+            cx.reply_to_probe(*from, signature.clone(), *probe);
         }
-        if !self.held.push(step, held) {
-            cx.emit(Event::Fault(cx.words().cause(&Failure::TooManyEarlyRounds(cx.me))));
-        } else if !has_asked {
+        let bytes = match &held {
+            Held::Message(_, message @ Message::Arrive { contribution, .. }) => {
+                size_in_bytes(message) + contribution.data.len() as u64
+            }
+            Held::Message(_, message) => size_in_bytes(message),
+            // A request is counted where the server's messages are admitted.
+            Held::Request(..) => 0,
+        };
+        let Some(room) = cx.early.try_reserve(bytes) else {
+            return cx.emit(Event::Fault(cx.words().cause(&Failure::TooManyEarlyRounds(cx.me))));
+        };
+        self.held.entry(step).or_default().push((held, room));
+        if !has_asked {
             self.ask_for(cx, step);
             cx.timers.set_by(Timer::Descriptor, cx.next_check());
         }
@@ -81,7 +97,7 @@ impl Steps {
     }
 
     pub fn check_held(&mut self, cx: &mut Context) {
-        let Some((parent, &step)) = cx.tree.parent().zip(self.held.steps().first()) else { return };
+        let Some((parent, &step)) = cx.tree.parent().zip(self.held.keys().next()) else { return };
         cx.timers.set(Timer::Descriptor, cx.next_check());
         cx.emit(Event::Awaiting(parent, Reason::Descriptor(step)));
     }
@@ -91,7 +107,8 @@ impl Steps {
         if cx.steps.first_unknown([step]).is_some() && !remembers_too_many(cx) {
             match descriptor.filter(|descriptor| descriptor.id == step) {
                 Some(descriptor) if cx.steps.insert(descriptor.clone()) => {
-                    cx.output(Output::Describe(descriptor))
+                    let StepDescriptor { namespace, layout, .. } = (*descriptor).clone();
+                    cx.command(Command::Describe(OtherStep { id: step, namespace, layout }))
                 }
                 Some(_) => {
                     let limit =
@@ -109,7 +126,7 @@ impl Steps {
             let limit = format!("{} other steps that have ended", limits::ENDED_STEPS);
             return cx.emit(Event::Fault(cx.words().past_limit(cx.me, &limit)));
         }
-        for held in self.held.take(step) {
+        for (held, _) in self.held.remove(&step).unwrap_or_default() {
             cx.emit(Event::Resumed(held));
         }
     }
@@ -124,7 +141,7 @@ impl Steps {
     fn search(&mut self, cx: &mut Context) {
         if self.search.is_none() {
             log::debug!("the search for the job's other steps starts");
-            let sought = self.held.steps();
+            let sought = Vec::from_iter(self.held.keys().copied());
             self.search = Some(Search { sought, awaited: None, since: cx.now, events: Vec::new() });
             self.introduce(cx);
         }
@@ -355,7 +372,7 @@ impl Steps {
             }
         }
         // The lost node may have had the questions in hand.
-        for step in self.held.steps() {
+        for step in Vec::from_iter(self.held.keys().copied()) {
             self.ask_for(cx, step);
         }
     }
@@ -408,11 +425,11 @@ impl Steps {
     }
 
     pub fn forget(&mut self, cx: &mut Context, step: StepId) {
-        let Some(descriptor) = cx.steps.remove(step) else { return };
+        let Some((descriptor, _)) = cx.steps.others.remove(&step) else { return };
         for node in descriptor.layout.nodes() {
             cx.output(Output::DropLink(Peer { step, node }));
         }
-        cx.output(Output::Undescribe(descriptor));
+        cx.command(Command::Forget(step, descriptor.namespace.clone()));
         self.resume(cx, step);
     }
 }

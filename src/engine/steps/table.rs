@@ -2,8 +2,8 @@
 
 use crate::collective::{Members, Shape, TreeView};
 use crate::step::{
-    Budget, Failure, Layout, Peer, Proc, ProcList, ProcSet, RankSet, StepDescriptor, StepId, limits,
-    size_in_bytes,
+    Budget, Failure, Layout, Peer, Proc, ProcList, ProcSet, RankSet, Reservation, StepDescriptor, StepId,
+    limits, size_in_bytes,
 };
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -30,7 +30,7 @@ pub struct StepTable {
     /// Nearly every collective is over the whole step, so its set and tree are made once.
     everyone: ProcSet,
     whole_tree: Arc<TreeView>,
-    others: BTreeMap<StepId, Arc<StepDescriptor>>,
+    pub(super) others: BTreeMap<StepId, (Arc<StepDescriptor>, Reservation)>,
     budget: Budget<{ limits::OTHER_STEPS_BYTES }>,
     pub(super) gone: BTreeMap<StepId, Gone>,
     /// At this step's head: the heads of the steps that it has met.
@@ -55,17 +55,9 @@ impl StepTable {
 
     /// Returns false if there is no room for it.
     pub(super) fn insert(&mut self, descriptor: Arc<StepDescriptor>) -> bool {
-        let has_room = self.budget.try_add(size_in_bytes(&descriptor));
-        if has_room {
-            self.others.insert(descriptor.id, descriptor);
-        }
-        has_room
-    }
-
-    pub(super) fn remove(&mut self, step: StepId) -> Option<Arc<StepDescriptor>> {
-        let descriptor = self.others.remove(&step)?;
-        self.budget.remove(size_in_bytes(&descriptor));
-        Some(descriptor)
+        let Some(room) = self.budget.try_reserve(size_in_bytes(&descriptor)) else { return false };
+        self.others.insert(descriptor.id, (descriptor, room));
+        true
     }
 
     pub fn own(&self) -> &Arc<StepDescriptor> {
@@ -81,7 +73,7 @@ impl StepTable {
     }
 
     pub fn descriptor(&self, step: StepId) -> Option<&Arc<StepDescriptor>> {
-        if step == self.own.id { Some(&self.own) } else { self.others.get(&step) }
+        if step == self.own.id { Some(&self.own) } else { self.others.get(&step).map(|(other, _)| other) }
     }
 
     pub fn other_steps(&self) -> Vec<StepId> {
@@ -111,7 +103,11 @@ impl StepTable {
     }
 
     pub fn namespaces(&self) -> Vec<String> {
-        [&self.own].into_iter().chain(self.others.values()).map(|step| step.namespace.clone()).collect()
+        [&self.own]
+            .into_iter()
+            .chain(self.others.values().map(|(other, _)| other))
+            .map(|step| step.namespace.clone())
+            .collect()
     }
 
     pub fn layout(&self, step: StepId) -> Option<&Layout> {

@@ -1,7 +1,7 @@
 //! Checks what the server sends before the engine sees it. The job's owner can make it send anything.
 
 use crate::engine::{Request, Ticket};
-use crate::step::{Budget, Rank, RankSet, limits, text::one_line};
+use crate::step::{Budget, Rank, RankSet, Reservation, limits, text::one_line};
 use fenceline_common::channel::{KnownBug, Notice};
 use std::{collections::HashMap, time::Duration};
 
@@ -31,8 +31,8 @@ pub enum Violation {
 pub struct Admission {
     namespace: String,
     local_ranks: RankSet,
-    /// The calls that wait for their answers, with their sizes.
-    pending: HashMap<Ticket, u64>,
+    /// The calls that wait for their answers.
+    pending: HashMap<Ticket, Reservation>,
     budget: Budget<{ limits::PENDING_CALL_BYTES }, { limits::PENDING_CALLS }>,
 }
 
@@ -48,7 +48,11 @@ impl Admission {
             Notice::Loaded { .. } | Notice::Ready(_) => return Err(Violation::OutOfTurn),
             Notice::Request(ticket, request) => {
                 self.check_request(request)?;
-                self.hold(*ticket, size as u64)?;
+                if self.pending.contains_key(ticket) {
+                    return Err(Violation::RepeatedTicket);
+                }
+                self.pending
+                    .insert(*ticket, self.budget.try_reserve(size as u64).ok_or(Violation::TooManyCalls)?);
             }
             Notice::Client(rank, _) | Notice::Saved(rank, _) | Notice::SavedAll(rank) => {
                 self.check_rank(*rank)?
@@ -69,20 +73,7 @@ impl Admission {
     }
 
     pub fn answered(&mut self, ticket: Ticket) {
-        if let Some(size) = self.pending.remove(&ticket) {
-            self.budget.remove(size);
-        }
-    }
-
-    fn hold(&mut self, ticket: Ticket, size: u64) -> Result<(), Violation> {
-        if self.pending.contains_key(&ticket) {
-            return Err(Violation::RepeatedTicket);
-        }
-        if !self.budget.try_add(size) {
-            return Err(Violation::TooManyCalls);
-        }
-        self.pending.insert(ticket, size);
-        Ok(())
+        self.pending.remove(&ticket);
     }
 
     fn check_rank(&self, rank: Rank) -> Result<(), Violation> {

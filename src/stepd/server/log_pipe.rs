@@ -1,5 +1,7 @@
 //! What the server and libpmix print goes to slurmd's log, up to a limit.
 
+use crate::step::Exit;
+use fenceline_common::channel::CRASH_LINE;
 use std::{
     io::{ErrorKind, PipeReader, Read},
     mem,
@@ -18,13 +20,15 @@ pub struct LogPipe {
     pub last_line: String,
     /// libpmix has reported an error in serving a rank's call.
     pub has_error: bool,
+    /// If the server has crashed, this says so in words that follow its name.
+    pub crash: Option<String>,
 }
 
 impl LogPipe {
     /// The pipe must be non-blocking.
     pub fn new(pipe: PipeReader, debug: bool) -> Self {
         let lines_left = if debug { MOST_DEBUG_LINES } else { MOST_LINES };
-        Self { pipe, line: Vec::new(), lines_left, last_line: String::new(), has_error: false }
+        Self { pipe, line: Vec::new(), lines_left, last_line: String::new(), has_error: false, crash: None }
     }
 
     /// Reads once. Returns whether there may be more.
@@ -47,7 +51,9 @@ impl LogPipe {
     fn log_last_line(&mut self) {
         // libpmix names the source file of each error. Errors from other files also come with calls that work.
         self.has_error |= self.last_line.contains("PMIX ERROR") && self.last_line.contains("pmix_server");
-        if self.lines_left > 0 {
+        if let Some(signal) = self.last_line.strip_prefix(CRASH_LINE).and_then(|number| number.parse().ok()) {
+            self.crash = Some(format!("crashed with {}", Exit::signal_name(signal)));
+        } else if self.lines_left > 0 && !self.last_line.is_empty() {
             self.lines_left -= 1;
             log::info!("the PMIx server: {}", self.last_line);
         }

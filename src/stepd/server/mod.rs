@@ -1,7 +1,6 @@
 //! Supervises this node's `fenceline-server`, which is trusted no more than the job's owner.
 
 mod admission;
-mod channel;
 mod log_pipe;
 pub(crate) mod process;
 mod thread_states;
@@ -11,15 +10,16 @@ pub use admission::{Admission, Violation};
 
 use super::tasks::Tasks;
 use crate::durations::SERVER_CRASH_WAIT;
-use crate::step::Settings;
+use crate::step::{Settings, limits};
 use crate::threads::fresh_token;
-use channel::Received;
-use fenceline_common::channel::{Command, KnownBug, Notice};
+use fenceline_common::channel::{self, Command, KnownBug, Notice};
+use fenceline_common::frame::{FrameReader, Framed, Received};
 use mio::{Interest, Registry, Token, unix::SourceFd};
 use process::ServerProcess;
 use std::{
     collections::VecDeque,
     io,
+    net::Shutdown,
     os::fd::{AsFd, AsRawFd},
     time::Instant,
 };
@@ -28,7 +28,6 @@ use watchdog::{Duty, Finding, Sample, Watchdog};
 /// Indexes into `tokens` and `readable`.
 const CHANNEL: usize = 0;
 const LOG_PIPE: usize = 1;
-const CRASH_PIPE: usize = 2;
 /// A flood from the server must not hold the event loop.
 const READS_IN_A_TURN: usize = 1024;
 
@@ -58,8 +57,8 @@ enum ServerStatus {
 
 pub(crate) struct Server {
     process: ServerProcess,
-    tokens: [Token; 3],
-    readable: [bool; 3],
+    tokens: [Token; 2],
+    readable: [bool; 2],
     /// The event loop is also woken when the channel can be written.
     awaits_room: bool,
     admission: Admission,
@@ -81,15 +80,15 @@ impl Server {
         settings: &Settings,
         registry: &Registry,
     ) -> io::Result<Self> {
-        let tokens = [fresh_token(), fresh_token(), fresh_token()];
-        let descriptors = [process.channel.as_fd(), process.log.as_fd(), process.crash_pipe.as_fd()];
+        let tokens = [fresh_token(), fresh_token()];
+        let descriptors = [process.socket.as_fd(), process.log.as_fd()];
         for (descriptor, token) in descriptors.into_iter().zip(tokens) {
             registry.register(&mut SourceFd(&descriptor.as_raw_fd()), token, Interest::READABLE)?;
         }
         Ok(Self {
             process,
             tokens,
-            readable: [true; 3],
+            readable: [true; 2],
             awaits_room: false,
             admission,
             watchdog: Watchdog::new(settings.stall_report, settings.timeout),
@@ -145,33 +144,35 @@ impl Server {
         if !matches!(command, Command::Probe { .. }) {
             self.watchdog.note_activity(now);
         }
-        if let Err(error) = self.process.channel.queue(command) {
-            self.fail(ServerFailure::Other, &error.to_string(), None);
+        if let Err(error) = self.process.queue(command) {
+            self.fail(ServerFailure::Other, &format!("cannot be sent {error}"), None);
+        } else if self.process.unsent.size_in_bytes() as u64 > limits::SERVER_QUEUE_BYTES {
+            let what = format!("has left more than the limit of {} bytes unread", limits::SERVER_QUEUE_BYTES);
+            self.fail(ServerFailure::Other, &what, None);
         }
     }
 
     /// Writes the queued commands. The loop asks to be woken for room only while some are left, since otherwise
     /// each of the server's reads would wake it.
     pub fn flush(&mut self, registry: &Registry) -> io::Result<()> {
-        self.process.channel.flush();
-        if self.process.channel.has_unsent() == self.awaits_room {
+        self.process.flush();
+        if self.process.unsent.is_empty() != self.awaits_room {
             return Ok(());
         }
         self.awaits_room = !self.awaits_room;
         let interest =
             if self.awaits_room { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
-        registry.reregister(
-            &mut SourceFd(&self.process.channel.as_fd().as_raw_fd()),
-            self.tokens[CHANNEL],
-            interest,
-        )
+        registry.reregister(&mut SourceFd(&self.process.socket.as_raw_fd()), self.tokens[CHANNEL], interest)
     }
 
     /// Kills the server. Notices that have not been read are lost.
     pub fn stop(&mut self) {
         self.state = ServerStatus::Stopped;
         self.process.child.kill();
-        self.process.channel.close();
+        // Without a pidfd the kill does nothing, but the server also exits when it sees the socket closed.
+        let _ = self.process.socket.shutdown(Shutdown::Both);
+        self.process.unsent = Default::default();
+        self.process.reader = FrameReader::new(Notice::FORMAT);
         self.process.log.read();
     }
 
@@ -191,10 +192,15 @@ impl Server {
             if !self.readable[CHANNEL] || !matches!(self.state, ServerStatus::Running) {
                 break;
             }
-            match self.process.channel.receive() {
-                Ok(Received::Notice(notice, size)) => self.take_notice(notice, size, now),
+            match self.process.reader.receive(&self.process.socket) {
+                Ok(Received::Frame(frame)) => match channel::from_frame(&frame) {
+                    Ok(notice) => self.take_notice(notice, frame.len(), now),
+                    Err(error) => self.fail(ServerFailure::Other, &format!("sent {error}"), None),
+                },
                 Ok(Received::Bytes) => {}
                 Ok(Received::Nothing) => self.readable[CHANNEL] = false,
+                // The output is read to its end first, since its last line may tell of a crash.
+                Ok(Received::Closed) if self.process.log.read() => {}
                 Ok(Received::Closed) => match self.read_crash() {
                     Some(line) => self.state = ServerStatus::Crashed(line, now),
                     None => self.fail(ServerFailure::Killed, "was killed", None),
@@ -202,8 +208,7 @@ impl Server {
                 Err(error) => self.fail(ServerFailure::Other, &format!("sent {error}"), None),
             }
         }
-        if std::mem::take(&mut self.readable[CRASH_PIPE])
-            && matches!(self.state, ServerStatus::Running)
+        if matches!(self.state, ServerStatus::Running)
             && let Some(line) = self.read_crash()
         {
             self.state = ServerStatus::Crashed(line, now + SERVER_CRASH_WAIT);
@@ -245,7 +250,7 @@ impl Server {
 
     /// The line for a crash, if there has been one.
     fn read_crash(&mut self) -> Option<String> {
-        let what = self.process.read_crash()?;
+        let what = self.process.log.crash.take()?;
         // The bug that makes libpmix spin, a timer that is armed twice, can also corrupt its heap.
         Some(self.line(&what, self.remedy_for_spin.as_ref().or(self.remedy_for_crash.as_ref())))
     }

@@ -1,41 +1,33 @@
-//! One `fenceline-server` process: its start, which comes before any task is forked, and its three pipes.
+//! One `fenceline-server` process: its start, which comes before any task is forked, and its socket and its pipe.
 
-use super::channel::{Channel, Received};
 use super::log_pipe::LogPipe;
-use crate::step::{Exit, Settings, text::one_line};
+use crate::step::text::one_line;
 use crate::stepd::programs::{Process, Programs};
 use crate::sys;
-use fenceline_common::Version;
-use fenceline_common::channel::{Command, LocalStep, Notice, RELEASE, Start};
+use crate::transport::write_queue::WriteQueue;
+use fenceline_common::channel::{self, Command, Notice, RELEASE, Ready, Start};
+use fenceline_common::frame::{FrameError, FrameReader, Framed, Received};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockProtocol, SockType, sockopt};
 use std::{
     fs::File,
-    io::{self, PipeReader, Read},
+    io,
     net::{Ipv4Addr, TcpListener},
     os::fd::{AsFd, AsRawFd, OwnedFd},
     os::unix::net::UnixStream,
-    path::PathBuf,
     time::Instant,
 };
 
 /// With this much, a large fence passes in few writes. The kernel takes memory only for what is in flight.
 const SOCKET_BUFFER: usize = 4 << 20;
 
-pub struct ServerConfig {
-    pub step: LocalStep,
-    /// Where libpmix keeps its files.
-    pub directory: PathBuf,
-    pub topology: Option<String>,
-}
-
 pub struct ServerProcess {
     pub child: Process,
-    pub channel: Channel,
+    pub socket: UnixStream,
+    pub reader: FrameReader,
+    pub unsent: WriteQueue,
     pub log: LogPipe,
-    /// The server's signal handler writes the number of a fatal signal here.
-    pub crash_pipe: PipeReader,
     /// How reports name the server.
     pub name: String,
     /// The id of libpmix's own thread, once the server is ready.
@@ -45,8 +37,7 @@ pub struct ServerProcess {
 }
 
 impl ServerProcess {
-    pub fn launch(programs: &Programs, settings: &Settings, config: ServerConfig) -> io::Result<Self> {
-        let ServerConfig { step, directory, topology } = config;
+    pub fn launch(programs: &Programs, start: Start) -> io::Result<Self> {
         // The server has a network namespace of its own, so the two sockets that it needs in the node's are made
         // here: the ranks' listener, and one by which it asks the kernel who owns a connection.
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
@@ -56,27 +47,15 @@ impl ServerProcess {
             socket::socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::SOCK_CLOEXEC, protocol).ok();
         let (socket, its_socket) = UnixStream::pair()?;
         let (output, its_output) = io::pipe()?;
-        let (crash_pipe, its_crash_pipe) = io::pipe()?;
-        for ours in [socket.as_fd(), output.as_fd(), crash_pipe.as_fd()] {
+        for ours in [socket.as_fd(), output.as_fd()] {
             fcntl(ours, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         }
         for end in [&socket, &its_socket] {
             let _ = socket::setsockopt(end, sockopt::SndBufForce, &SOCKET_BUFFER);
         }
-        let start = Start {
-            libraries: settings.libraries.clone(),
-            library_version: settings.library_version.clone(),
-            share_topology: settings.share_topology,
-            survives_losses: settings.recover || !settings.end_on_lost_rank,
-            listener: listener.as_raw_fd(),
-            socket_owners: socket_owners.as_ref().map(AsRawFd::as_raw_fd),
-            crash_pipe: its_crash_pipe.as_raw_fd(),
-            step,
-            directory,
-            topology,
-        };
-        let mut command = programs
-            .server([start.listener, start.crash_pipe].into_iter().chain(start.socket_owners).collect());
+        let inherited = (listener.as_raw_fd(), socket_owners.as_ref().map(AsRawFd::as_raw_fd));
+        let settings = &start.settings;
+        let mut command = programs.server([inherited.0].into_iter().chain(inherited.1).collect());
         command
             .args(["serve", RELEASE])
             .stdin(OwnedFd::from(its_socket))
@@ -90,41 +69,47 @@ impl ServerProcess {
         let mut server = Self {
             _network: File::open(format!("/proc/{}/ns/net", child.id)).ok(),
             child,
-            channel: Channel::new(socket),
+            socket,
+            reader: FrameReader::new(Notice::FORMAT),
+            unsent: WriteQueue::default(),
             log: LogPipe::new(output, settings.debug > 0),
-            crash_pipe,
             name: format!("the PMIx server on {}", start.step.node_name()),
             libpmix_thread: 0,
         };
-        server.channel.queue(Command::Start(start.into())).map_err(io::Error::other)?;
+        let start = Command::Start { start: start.into(), listener: inherited.0, socket_owners: inherited.1 };
+        server.queue(start).map_err(io::Error::other)?;
         Ok(server)
     }
 
-    /// Returns libpmix's version, and whether it gives a fence's error to every rank.
-    pub fn wait_until_loaded(&mut self, deadline: Instant) -> io::Result<(Version, bool)> {
-        let Notice::Loaded { version, fence_errors_reach_all } = self.wait_for_notice(deadline)? else {
-            return Err(self.error("spoke out of turn"));
-        };
-        log::debug!("the PMIx server has loaded libpmix {version}");
-        self.name += &format!(" (libpmix {version})");
-        Ok((version, fence_errors_reach_all))
+    pub fn queue(&mut self, command: Command) -> Result<(), FrameError> {
+        self.unsent.push(&channel::to_frame(command)?);
+        Ok(())
     }
 
-    /// Returns the variables by which each local rank finds the server, in the order of the ranks.
-    pub fn wait_until_ready(&mut self, deadline: Instant) -> io::Result<Vec<Vec<(String, String)>>> {
+    /// Writes what fits. An error is ignored here, since reading tells of a server that has gone.
+    pub fn flush(&mut self) {
+        let _ = self.unsent.flush(&self.socket);
+    }
+
+    /// Returns libpmix's major version, and whether it gives a fence's error to every rank.
+    pub fn wait_until_loaded(&mut self, deadline: Instant) -> io::Result<(u16, bool)> {
+        let Notice::Loaded { version: [major, minor, micro], fence_errors_reach_all } =
+            self.wait_for_notice(deadline)?
+        else {
+            return Err(self.error("spoke out of turn"));
+        };
+        log::debug!("the PMIx server has loaded libpmix {major}.{minor}.{micro}");
+        self.name += &format!(" (libpmix {major}.{minor}.{micro})");
+        Ok((major, fence_errors_reach_all))
+    }
+
+    pub fn wait_until_ready(&mut self, deadline: Instant) -> io::Result<Ready> {
         let Notice::Ready(ready) = self.wait_for_notice(deadline)? else {
             return Err(self.error("spoke out of turn"));
         };
         log::debug!("the PMIx server is ready");
         self.libpmix_thread = ready.thread;
-        Ok(ready.environments)
-    }
-
-    /// If the server has crashed, says so in words that follow its name.
-    pub fn read_crash(&mut self) -> Option<String> {
-        let mut signal = [0];
-        self.crash_pipe.read_exact(&mut signal).ok()?;
-        Some(format!("crashed with {}", Exit::signal_name(signal[0])))
+        Ok(ready)
     }
 
     fn error(&self, what: &str) -> io::Error {
@@ -133,20 +118,23 @@ impl ServerProcess {
 
     fn wait_for_notice(&mut self, deadline: Instant) -> io::Result<Notice> {
         loop {
-            self.channel.flush();
-            let received = self.channel.receive().map_err(|error| self.error(&format!("sent {error}")))?;
+            self.flush();
+            let received =
+                self.reader.receive(&self.socket).map_err(|error| self.error(&format!("sent {error}")))?;
             let has_output = self.log.read();
             match received {
-                Received::Notice(Notice::Failed(reason), _) => {
-                    return Err(io::Error::other(one_line(&reason, 2000)));
+                Received::Frame(frame) => {
+                    return match channel::from_frame(&frame) {
+                        Ok(Notice::Failed(reason)) => Err(io::Error::other(one_line(&reason, 2000))),
+                        notice => notice.map_err(|error| self.error(&format!("sent {error}"))),
+                    };
                 }
-                Received::Notice(notice, _) => return Ok(notice),
                 _ if Instant::now() >= deadline => return Err(self.error("did not start in time")),
                 // The output is read to its end first, since its last line may explain an exit.
                 _ if has_output => {}
                 Received::Bytes => {}
                 Received::Closed => {
-                    let what = match self.read_crash() {
+                    let what = match self.log.crash.take() {
                         Some(crash) => crash,
                         None if self.log.last_line.is_empty() => "was killed".into(),
                         None => format!("ended: {}", one_line(&self.log.last_line, 500)),
@@ -155,9 +143,9 @@ impl ServerProcess {
                 }
                 Received::Nothing => {
                     let mut wanted = PollFlags::POLLIN;
-                    wanted.set(PollFlags::POLLOUT, self.channel.has_unsent());
+                    wanted.set(PollFlags::POLLOUT, !self.unsent.is_empty());
                     let mut pipes = [
-                        PollFd::new(self.channel.as_fd(), wanted),
+                        PollFd::new(self.socket.as_fd(), wanted),
                         PollFd::new(self.log.as_fd(), PollFlags::POLLIN),
                     ];
                     let _ = sys::wait_until_ready(&mut pipes, Some(deadline));

@@ -16,7 +16,7 @@ use crate::engine::Timers;
 use crate::slurm::ForwardError;
 use crate::step::{Peer, StepDescriptor, StepId, limits};
 use crate::wire::handshake::{Hello, Protocol};
-use crate::wire::{Frame, Message, WireError};
+use crate::wire::{Frame, Framed, Message, WireError};
 use link::{Contact, Link, Outputs};
 use rustc_hash::FxHashMap;
 use std::{
@@ -142,7 +142,7 @@ impl Links {
         if link.inbox.admit(&frame) {
             self.emit(match Message::from_body(frame.body.joined()) {
                 Ok(message) => LinkEvent::Message(peer, message),
-                Err(error) => LinkEvent::Misbehaved(peer, error),
+                Err(error) => LinkEvent::Misbehaved(peer, error.into()),
             });
         }
     }

@@ -1,6 +1,7 @@
 use super::*;
 use crate::durations::*;
 use crate::step::{App, Layout, NodeId, Secret};
+use crate::wire::Framed;
 use std::net::Ipv4Addr;
 
 const ME: Peer = Peer { step: StepId(0), node: NodeId(0) };

@@ -2,14 +2,14 @@
 //! each other and come twice, and connections are reset.
 
 use super::{Cluster, Event, Fate, Fault, NodeEvent, PORT, secs};
-use bytes::BytesMut;
+use bytes::Bytes;
 use fenceline::durations::{GONE_WHEN_UNREACHABLE, SHUTDOWN_TIMEOUT};
 use fenceline::engine::Input;
 use fenceline::step::{NodeId, Peer};
 use fenceline::transport::ForwardError;
 use fenceline::transport::links::{ConnectionId, DialFailure, LinkEvent, LinkOutput, Links};
 use fenceline::wire::handshake::{Hello, Protocol};
-use fenceline::wire::{self, Frame, Message, encode};
+use fenceline::wire::{self, Frame, Framed, Message, encode};
 use rand::{Rng, rngs::SmallRng};
 use std::{collections::BTreeMap, net::Ipv4Addr, time::Duration};
 
@@ -56,7 +56,7 @@ pub enum Packet {
     Hello(usize),
     Challenge(usize),
     Proof(usize),
-    Frame(usize, BytesMut),
+    Frame(usize, Bytes),
     Closed(usize),
     Relayed(Vec<Frame>),
     ForwardResult(Result<(), ForwardError>),
@@ -221,7 +221,7 @@ impl Cluster {
         let mut rng = self.chance(("frame", from, to, kind));
         let pieces = frame.into_pieces();
         for _ in 0..=u8::from(rng.random_bool(self.plan.weather.duplicates)) {
-            let packet = Packet::Frame(connection, pieces.joined().into());
+            let packet = Packet::Frame(connection, pieces.joined());
             let delay = self.transit(&mut rng);
             self.agenda.after(delay, Event::Packet { from, to, packet });
         }
@@ -381,7 +381,7 @@ impl Cluster {
                 self.post(to, from, Packet::Proof(connection));
             }
             (Packet::Frame(_, mut bytes), Stage::Open) => {
-                links.receive(peer, Frame::split_from(&mut bytes).unwrap().expect("a whole frame"))
+                links.receive(peer, Frame::split_from(&mut bytes).expect("a whole frame"))
             }
             (packet @ (Packet::Refused(_) | Packet::Closed(_)), stage) => {
                 sockets.remove(&connection);

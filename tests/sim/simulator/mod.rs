@@ -18,6 +18,7 @@ use fenceline::engine::{Config, Engine, Input, Output, Reply};
 use fenceline::step::{
     App, Exit, Layout, NodeId, Peer, Proc, Rank, Secret, StepDescriptor, StepId, settings,
 };
+use fenceline_common::channel::Command;
 use links::{Endpoint, Packet};
 use rand::rngs::SmallRng;
 use ranks::Ranks;
@@ -339,14 +340,16 @@ impl Cluster {
             }
             Output::DropLink(other) => self.nodes[node.index()].endpoint.links.forget(other),
             Output::Answer(ticket, result) => self.answer(node, ticket, result),
-            Output::ReadLocal { id, rank, last_chance } => {
+            Output::Command(Command::ReadLocal { id, rank, last_chance }) => {
                 let rank = self.plan.rank(Proc { step: self.plan.step_of[node.index()], rank });
                 self.read_local(node, id, rank, last_chance)
             }
-            Output::Raise(event) => self.history.events.push((node, event.code as usize)),
-            Output::Lost(descriptor, ranks) => {
-                let lost =
-                    ranks.iter().map(|rank| (node, self.plan.rank(Proc { step: descriptor.id, rank })));
+            Output::Command(Command::Raise(event)) => self.history.events.push((node, event.code as usize)),
+            Output::Command(Command::Lost(namespace, ranks)) => {
+                let Some(step) = self.plan.steps().find(|step| namespace == format!("sim.{step}")) else {
+                    return;
+                };
+                let lost = ranks.iter().map(|rank| (node, self.plan.rank(Proc { step, rank })));
                 self.history.losses.extend(lost);
             }
             Output::Introduce { descriptor, known } => self.introduce(node, descriptor, &known),
@@ -369,7 +372,7 @@ impl Cluster {
                 }
                 self.begin_exit(node);
             }
-            Output::Record(_) | Output::Describe(_) | Output::Undescribe(_) => {}
+            Output::Record(_) | Output::Command(_) => {}
         }
     }
 }

@@ -102,7 +102,7 @@ impl Cluster {
         Collective {
             kind: fence.kind.clone(),
             procs: ProcList(procs),
-            data: contribution(ticket, fence.bytes),
+            data: contribution(ticket, fence.bytes).into(),
             collect: fence.collect,
             wants_context_id: matches!(fence.kind, Kind::Construct(_)),
             timeout: fence.timeout,

@@ -22,7 +22,7 @@ pub struct InForce {
     pub origin: Origin,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Resolved {
     pub settings: Settings,
     pub in_force: Vec<InForce>,
@@ -30,15 +30,9 @@ pub struct Resolved {
     pub complaints: Vec<String>,
 }
 
-impl Default for Settings {
-    fn default() -> Self {
-        resolve(&[], &[]).settings
-    }
-}
-
 /// A value that cannot be understood yields to the next in precedence.
 pub fn resolve(conf: &Pairs, job_env: &Pairs) -> Resolved {
-    let mut resolved = Resolved { settings: table::blank(), in_force: Vec::new(), complaints: Vec::new() };
+    let mut resolved = Resolved::default();
     for setting in TABLE {
         // PMIxEnv is the table's first row, so the others find it read.
         let site_env = resolved.settings.site_env.clone();

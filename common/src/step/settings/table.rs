@@ -91,33 +91,6 @@ pub static TABLE: &[Setting] = &[
     row("PMIxTlsUCX", "UCX_TLS", "any text", "", |_, _, _| Some(())),
 ];
 
-/// What the table's defaults are applied to.
-pub(super) fn blank() -> Settings {
-    Settings {
-        site_env: Vec::new(),
-        scratch_base: None,
-        scratch_base_from_job: false,
-        algorithm: None,
-        debug: 0,
-        direct_links: false,
-        timeout: Duration::ZERO,
-        timeout_from_job: false,
-        share_topology: false,
-        stall_report: None,
-        end_on_lost_rank: false,
-        recover: false,
-        summary: false,
-        trace: false,
-        max_groups: 0,
-        tree_width: 0,
-        hierarchy: false,
-        ring_order: Vec::new(),
-        libraries: Vec::new(),
-        library_version: None,
-        spawn: false,
-    }
-}
-
 /// `up` and `down` are Slurm's own spellings in configuration files.
 fn switch(value: &str) -> Option<bool> {
     match value.to_ascii_lowercase().as_str() {

@@ -1,4 +1,5 @@
 use crate::step::Algorithm;
+use serde::{Deserialize, Serialize};
 use std::{fmt, path::PathBuf, time::Duration};
 
 /// Where a value was given.
@@ -22,8 +23,8 @@ impl fmt::Display for Origin {
     }
 }
 
-/// The settings in force. `TABLE` gives their meanings and defaults.
-#[derive(Clone, Debug, PartialEq)]
+/// The settings in force. `TABLE` gives their meanings, and the defaults that `resolve` applies.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     pub site_env: Vec<(String, String)>,
     pub scratch_base: Option<PathBuf>,

@@ -66,7 +66,7 @@ impl Server {
             refusal,
             kind,
             procs,
-            data: Bytes::new(),
+            data: Default::default(),
             collect: false,
             wants_context_id: false,
         };
@@ -105,7 +105,7 @@ pub unsafe extern "C" fn fence(
             fence.refusal = Some(Failure::TooLarge { bytes: data_length as u64 });
         } else if collect && relative_ranks::can_share_data(server, &fence.procs) {
             // libpmix 6 passes a few bytes even for a fence that does not collect. No node needs those.
-            fence.data = Bytes::from_owner(blob);
+            fence.data = Bytes::from_owner(blob).into();
         }
         server.request(Callback::Modex(callback), context, Request::Collective(fence))
     })

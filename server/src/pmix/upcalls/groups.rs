@@ -55,7 +55,7 @@ pub unsafe extern "C" fn group(
             // libpmix files members' information under the context id, and drops it without one.
             call.wants_context_id = directives.flag(sys::PMIX_GROUP_ASSIGN_CONTEXT_ID)
                 || directives.get(sys::PMIX_GROUP_INFO).is_some();
-            call.data = server.member_data(&call, directives);
+            call.data = server.member_data(&call, directives).into();
         } else if directives.flag(sys::PMIX_GROUP_LOCAL_ONLY) && server.tickets.holds(context) {
             // libpmix 4.2.3 to 5.0.11 make this upcall twice, and only the first may be answered.
             return sys::PMIX_SUCCESS;

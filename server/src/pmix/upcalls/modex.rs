@@ -93,7 +93,7 @@ impl Server {
             // SAFETY: the data is valid during the call.
             let data = (status == sys::PMIX_SUCCESS)
                 .then(|| Bytes::copy_from_slice(unsafe { info::slice(data.cast(), length) }));
-            send(Notice::LocalData { id: id as u64, data });
+            send(Notice::LocalData { id: id as u64, data: data.map(Into::into) });
         }
         let proc = namespace::proc(&self.step.namespace, rank.0);
         // SAFETY: libpmix copies the name, and the context is only a number.

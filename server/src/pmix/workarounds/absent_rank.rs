@@ -8,7 +8,8 @@
 use crate::pmix::info::{Infos, Value};
 use crate::pmix::{environment, server::Server};
 use crate::sys;
-use fenceline_common::{Version, channel::LocalStep};
+use crate::version::Version;
+use fenceline_common::channel::LocalStep;
 
 pub fn is_needed(version: Version, step: &LocalStep) -> bool {
     version.is_among(Version(4, 2, 0), Version(5, 0, 11))

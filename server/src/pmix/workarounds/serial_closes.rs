@@ -6,7 +6,8 @@
 //! Versions: 4.2.0 to 6.1.0.
 //! Test: `libpmix_bugs::two_ranks_die_together_in_a_fence_within_their_node`.
 
-use fenceline_common::{Version, channel::LocalStep};
+use crate::version::Version;
+use fenceline_common::channel::LocalStep;
 use std::collections::VecDeque;
 
 pub fn are_needed(version: Version, step: &LocalStep) -> bool {

@@ -13,9 +13,10 @@
 //!
 //! Tests: `libpmix_bugs::a_connects_answer_comes_after_libpmix_has_given_up_on_it`, and the others there.
 
+use crate::version::Version;
 use crate::{channel::send, pmix::server::Server};
 use fenceline_common::channel::{KnownBug, Notice};
-use fenceline_common::{Version, step::Kind, step::Proc, step::ProcList};
+use fenceline_common::{step::Kind, step::Proc, step::ProcList};
 use std::time::{Duration, Instant};
 
 /// The engine's timeout is this much shorter than libpmix's, so that the engine has withdrawn the call and

@@ -18,7 +18,7 @@ pub struct Machine {
 
 impl Machine {
     pub fn new(nodes: u32) -> Self {
-        Self { nodes, switches: 1, settings: Settings::default() }
+        Self { nodes, switches: 1, settings: fenceline::step::settings::resolve(&[], &[]).settings }
     }
 
     pub(crate) fn crosses(&self, from: NodeId, to: NodeId) -> bool {

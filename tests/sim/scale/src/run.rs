@@ -4,7 +4,7 @@ use crate::{Costs, Machine, machine::STEP};
 use bytes::Bytes;
 use fenceline::engine::{Collective, Engine, Input, Output, RankEvent, Reply, Request, Ticket};
 use fenceline::step::{Kind, NodeId, Payload, Peer, ProcList, Rank};
-use fenceline::wire::{FRAME_PREFIX, Message};
+use fenceline::wire::{FRAME_PREFIX, Framed, Message};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
@@ -138,7 +138,7 @@ impl Run<'_> {
                     kind: Kind::Fence,
                     procs: ProcList::all(STEP),
                     collect: !data.is_empty(),
-                    data,
+                    data: data.into(),
                     wants_context_id: false,
                     timeout: None,
                     incomplete: false,

@@ -1,14 +1,31 @@
-use super::Framed;
-use crate::step::{Failure, Layout, NodeId, Payload, Rank, RankSet, StepDescriptor, StepId};
-use crate::{EventBody, Reply, Request, Ticket, Version};
+//! The messages on the socket pair between slurmstepd and `fenceline-server`.
+
+use crate::frame::{Format, FrameError, Framed};
+use crate::step::{Failure, Layout, NodeId, Payload, Rank, RankSet, Settings, StepId, limits};
+use crate::{EventBody, Reply, Request, Ticket};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use std::{mem, os::fd::RawFd, path::PathBuf, time::Duration};
+use std::{os::fd::RawFd, path::PathBuf, time::Duration};
+
+/// slurmstepd names it when it starts the server, which refuses any other than its own.
+pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
+/// A frame's prefix is the length alone.
+const PREFIX_BYTES: usize = 4;
+
+/// A server that crashes prints a line of this text and the signal's number. Slurm reaps any child of slurmstepd,
+/// so the exit status will not do.
+pub const CRASH_LINE: &str = "fatal signal ";
 
 /// From slurmstepd to the server.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Command {
-    Start(Box<Start>),
+    Start {
+        start: Box<Start>,
+        /// Inherited: a TCP listener for the ranks, in the node's network namespace.
+        listener: RawFd,
+        /// Inherited: a `sock_diag` socket in that namespace, if the kernel has them.
+        socket_owners: Option<RawFd>,
+    },
     /// Each local rank's CPUs, as a list such as `0-3,8`. No rank is admitted before this.
     Bindings(Vec<(Rank, String)>),
     Answer(Ticket, Result<Reply, Failure>),
@@ -37,7 +54,7 @@ pub enum Command {
 pub enum Notice {
     /// The first notice: libpmix is loaded, and about to start.
     Loaded {
-        version: Version,
+        version: [u16; 3],
         /// Some versions give a fence's error to one local rank, and success to the others.
         fence_errors_reach_all: bool,
     },
@@ -50,10 +67,10 @@ pub enum Notice {
     /// The answer to [`Command::ReadLocal`]; `None` if the rank has committed nothing.
     LocalData {
         id: u64,
-        data: Option<Bytes>,
+        data: Option<Payload>,
     },
     /// What the rank has committed so far, to be served when the server has ended.
-    Saved(Rank, #[serde(skip)] Bytes),
+    Saved(Rank, Payload),
     /// The rank's client has gone, and has committed nothing beyond what is saved.
     SavedAll(Rank),
     /// A line for the user.
@@ -88,29 +105,19 @@ pub enum KnownBug {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Start {
     pub step: LocalStep,
-    /// The site's libpmix files, the default first.
-    pub libraries: Vec<PathBuf>,
-    /// The leading numbers of the version that the job wants among those.
-    pub library_version: Option<Vec<u16>>,
+    pub settings: Settings,
     /// libpmix's own directory.
     pub directory: PathBuf,
     /// The node's hardware as hwloc's XML, unless discovery has failed.
     pub topology: Option<String>,
-    pub share_topology: bool,
-    /// The step goes on without ranks that die.
-    pub survives_losses: bool,
-    /// Inherited: a TCP listener for the ranks, in the node's network namespace.
-    pub listener: RawFd,
-    /// Inherited: a `sock_diag` socket in that namespace, if the kernel has them.
-    pub socket_owners: Option<RawFd>,
-    /// Inherited: a pipe that takes the number of the signal by which the server crashes.
-    pub crash_pipe: RawFd,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ready {
     /// For each local rank in turn, the variables by which it finds the server.
     pub environments: Vec<Vec<(String, String)>>,
+    /// The step's placement in MPICH's notation.
+    pub process_map: String,
     /// The kernel's id for libpmix's thread.
     pub thread: i32,
 }
@@ -152,13 +159,11 @@ pub struct OtherStep {
     pub layout: Layout,
 }
 
-impl From<&StepDescriptor> for OtherStep {
-    fn from(descriptor: &StepDescriptor) -> Self {
-        Self { id: descriptor.id, namespace: descriptor.namespace.clone(), layout: descriptor.layout.clone() }
-    }
-}
+impl Framed for Command {
+    /// The server takes whatever slurmstepd sends.
+    const FORMAT: Format = Format { prefix_bytes: PREFIX_BYTES, length_at: 0, longest_body: u32::MAX as u64 };
+    const LONGEST_HEADER: u64 = Self::FORMAT.longest_body;
 
-impl Command {
     fn data(&mut self) -> Option<&mut Payload> {
         match self {
             Self::Answer(_, Ok(Reply::Collective { data, .. } | Reply::Data(data))) => Some(data),
@@ -167,21 +172,11 @@ impl Command {
     }
 }
 
-impl Framed for Command {
-    /// The server takes whatever slurmstepd sends.
-    const HEADER_BYTES: u64 = u32::MAX as u64;
+impl Framed for Notice {
+    const FORMAT: Format =
+        Format { longest_body: limits::HEADER_BYTES + limits::COLLECTIVE_BYTES, ..Command::FORMAT };
 
-    fn take_data(&mut self) -> Payload {
-        self.data().map(mem::take).unwrap_or_default()
-    }
-
-    fn put_data(&mut self, data: Bytes) -> Option<()> {
-        self.data().map(|place| *place = data.into())
-    }
-}
-
-impl Notice {
-    fn data(&mut self) -> Option<&mut Bytes> {
+    fn data(&mut self) -> Option<&mut Payload> {
         match self {
             Self::Request(_, Request::Collective(collective)) => Some(&mut collective.data),
             Self::LocalData { data: Some(data), .. } | Self::Saved(_, data) => Some(data),
@@ -190,14 +185,13 @@ impl Notice {
     }
 }
 
-impl Framed for Notice {
-    const HEADER_BYTES: u64 = crate::step::limits::HEADER_BYTES;
+pub fn to_frame(message: impl Framed) -> Result<Payload, FrameError> {
+    let body = message.into_body()?;
+    let mut frame = Payload::from(Bytes::copy_from_slice(&(body.len() as u32).to_be_bytes()));
+    frame.append(&body);
+    Ok(frame)
+}
 
-    fn take_data(&mut self) -> Payload {
-        self.data().map(mem::take).unwrap_or_default().into()
-    }
-
-    fn put_data(&mut self, data: Bytes) -> Option<()> {
-        self.data().map(|place| *place = data)
-    }
+pub fn from_frame<T: Framed>(frame: &Bytes) -> Result<T, FrameError> {
+    T::from_body(frame.slice(PREFIX_BYTES..))
 }
