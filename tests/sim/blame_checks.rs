@@ -82,7 +82,9 @@ fn is_fair(run: &Run, said: &Said) -> bool {
         return run.is_apparent_cycle(&named_nodes(run, cycle), said.at);
     }
     if text.contains("has waited") {
-        return !named.is_empty() && named.iter().all(|&node| run.waits_indirectly(node, said.at));
+        let is_held_up =
+            |&node: &NodeId| run.waits_indirectly(node, said.at) || run.is_waited_for_in_vain(said, node);
+        return !named.is_empty() && named.iter().all(is_held_up);
     }
     names_a_lost_rank(run, said)
 }
@@ -122,10 +124,15 @@ fn has_cause(run: &Run, call: &Call, failure: &Failure, at: Duration) -> bool {
             members.contains(step) && is_gone(run, &members, *step, at)
         }
         (Failure::StepGone(step), _) => is_gone(run, &[own_step], *step, at),
-        (Failure::NodeLost(peer), _) => plan.node(*peer).is_some_and(|node| {
+        (Failure::NodeLost(peer), op) => plan.node(*peer).is_some_and(|node| {
+            // Any step with a member in a collective may be the one that fails it.
+            let observers =
+                if let Op::Fence(fence) = op { plan.hosts(&fence.ranks) } else { vec![call.node] };
             culprits.contains(&node)
                 || (peer.step == own_step && run.has_killed_ranks(node, at))
-                || run.may_miss_end(own_step, peer.step, at)
+                || observers
+                    .into_iter()
+                    .any(|observer| run.may_miss_end(run.step_of(observer), peer.step, at))
         }),
         (Failure::NotFound, Op::Get { rank, .. }) => {
             let host = plan.node_of[rank.index()];

@@ -3,10 +3,10 @@
 //! Each rule has the name under which the user docs state it, under "Rules after a loss" in
 //! `docs/features.md` for one step, and in `docs/dynamic-jobs.md` for several.
 
-use crate::simulator::{self, Call, Fate, Fault, History, Op, Plan, secs};
+use crate::simulator::{self, Call, Fate, Fault, History, Op, Plan, history::Said, secs};
 use fenceline::collective::Shape;
 use fenceline::engine::Config;
-use fenceline::step::{Kind, NodeId, StepId, settings};
+use fenceline::step::{Failure, Kind, NodeId, StepId, settings};
 use std::{
     collections::{BTreeMap, BTreeSet},
     time::Duration,
@@ -108,6 +108,17 @@ impl<'a> Run<'a> {
         })
     }
 
+    /// Rule "Parted steps" again: the side that has not noticed reports its wait at the site's timeout. The other
+    /// side's call has failed with the end of the reporter's step.
+    pub fn is_waited_for_in_vain(&self, said: &Said, node: NodeId) -> bool {
+        let reporter = self.step_of(said.node);
+        let has_failed =
+            |call: &Call| call.node == node && call.failure() == Some(&Failure::StepGone(reporter));
+        said.at >= SITE_TIMEOUT
+            && self.are_parted(reporter, self.step_of(node), said.at)
+            && self.history.calls.iter().any(has_failed)
+    }
+
     /// Rule "Unannounced end": the news that a step has ended leaves through its head, and passes no frozen node
     /// of either step. Nor may it leave a step that is killed before it has connected. A node that
     /// misses it finds the ended step's nodes silent.
@@ -160,7 +171,10 @@ impl<'a> Run<'a> {
     /// Rule "Events in transit": an event that crosses this step is not sent again if a node of the step crashes
     /// before the crash is known to all, which takes up to `detection`, or if one is frozen.
     pub fn may_drop_event(&self, step: StepId, raised: Duration, detection: Duration) -> bool {
-        let drops = |node| self.lost_at(node).is_some_and(|lost| raised < lost + detection);
+        // A node that crashes before any link to it is up closes nothing, and so is like a frozen one.
+        let is_unnoticed = |node| !self.history.linked.contains(&node);
+        let drops =
+            |node| self.lost_at(node).is_some_and(|lost| raised < lost + detection || is_unnoticed(node));
         self.has_frozen_node(step) || self.plan.nodes_of(step).any(drops)
     }
 

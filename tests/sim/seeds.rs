@@ -58,6 +58,18 @@ fn random_steps_pass_every_check() {
     }
 }
 
+/// These faults turn up once in hundreds of thousands of seeds.
+#[test]
+fn rare_steps_pass_every_check() {
+    for (seed, fault) in [
+        (235871, "one step gives up an exchange for a third step's end"),
+        (428591, "the root gives up an exchange for a third step's end"),
+        (197180, "an outdated stall report shows a node waiting for itself"),
+    ] {
+        assert_eq!(judge(&generate::plan(seed)), Ok(()), "{fault}");
+    }
+}
+
 #[test]
 fn large_steps_pass_every_check() {
     for (seed, nodes) in (0..).zip([100, 127, 128, 129, 257, 1000]) {

@@ -168,11 +168,15 @@ impl Exchanges {
 
     /// Fails the exchanges for which `cause` gives one.
     pub fn fail(&mut self, cx: &mut Context, cause: impl Fn(&Context, &Released) -> Option<Failure>) {
-        for (round, moving) in mem::take(&mut self.moving) {
-            match cause(cx, &moving.released) {
-                Some(failure) => fail_call(cx, moving.released.signature, &moving.released.call, failure),
-                None => _ = self.moving.insert(round, moving),
+        let failures =
+            self.moving.iter().filter_map(|(&round, moving)| Some((round, cause(cx, &moving.released)?)));
+        for (round, failure) in failures.collect::<Vec<_>>() {
+            let Some(Moving { released, .. }) = self.moving.remove(&round) else { continue };
+            // A step that has not noticed the other's end would wait for ever for the data that this node owes.
+            if matches!(failure, Failure::StepGone(_)) {
+                cx.emit(Event::RoundRefused(released.signature.clone(), failure.clone()));
             }
+            fail_call(cx, released.signature, &released.call, failure);
         }
     }
 }

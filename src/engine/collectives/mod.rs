@@ -351,10 +351,14 @@ impl Collectives {
         let memory = if will_call { cx.settings.timeout } else { STALL_DELAY };
         cx.timers.set(Timer::Refusal(signature.clone()), cx.now + memory);
         self.leave(cx, signature, failure);
-        // A child in another step sends nothing more to a step that it believes to have ended, so its arrival
-        // would never be withdrawn.
-        if self.registry.is_gathering(signature) && matches!(failure, Failure::StepGone(_)) {
-            cx.emit(Event::RoundBroken(signature.clone(), failure.clone()));
+        if matches!(failure, Failure::StepGone(_)) {
+            self.exchanges
+                .fail(cx, |_, released| (released.signature == *signature).then(|| failure.clone()));
+            // A child in another step sends nothing more to a step that it believes to have ended, so its arrival
+            // would never be withdrawn.
+            if self.registry.is_gathering(signature) {
+                cx.emit(Event::RoundBroken(signature.clone(), failure.clone()));
+            }
         }
         true
     }

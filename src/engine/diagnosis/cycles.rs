@@ -70,7 +70,11 @@ impl CycleSearch {
             }
             return;
         };
-        if self.followed.len() >= limits::CYCLE_LENGTH
+        // The last node on the path waits in this collective, so a report that misses it is outdated.
+        let is_outdated =
+            stall.missing.iter().any(|missing| path.last().is_some_and(|wait| wait.peer == missing.peer));
+        if is_outdated
+            || self.followed.len() >= limits::CYCLE_LENGTH
             || self.followed.insert((first.root, first.signature.clone()), probe) == Some(probe)
         {
             return;

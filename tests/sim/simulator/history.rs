@@ -5,7 +5,10 @@ use bytes::{Buf, BufMut, Bytes};
 use fenceline::engine::Reply;
 use fenceline::step::{Failure, NodeId, Rank, StepId};
 use fenceline::wire::Report;
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 #[derive(Debug, Default)]
 pub struct History {
@@ -24,6 +27,8 @@ pub struct History {
     /// Each loss that a node's ranks were told of.
     pub losses: Vec<(NodeId, Rank)>,
     pub tasks_ended: BTreeMap<NodeId, Duration>,
+    /// The nodes to which some peer has had a link.
+    pub linked: BTreeSet<NodeId>,
     /// The nodes that still led a group when they finished.
     pub group_leaders: Vec<NodeId>,
     /// The run was cut short, because its messages multiplied.

@@ -195,6 +195,9 @@ impl Cluster {
     }
 
     fn give_link_event(&mut self, node: NodeId, event: LinkEvent) -> bool {
+        if let LinkEvent::Up(peer) = event {
+            self.history.linked.extend(self.plan.node(peer));
+        }
         match &event {
             LinkEvent::Message(from, message) => self.garble(*from, node, message),
             // The product rightly warns of a dial that a partition leaves unanswered. The checks know no
