@@ -69,6 +69,8 @@ typedef struct {
 	int (*open_job_mounts)(void);
 	/* Whether slurmstepd is done with the tasks, which it may never have forked. It does not block. */
 	bool (*tasks_are_over)(void);
+	/* Whether Slurm has suspended the job. It does not block. */
+	bool (*is_suspended)(void);
 } fenceline_host;
 
 /* An environment that the library may change. A NULL value removes the variable. */
@@ -76,6 +78,11 @@ typedef struct {
 	void *context;
 	void (*set)(void *context, const char *name, const char *value);
 } fenceline_environment;
+
+/* srun has made the allocation itself, and was not asked for more CPUs than it has tasks. */
+#define FENCELINE_LAUNCH_FILLS_ALLOCATION 1
+/* srun --kill-on-bad-exit=0, as opposed to the site's default. */
+#define FENCELINE_LAUNCH_SURVIVES_BAD_EXIT 2
 
 /* A step, as its launcher sees it. */
 typedef struct {
@@ -85,12 +92,16 @@ typedef struct {
 	uint16_t first_port, last_port; /* SrunPortRange, or 0 */
 	bool detached; /* no srun waits for the step, and no finish call will come */
 	const char *const *switches; /* each leaf switch's host list; ends with NULL; may be NULL */
+	uint64_t flags; /* FENCELINE_LAUNCH_... */
+	uint32_t wait_seconds; /* srun --wait, or 0 */
 } fenceline_launch;
 
 /* srun --wait-for-children: a task has ended only when its descendants have. */
 #define FENCELINE_STEP_WAITS_FOR_CHILDREN 1
 /* The host keeps FENCELINE_LOG_DEBUG lines. Without this flag the library does not format them. */
 #define FENCELINE_STEP_LOGS_DEBUG 2
+/* srun --pty */
+#define FENCELINE_STEP_HAS_TERMINAL 4
 
 /* A step, as one of its nodes sees it. */
 typedef struct {

@@ -16,13 +16,16 @@
 #include "src/common/parse_config.h"
 #include "src/common/read_config.h"
 #include "src/common/run_in_daemon.h"
+#include "src/common/slurm_opt.h"
 #include "src/common/slurm_protocol_api.h"
 #include "src/common/xmalloc.h"
 #include "src/common/xstring.h"
 
 #if SLURM_SINCE(23, 2)
+#include "src/interfaces/acct_gather.h"
 #include "src/interfaces/mpi.h"
 #else
+#include "src/common/slurm_acct_gather.h"
 #include "src/common/slurm_mpi.h"
 typedef mpi_plugin_client_info_t mpi_step_info_t;
 typedef mpi_plugin_task_info_t mpi_task_info_t;
@@ -91,12 +94,6 @@ extern int slurm_error(const char *format, ...) __attribute__((format(printf, 1,
 #else
 #define join_job_mounts(id, uid) container_g_join((id).job_id, uid)
 #endif
-#endif
-
-#if SLURM_SINCE(23, 2)
-#define expand_slurmd_path(path, node) slurm_conf_expand_slurmd_path(path, node, NULL)
-#else
-#define expand_slurmd_path(path, node) slurm_conf_expand_slurmd_path(path, node, node)
 #endif
 
 #endif

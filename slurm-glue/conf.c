@@ -18,6 +18,7 @@ static s_p_options_t options[] = {
 	KEY("PMIxShareServerTopology"),
 	KEY("PMIxStallReport"),
 	KEY("PMIxEndOnLostRank"),
+	KEY("PMIxKillGrace"),
 	KEY("PMIxRecover"),
 	KEY("PMIxSummary"),
 	KEY("PMIxTrace"),

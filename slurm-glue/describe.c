@@ -1,6 +1,7 @@
 /* Turns Slurm's step record into a plain description. SPDX-License-Identifier: GPL-2.0-or-later */
 #include "glue.h"
 
+#include <limits.h>
 #include <stdlib.h>
 
 static const char *const *node_names(const char *node_list, uint32_t count)
@@ -34,7 +35,10 @@ void describe_step(const stepd_step_rec_t *step, char **environment, fenceline_s
 	const uint16_t *ports = slurm_get_srun_port_range();
 	bool heterogeneous = step->het_job_offset != NO_VAL && step->het_job_tids;
 	bool multi_prog = (step->flags & LAUNCH_MULTI_PROG) && launch->argc > 1;
+	char host[HOST_NAME_MAX + 1] = "";
 
+	/* slurmd has put this name in the place of %h. */
+	gethostname_short(host, sizeof(host));
 	*description = (fenceline_step) {
 		.size = sizeof(*description),
 		.job_id = leader_job_id(step->het_job_id, step->step_id.job_id),
@@ -52,11 +56,12 @@ void describe_step(const stepd_step_rec_t *step, char **environment, fenceline_s
 		.job_environment = (const char *const *) environment,
 		.mpi_conf = conf_assignments(),
 		.working_directory = step->cwd,
-		.spool_directory = expand_slurmd_path(slurm_conf.slurmd_spooldir, step->node_name),
+		.spool_directory = slurm_conf_expand_slurmd_path(slurm_conf.slurmd_spooldir, step->node_name, host),
 		.tmp_fs = slurm_get_tmp_fs(step->node_name),
 		.first_port = ports ? ports[0] : 0,
 		.last_port = ports ? ports[1] : 0,
 		.flags = (waits_for_children(step) ? FENCELINE_STEP_WAITS_FOR_CHILDREN : 0) |
+			 (step->flags & LAUNCH_PTY ? FENCELINE_STEP_HAS_TERMINAL : 0) |
 			 (get_log_level() >= LOG_LEVEL_DEBUG ? FENCELINE_STEP_LOGS_DEBUG : 0),
 	};
 	description->node_names = node_names(heterogeneous ? step->het_job_node_list : launch->complete_nodelist,

@@ -30,6 +30,9 @@ uint32_t leader_job_id(uint32_t het_job_id, uint32_t job_id);
 char **leaf_switches(void);
 void free_switches(char **lists);
 
+/* options.c: adds what srun's options say. */
+void describe_options(fenceline_launch *launch);
+
 /* describe.c */
 void describe_step(const stepd_step_rec_t *step, char **environment, fenceline_step *description);
 void free_description(fenceline_step *description);

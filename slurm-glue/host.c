@@ -42,11 +42,15 @@ static enum fenceline_forward_result forward(const char *node, const char *socke
 					     size_t length)
 {
 	char *nodes = xstrdup(node);
-	/* The receiving slurmd expands %n and %h. */
-	char *path = xstrdup_printf("%s/%s", slurm_conf.slurmd_spooldir, socket_name);
-	int code = slurm_forward_data(&nodes, path, length, (const char *) data);
+	/* The receiving slurmd would put the node's name in the place of %h, where its spool directory has the host's. */
+	char *host = slurm_conf_get_hostname(node);
+	char *path = slurm_conf_expand_slurmd_path(slurm_conf.slurmd_spooldir, node, host ? host : node);
+	int code;
 
+	xstrfmtcat(path, "/%s", socket_name);
+	code = slurm_forward_data(&nodes, path, length, (const char *) data);
 	xfree(nodes);
+	xfree(host);
 	xfree(path);
 	if (code == SLURM_SUCCESS)
 		return FENCELINE_FORWARDED;
@@ -241,4 +245,6 @@ const fenceline_host slurm_host = {
 	.allocation = allocation,
 	.open_job_mounts = open_job_mounts,
 	.tasks_are_over = tasks_are_over,
+	/* slurmstepd keeps its own flag private, but sets this one with it, whatever accounting there is. */
+	.is_suspended = acct_gather_suspend_test,
 };

@@ -40,8 +40,10 @@ extern void *mpi_p_client_prelaunch(const mpi_step_info_t *step, char ***environ
 		.detached = running_in_slurmstepd(),
 		.switches = (const char *const *) switches,
 	};
-	bool started = library && library->launcher_start(&slurm_host, &launch, editable(environment));
+	bool started;
 
+	describe_options(&launch);
+	started = library && library->launcher_start(&slurm_host, &launch, editable(environment));
 	free_switches(switches);
 	return started ? (void *) library : NULL;
 }

@@ -13,7 +13,9 @@ static char *topology_text(void)
 	size_t length;
 	FILE *stream;
 
-	if (!xstrstr(slurm_conf.topology_plugin, "tree") || load_topology(&topology) != SLURM_SUCCESS)
+	if (!xstrstr(slurm_conf.topology_plugin, "tree") && !xstrstr(slurm_conf.topology_plugin, "block"))
+		return NULL;
+	if (load_topology(&topology) != SLURM_SUCCESS)
 		return NULL;
 	if ((stream = open_memstream(&text, &length))) {
 		print_topology(stream, topology);
@@ -32,7 +34,8 @@ char **leaf_switches(void)
 	while ((line = strsep(&rest, "\n"))) {
 		const char *nodes = strstr(line, " Nodes=");
 
-		if (!nodes || !strstr(line, " Level=0 "))
+		/* Higher switches and aggregated blocks repeat the nodes of those below them. */
+		if (!nodes || !(strstr(line, " Level=0 ") || strstr(line, "BlockName=") == line))
 			continue;
 		nodes += strlen(" Nodes=");
 		xrecalloc(lists, count + 2, sizeof(*lists));

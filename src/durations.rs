@@ -42,7 +42,7 @@ pub const GRACE_PERIOD: Duration = millis(500);
 /// Slurm's signal reaches the nodes one by one, and misses those whose tasks are just starting. Ranks that
 /// outlive it by this much were not cancelled.
 pub const CANCEL_TIME: Duration = seconds(2);
-/// Before the step is killed, ranks get this long to print their own errors, or a node its report.
+/// Before the step is killed, a node gets this long to print a report that srun did not take.
 pub const PRINT_TIME: Duration = millis(500);
 /// Slurm's kill goes through the controller, which may be out of reach. A node then kills its own tasks.
 pub const KILL_TASKS_AFTER: Duration = seconds(1);
@@ -86,11 +86,12 @@ pub const RELAY_DELAY_AFTER_TROUBLE: Duration = millis(100);
 pub const RELAY_PAUSE_FIRST: Duration = millis(100);
 /// Where that doubling ends.
 pub const RELAY_PAUSE_LONGEST: Duration = seconds(4);
-/// A peer whose connection broke is gone if its host refuses dials for this long, and Slurm delivers nothing.
-/// The host is up, so only the process can be missing.
-pub const GONE_WHEN_REFUSING: Duration = seconds(2);
-/// The same if its host does not answer at all, which may be a passing fault of the network.
-pub const GONE_WHEN_UNREACHABLE: Duration = seconds(10);
+/// A peer is gone if its host refuses dials for this long, and Slurm cannot reach it either. A firewall that is being
+/// reloaded looks the same for a few seconds. A host that does not answer at all is left to the failure detector.
+pub const GONE_WHEN_REFUSING: Duration = seconds(10);
+/// A connection whose bytes the peer's host has not taken for this long is given up, so that its frames go through
+/// Slurm. TCP alone would try for a quarter of an hour.
+pub const UNACKNOWLEDGED_TIMEOUT: Duration = seconds(10);
 /// How long a finished node tries to get its last messages out, and then waits for its calls into Slurm. The
 /// step cannot complete meanwhile.
 pub const SHUTDOWN_TIMEOUT: Duration = seconds(5);
@@ -120,6 +121,8 @@ pub const STATUS_REPLY_TIMEOUT: Duration = seconds(5);
 
 // Tasks.
 
+/// While the engine waits for something, a node looks this often whether Slurm has suspended the job.
+pub const SUSPENSION_POLL_INTERVAL: Duration = seconds(1);
 /// A forked task waits this long for the event loop to release it, and then starts anyway.
 pub const TASK_RELEASE_TIMEOUT: Duration = seconds(30);
 /// How often Slurm's record of a task is read where no pidfd tells of its exit.
@@ -157,8 +160,11 @@ pub const TOPOLOGY_FAILURE_KEPT: Duration = seconds(3600);
 /// The ranks may leave many files, on a shared file system.
 pub const CLEAN_UP_TIMEOUT: Duration = seconds(60);
 
-// Spawning, in srun.
+// Reports and spawning, in srun.
 
+/// A rank that loses its peer to a signal often aborts, and that can reach srun first. So an abort is held this long,
+/// which covers the grace period and the check for a cancel at the node of the death.
+pub const ABORT_DELAY: Duration = seconds(1);
 /// How long a spawn waits for free slots. Earlier children may have disconnected and not yet exited.
 pub const SPAWN_ROOM_WAIT: Duration = seconds(5);
 /// How often it asks the controller meanwhile.

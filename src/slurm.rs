@@ -43,7 +43,7 @@ pub struct RunningStep {
     pub tasks: Vec<u32>,
 }
 
-/// All but `task` and `tasks_are_over` may block, and are never called on an event loop's thread.
+/// All but `task`, `tasks_are_over` and `is_suspended` may block, and are never called on an event loop's thread.
 pub trait Slurm: Send + Sync {
     fn address(&self, node: &str) -> Option<IpAddr>;
     /// Delivers `data` to the socket of that name in the node's spool directory.
@@ -51,6 +51,7 @@ pub trait Slurm: Send + Sync {
     fn task(&self, rank: Rank) -> TaskRecord;
     /// Whether slurmstepd is done with the tasks, which it may never have forked.
     fn tasks_are_over(&self) -> bool;
+    fn is_suspended(&self) -> bool;
     fn kill_step(&self);
     /// Whether Slurm has ended the step or is ending it.
     fn step_is_over(&self) -> bool;

@@ -14,7 +14,7 @@ fn resolve(conf: &[(&str, &str)], job: &[(&str, &str)]) -> Resolved {
 fn timeout(conf: &[(&str, &str)], job: &[(&str, &str)]) -> (u64, Origin, bool) {
     let Resolved { settings, in_force, .. } = resolve(conf, job);
     let origin = in_force.iter().find(|row| row.setting.key == "PMIxTimeout").unwrap().origin;
-    (settings.timeout.as_secs(), origin, settings.timeout_from_job)
+    (settings.timeout.as_secs(), origin, settings.timeout_is_strict)
 }
 
 #[test]
@@ -23,8 +23,29 @@ fn pmixenv_beats_the_job_which_beats_mpi_conf_which_beats_the_default() {
     let job = [("SLURM_PMIX_TIMEOUT", "20")];
     assert_eq!(timeout(&[], &[]), (300, Origin::Default, false));
     assert_eq!(timeout(&[key], &[]), (10, Origin::Conf, false));
-    assert_eq!(timeout(&[key], &job), (20, Origin::Job, true));
+    assert_eq!(timeout(&[key], &job), (20, Origin::Job, false));
     assert_eq!(timeout(&[key, site], &job), (30, Origin::SiteEnv, false));
+}
+
+#[test]
+fn only_a_jobs_timeout_below_the_sites_bounds_every_wait() {
+    let is_strict = |conf, seconds| timeout(conf, &[("SLURM_PMIX_TIMEOUT", seconds)]).2;
+    assert_eq!(["9", "10", "11"].map(|job| is_strict(&[("PMIxTimeout", "10")], job)), [true, false, false]);
+    assert_eq!(["299", "300", "UNLIMITED"].map(|job| is_strict(&[], job)), [true, false, false]);
+}
+
+#[test]
+fn a_grace_is_a_finite_number_of_seconds() {
+    let grace = |value| resolve(&[("PMIxKillGrace", value)], &[]);
+    assert_eq!(grace("0.25").settings.kill_grace, Duration::from_millis(250));
+    for value in ["-1", "NaN", "inf", "1e300", "1,5", "2s"] {
+        assert_eq!(grace(value).complaints.len(), 1, "{value}");
+    }
+}
+
+#[test]
+fn single_quotes_around_pmixenv_get_a_complaint() {
+    assert_eq!(resolve(&[("PMIxEnv", "'A=1'")], &[]).complaints.len(), 1);
 }
 
 #[test]

@@ -3,7 +3,7 @@ use crate::step::{Exit, Failure, NodeId, Peer, Rank, Settings, StepDescriptor, S
 use crate::wire::{Introduction, Message, Report, RoundRecord, SpawnPlan, Spawned};
 use bytes::Bytes;
 use fenceline_common::{Reply, Request, Ticket, channel::Command};
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 pub struct Config {
     pub descriptor: Arc<StepDescriptor>,
@@ -77,6 +77,8 @@ pub enum Input {
     TasksEnded,
     /// Slurm no longer counts the step as running.
     StepOver,
+    /// The job has been suspended for this much of the time since the last input, which no wait is to count.
+    Suspended(Duration),
     Tick,
 }
 
@@ -109,6 +111,8 @@ pub enum Output {
     Answer(Ticket, Result<Reply, Failure>),
     /// Keep a link to this peer up, and tell if it goes.
     KeepLink(Peer),
+    /// Every node of the step is known to have started, so one that cannot be found has died.
+    AllStarted,
     /// The peer is dead; drop what is kept for it.
     DropLink(Peer),
     /// For the PMIx server.

@@ -32,7 +32,7 @@ use crate::wire::{Broadcast, HeadMessage, Message, NodeStatus, Routed};
 use admission::Disposition;
 use context::Context;
 use event::{Event, Held};
-use std::{mem, sync::Arc, time::Instant};
+use std::{mem, sync::Arc, time::Duration, time::Instant};
 use timer::Timer;
 
 pub struct Engine {
@@ -45,6 +45,8 @@ pub struct Engine {
     steps: steps::Steps,
     lifecycle: lifecycle::Lifecycle,
     diagnosis: diagnosis::Diagnosis,
+    /// The parts' clock stands still while the job is suspended, and is this far behind the caller's.
+    suspended: Duration,
 }
 
 impl Engine {
@@ -60,12 +62,18 @@ impl Engine {
             steps: Default::default(),
             lifecycle,
             diagnosis: Default::default(),
+            suspended: Duration::ZERO,
             cx,
         }
     }
 
     pub fn handle(&mut self, now: Instant, input: Input) {
-        self.cx.now = now;
+        if let Input::Suspended(time) = input
+            && self.cx.status.is_healthy()
+        {
+            self.suspended += time;
+        }
+        self.cx.now = self.cx.now.max(now - self.suspended);
         self.take_input(input);
         self.dispatch_events();
         while let Some(message) = self.cx.loopback.pop_front() {
@@ -84,7 +92,7 @@ impl Engine {
 
     /// When to give [`Input::Tick`]. An idle engine has no deadline.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.cx.timers.next().filter(|_| !self.cx.status.has_finished())
+        self.cx.timers.next().filter(|_| !self.cx.status.has_finished()).map(|at| at + self.suspended)
     }
 
     /// Whether nothing is held for any request, local or remote.
@@ -116,7 +124,7 @@ impl Engine {
 
     /// This node's answer to `fenceline status`.
     pub fn status(&self, now: Instant) -> NodeStatus {
-        self.diagnosis.status(&self.cx, self.collectives.registry(), now)
+        self.diagnosis.status(&self.cx, self.collectives.registry(), self.cx.now.max(now - self.suspended))
     }
 
     fn take_input(&mut self, input: Input) {
@@ -125,6 +133,7 @@ impl Engine {
             Input::Request(ticket, request) => self.serve(ticket, request),
             Input::Served(ticket, result) => cx.answer(ticket, result),
             Input::Tick => self.sweep(),
+            Input::Suspended(_) => {}
 
             Input::Message(from, message) => {
                 self.peers.heard_from(cx, from);
@@ -185,7 +194,9 @@ impl Engine {
             Request::Fetch { proc, packed_key, refresh, timeout } => {
                 self.dmodex.get(cx, ticket, proc, packed_key, refresh, timeout)
             }
-            Request::Abort { rank, status, message } => self.lifecycle.abort(cx, rank, status, &message),
+            Request::Abort { rank, status, message } => {
+                self.lifecycle.abort(cx, ticket, rank, status, &message)
+            }
             Request::Publish { rank, pairs, range, persistence } => {
                 self.pubsub.client.publish(cx, ticket, rank, pairs, range, persistence)
             }
@@ -388,6 +399,7 @@ impl Engine {
             Event::CollectiveDone { signature, entered } => {
                 self.dmodex.collective_done(cx, &signature, entered);
                 self.steps.collective_done(cx, &signature);
+                self.peers.collective_done(cx, &signature.set);
             }
             Event::CallFailed { signature, ticket, failure } => {
                 self.lifecycle.fail_call(cx, &signature, ticket, failure)

@@ -90,6 +90,7 @@ pub struct Step {
     pub ports: PortRange,
     pub waits_for_children: bool,
     pub slurm_logs_debug: bool,
+    pub has_terminal: bool,
     pub layout: Result<Layout, LayoutError>,
 }
 
@@ -135,6 +136,7 @@ impl Step {
                 ports: port_range(step.first_port, step.last_port),
                 waits_for_children: step.flags & u64::from(abi::FENCELINE_STEP_WAITS_FOR_CHILDREN) != 0,
                 slurm_logs_debug: step.flags & u64::from(abi::FENCELINE_STEP_LOGS_DEBUG) != 0,
+                has_terminal: step.flags & u64::from(abi::FENCELINE_STEP_HAS_TERMINAL) != 0,
                 layout: Layout::new(names, node_of, apps),
                 node_name,
                 node,

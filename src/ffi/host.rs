@@ -136,6 +136,11 @@ impl Slurm for Host {
         self.0.tasks_are_over.is_some_and(|ask| unsafe { ask() })
     }
 
+    fn is_suspended(&self) -> bool {
+        // SAFETY: the function has no conditions.
+        self.0.is_suspended.is_some_and(|ask| unsafe { ask() })
+    }
+
     fn kill_step(&self) {
         if let Some(kill_step) = self.0.kill_step {
             // SAFETY: the function has no conditions.

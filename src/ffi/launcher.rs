@@ -3,10 +3,11 @@
 use super::host::{Host, entry};
 use super::{abi, convert};
 use crate::launcher::Launcher;
-use crate::step::StepId;
+use crate::step::{StepId, settings::LONGEST_KILL_GRACE};
 use crate::threads::lock;
 use crate::wire::Bootstrap;
 use std::{
+    env,
     ffi::c_int,
     io,
     sync::{Arc, Mutex},
@@ -42,7 +43,9 @@ pub unsafe extern "C" fn fenceline_launcher_start(
                 let launcher = if launch.detached {
                     Launcher::detached(&ports, switches)
                 } else {
-                    Launcher::start(step.0, step.1, &ports, switches, Arc::new(host))
+                    let fills_allocation =
+                        launch.flags & u64::from(abi::FENCELINE_LAUNCH_FILLS_ALLOCATION) != 0;
+                    Launcher::start(step.0, step.1, &ports, switches, fills_allocation, Arc::new(host))
                 };
                 SharedLauncher {
                     step,
@@ -53,10 +56,26 @@ pub unsafe extern "C" fn fenceline_launcher_start(
             }
         };
         environment.assign_text(Bootstrap::VARIABLE, Some(&shared.launcher.bootstrap.to_text()));
+        pass_on_options(&launch, environment);
         *current = Some(SharedLauncher { components: shared.components + 1, ..shared });
         Ok(())
     });
     started.is_some()
+}
+
+/// srun's options on a task's failure become settings of the step, unless the job has those itself.
+fn pass_on_options(launch: &abi::fenceline_launch, environment: abi::fenceline_environment) {
+    let set = |name: &str, value: &str| {
+        if env::var_os(name).is_none_or(|own| own.is_empty()) {
+            environment.assign_text(name, Some(value));
+        }
+    };
+    if launch.flags & u64::from(abi::FENCELINE_LAUNCH_SURVIVES_BAD_EXIT) != 0 {
+        set("SLURM_PMIX_END_ON_LOST_RANK", "no");
+    }
+    if launch.wait_seconds > 0 {
+        set("SLURM_PMIX_KILL_GRACE", &launch.wait_seconds.min(LONGEST_KILL_GRACE).to_string());
+    }
 }
 
 #[unsafe(no_mangle)]

@@ -109,7 +109,9 @@ fn serve(
     if let Some(plan) = &plan {
         layout = layout.with_apps(plan.apps()).map_err(io::Error::other)?;
     }
-    let settings::Resolved { settings, complaints, .. } = settings::resolve(&step.mpi_conf, &job_environment);
+    let settings::Resolved { mut settings, complaints, .. } =
+        settings::resolve(&step.mpi_conf, &job_environment);
+    settings.is_interactive = step.has_terminal && layout.size() == 1;
     let settings = Arc::new(settings);
     let srun = || SrunClient::new(identity, srun_address);
     trace::start(
@@ -143,7 +145,10 @@ fn serve(
         Directories::create((&spool, &step.tmp_fs), &settings, (job, id), &namespace, programs.clone())?;
     log::debug!("the step's directories are made");
     let variable = |name| settings::lookup(&job_environment, name).unwrap_or_default();
-    let slots = slots::total(variable(slots::VARIABLE)).or(bootstrap.slots).unwrap_or_default();
+    let slots = match bootstrap.slots {
+        Some(0) => 0,
+        from_srun => slots::total(variable(slots::VARIABLE)).or(from_srun).unwrap_or_default(),
+    };
     let server = Start {
         step: LocalStep {
             job,
@@ -304,7 +309,8 @@ pub unsafe extern "C" fn fenceline_task_start(rank: u32, environment: abi::fence
         for (name, value) in variables {
             environment.assign(name, Some(value));
         }
-        Ok(prepared.gate.wait_for_release(rank, error.as_ref()) && error.is_none())
+        // A task that lacks its program runs the placeholder, which fails. Refusing it would have Slurm blame the plugin.
+        Ok(prepared.gate.wait_for_release(rank, error.as_ref()))
     });
     started == Some(true)
 }

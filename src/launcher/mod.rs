@@ -2,6 +2,7 @@
 //! spawn, and keeps the exit code.
 #![forbid(unsafe_code)]
 
+mod cause;
 mod placement;
 mod printer;
 mod spawner;
@@ -53,6 +54,7 @@ impl Launcher {
         step: StepId,
         ports: &PortRange,
         switches: Vec<String>,
+        fills_allocation: bool,
         slurm: Arc<dyn Slurm>,
     ) -> io::Result<Self> {
         let poll = Poll::new()?;
@@ -61,7 +63,7 @@ impl Launcher {
         let bootstrap = Bootstrap {
             launcher_port: Some(port),
             plan,
-            slots: count_slots(job, &*slurm),
+            slots: if fills_allocation { Some(0) } else { count_slots(job, &*slurm) },
             ..Self::detached(ports, switches)?.bootstrap
         };
         let identity = Identity::new(job, Peer { step, node: LAUNCHER }, bootstrap.secret);

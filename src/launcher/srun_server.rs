@@ -1,9 +1,10 @@
 //! The event loop in srun, which answers the nodes' requests.
 
+use super::cause::Cause;
 use super::printer::{Printer, diagnose};
 use super::spawner::{ParentChannel, Spawner};
 use super::summary::Summary;
-use crate::durations::START_REPORT_WAIT;
+use crate::durations::{ABORT_DELAY, START_REPORT_WAIT};
 use crate::slurm::Slurm;
 use crate::step::NodeId;
 use crate::threads::{Mailbox, ThreadPool, fresh_token, guarded, lock, wait_for_events};
@@ -34,6 +35,7 @@ pub struct SrunServer {
     connections: HashMap<Token, Connection>,
     printer: Printer,
     summary: Summary,
+    cause: Cause,
     exit_code: Option<u8>,
     spawner: Arc<Mutex<Spawner>>,
     /// It has one thread, so each spawn sees the slots that the last one took.
@@ -62,6 +64,7 @@ impl SrunServer {
             connections: HashMap::new(),
             printer: Printer::default(),
             summary: Summary::default(),
+            cause: Cause::default(),
             exit_code: None,
             spawner: Arc::new(Mutex::new(Spawner::new(identity.job, slurm, has_ended.clone()))),
             spawns: ThreadPool::new("fenceline-spawn", 1, &mailbox),
@@ -93,7 +96,8 @@ impl SrunServer {
         let mut stop_by = None;
         // A spawned step's tasks may end before their nodes have reported the start, which the parent waits for.
         while stop_by.is_none_or(|deadline| self.parent.is_some() && Instant::now() < deadline) {
-            let deadline = self.listener.next_deadline().into_iter().chain(stop_by).min();
+            let deadline =
+                self.listener.next_deadline().into_iter().chain(stop_by).chain(self.cause.deadline()).min();
             wait_for_events(&mut self.poll, &mut events, deadline)?;
             let (now, identity) = (Instant::now(), self.identity);
             for event in &events {
@@ -110,14 +114,34 @@ impl SrunServer {
                     stop_by = Some(now + START_REPORT_WAIT);
                     continue;
                 };
-                if let Some(connection) = self.connections.get_mut(&token) {
-                    connection.queue_value(&reply);
-                    self.serve_node(token);
-                }
+                self.reply(token, &reply);
             }
+            self.end_step_if_due(Instant::now());
             self.listener.expire(now);
         }
+        self.end_step_if_due(Instant::now() + ABORT_DELAY);
         Ok(())
+    }
+
+    fn reply(&mut self, token: Token, reply: &LauncherReply) {
+        if let Some(connection) = self.connections.get_mut(&token) {
+            connection.queue_value(reply);
+            self.serve_node(token);
+        }
+    }
+
+    fn end_step_if_due(&mut self, now: Instant) {
+        let Some((report, code, waiting)) = self.cause.take_due(now) else { return };
+        match self.parent.take() {
+            // A spawned step that never started is reported by its parent, as a failed spawn.
+            Some(parent) => parent.answer(&Err(report.text)),
+            None => self.printer.print_cause_of_end(&report),
+        }
+        self.printer.stop_diagnoses();
+        self.exit_code.get_or_insert(code);
+        for token in waiting {
+            self.reply(token, &LauncherReply::Done);
+        }
     }
 
     /// A connection that fails is dropped. Its node calls again when it has something to say.
@@ -144,14 +168,9 @@ impl SrunServer {
             LauncherRequest::Record(record) => self.summary.add(record),
             LauncherRequest::Report(report) => self.printer.print(&report),
             LauncherRequest::End { report, code } => {
-                match self.parent.take() {
-                    // A spawned step that never started is reported by its parent, as a failed spawn.
-                    Some(parent) => parent.answer(&Err(report.text)),
-                    None => self.printer.print_cause_of_end(&report),
-                }
-                self.printer.stop_diagnoses();
-                self.exit_code.get_or_insert(code);
+                self.cause.offer(token, report, code, Instant::now());
                 self.has_ended.store(true, Ordering::Relaxed);
+                return None;
             }
             LauncherRequest::Started { namespace, node, nodes } => {
                 self.started_nodes.insert(node);

@@ -7,7 +7,7 @@ use super::server::process::ServerProcess;
 use super::server::{Admission, Server};
 use super::supervisor::Supervisor;
 use super::tasks::{Gate, Tasks};
-use crate::durations::{SERVER_START_LEAST, SHUTDOWN_TIMEOUT};
+use crate::durations::{SERVER_START_LEAST, SHUTDOWN_TIMEOUT, SUSPENSION_POLL_INTERVAL};
 use crate::engine::{self, Engine, Input, Output, Timers};
 use crate::slurm::{DeferredSlurm, Slurm};
 use crate::step::text::{counted, one_line};
@@ -59,6 +59,9 @@ pub struct Node {
     plan: Option<Arc<SpawnPlan>>,
     /// Runs from when the engine has finished, while the last messages go out.
     shutdown: Timers<()>,
+    last_turn: Instant,
+    /// Whether the job was suspended at the last turn.
+    is_suspended: bool,
 }
 
 impl Node {
@@ -105,6 +108,8 @@ impl Node {
             programs: if config.waits_for_children { None } else { Some(config.programs) },
             plan: config.plan,
             shutdown: Timers::default(),
+            last_turn: Instant::now(),
+            is_suspended: false,
             mailbox,
         };
         crate::fault::panic_if_asked("start");
@@ -117,8 +122,15 @@ impl Node {
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
+        // Slurm does not announce a suspension or its end.
+        let next_look = self.last_turn + SUSPENSION_POLL_INTERVAL;
+        let engine = match self.engine.next_deadline() {
+            Some(_) if self.is_suspended => Some(next_look),
+            Some(at) if !self.supervisor.tasks.have_all_exited() => Some(at.min(next_look)),
+            deadline => deadline,
+        };
         let deadlines = [
-            self.engine.next_deadline(),
+            engine,
             self.network.next_deadline(),
             self.relay.listener.next_deadline(),
             self.supervisor.next_deadline(),
@@ -144,6 +156,7 @@ impl Node {
     /// The engine must learn what libpmix says of a rank, then the rank's exit, and only then new upcalls. So
     /// the server is read first, and the supervisor advances last.
     pub fn turn(&mut self, ready: &Events, now: Instant) -> io::Result<()> {
+        self.skip_suspended_time(now);
         for event in ready {
             self.supervisor.server.mark_readable(event.token());
         }
@@ -169,6 +182,16 @@ impl Node {
         self.supervisor.advance(now, &mut self.engine);
         self.relay.listener.expire(now);
         self.run_engine(now)
+    }
+
+    fn skip_suspended_time(&mut self, now: Instant) {
+        // Slurm does not resume a job that it cancels.
+        let is_suspended = !self.supervisor.tasks.have_all_exited() && self.slurm.local().is_suspended();
+        if is_suspended || self.is_suspended {
+            self.engine.handle(now, Input::Suspended(now - self.last_turn));
+        }
+        self.is_suspended = is_suspended;
+        self.last_turn = now;
     }
 
     /// Passes messages between the links and the engine until neither has anything left to do.
@@ -257,6 +280,7 @@ impl Node {
                 }
             }
             Output::KeepLink(peer) => self.network.links.keep(peer),
+            Output::AllStarted => self.network.links.all_have_started = true,
             Output::DropLink(peer) => self.network.links.forget(peer),
             Output::Answer(ticket, result) => {
                 crate::fault::panic_if_asked("answer");

@@ -282,6 +282,9 @@ mod tests {
         fn tasks_are_over(&self) -> bool {
             unreachable!()
         }
+        fn is_suspended(&self) -> bool {
+            unreachable!()
+        }
         fn binds_tasks(&self) -> bool {
             unreachable!()
         }

@@ -5,13 +5,14 @@ use super::links::{ConnectionId, DialFailure, LinkEvent, LinkOutput, Links};
 use super::listener::Listener;
 use super::relay;
 use super::tcp::TcpCaller;
-use crate::durations::SHUTDOWN_TIMEOUT;
+use crate::durations::{SHUTDOWN_TIMEOUT, UNACKNOWLEDGED_TIMEOUT};
 use crate::slurm::{DeferredSlurm, ForwardError};
 use crate::step::{Peer, Secret, StepDescriptor, StepId, limits};
 use crate::threads::{Mailbox, ThreadPool, fresh_token};
 use crate::wire::{FRAME_PREFIX, Frame, WireError};
 use fenceline_common::frame::Received;
 use mio::{Registry, Token, Waker, net::TcpStream};
+use nix::sys::socket::{setsockopt, sockopt::TcpUserTimeout};
 use rustc_hash::FxHashMap;
 use std::{
     io,
@@ -182,6 +183,7 @@ impl Network {
         if !connection.is_authenticated() {
             let result = connection.shake_hands(&self.identity);
             if connection.is_authenticated() {
+                limit_retransmission(connection);
                 self.links.dial_succeeded(*peer, ConnectionId(token.0));
                 return result.and_then(|_| self.read(token));
             } else if connection.stream.peer_addr().is_ok() {
@@ -208,6 +210,7 @@ impl Network {
                 let limit = limits::CONNECTIONS;
                 listener.log_refusal("a peer", format_args!("the limit of {limit} connections is reached"));
             } else if self.links.accepted(&hello, ConnectionId(token.0)) {
+                limit_retransmission(&caller.connection);
                 self.connections.insert(token, (hello.from, caller.connection));
                 admitted.push(token);
             }
@@ -294,6 +297,10 @@ impl Network {
             let _ = connection.stream.shutdown(Shutdown::Both);
         }
     }
+}
+
+fn limit_retransmission(connection: &Connection) {
+    let _ = setsockopt(&connection.stream, TcpUserTimeout, &(UNACKNOWLEDGED_TIMEOUT.as_millis() as u32));
 }
 
 fn dial_failure(error: &ConnectionError) -> DialFailure {

@@ -12,7 +12,8 @@ pub struct Bootstrap {
     pub launcher_port: Option<u16>,
     /// Each leaf switch's nodes, as a host list.
     pub switches: Vec<String>,
-    /// The number of the job's CPUs, for nodes whose environment does not give it.
+    /// The number of the job's CPUs, for nodes whose environment does not give it. 0 says that the job has asked
+    /// for its tasks alone, so that any other CPUs of their cores are not counted.
     pub slots: Option<u32>,
     /// What the tasks are to run, if a rank of another step spawned this one.
     pub plan: Option<super::SpawnPlan>,

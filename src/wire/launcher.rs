@@ -5,6 +5,9 @@ use crate::step::{Algorithm, NodeId};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
+/// The topic of an [`LauncherRequest::End`] for an abort, which a death on another node may have provoked.
+pub const ABORT_TOPIC: &str = "an abort";
+
 /// One line of the summary.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RoundRecord {

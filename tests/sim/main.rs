@@ -6,6 +6,7 @@ mod checks;
 mod generate;
 mod limits;
 mod outcomes;
+mod recovery_stories;
 mod rules;
 mod seeds;
 mod service_checks;

@@ -1,5 +1,6 @@
 //! `fenceline doctor`: examines this host from its files alone, so it works while Slurm is down.
 
+mod daemons;
 mod directories;
 mod findings;
 mod libraries;
@@ -33,8 +34,8 @@ pub fn run(options: &Doctor, json: bool) -> Result<Exit> {
     let slurm_conf = read_slurm_conf(options, &mut findings);
     let glues =
         slurm_conf.as_ref().map(|(conf, _)| plugins::examine(conf, &mut findings)).unwrap_or_default();
-    let home = slurm_conf.as_ref().map(|(_, home)| home.as_path());
-    let (settings, in_force) = settings::examine(options.mpi_conf.as_deref(), home, &glues, &mut findings);
+    let (settings, in_force) =
+        settings::examine(options.mpi_conf.as_deref(), slurm_conf.as_ref(), &glues, &mut findings);
     let installed =
         glues.first().and_then(|glue| glue.parent()).map_or_else(plugins::our_directory, Path::to_owned);
     libraries::examine(&installed, &settings, &mut findings);

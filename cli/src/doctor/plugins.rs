@@ -12,10 +12,16 @@ use std::{env, mem::ManuallyDrop};
 const OUR_TYPE: &str = "mpi/pmix_rs";
 const RESTART: &str = "then restart slurmctld and slurmd";
 
-struct Plugin {
+pub struct Plugin {
     file: PathBuf,
-    kind: String,
-    built_for: Version,
+    pub library: ManuallyDrop<Library>,
+    pub kind: String,
+    pub built_for: Version,
+}
+
+pub fn directories(conf: &Conf, libslurm: &Libslurm) -> Vec<PathBuf> {
+    conf.value("PluginDir")
+        .map_or_else(|| vec![libslurm.directory.clone()], |list| env::split_paths(list).collect())
 }
 
 /// Returns the files of our glue that Slurm would load.
@@ -36,8 +42,7 @@ pub fn examine(conf: &Conf, findings: &mut Findings) -> Vec<PathBuf> {
         format!("version {version}; MpiDefault is {}", conf.value("MpiDefault").unwrap_or("none")),
     );
 
-    let directories = conf.value("PluginDir").map(|list| env::split_paths(list).collect());
-    let directories: Vec<_> = directories.unwrap_or_else(|| vec![libslurm.directory.clone()]);
+    let directories = directories(conf, &libslurm);
     examine_directories(&directories, &libslurm.directory, findings);
 
     let mut passed_over = Vec::new();
@@ -126,14 +131,14 @@ fn resolve(
 }
 
 impl Plugin {
-    fn load(file: &Path) -> Result<Self, libloading::Error> {
+    pub fn load(file: &Path) -> Result<Self, libloading::Error> {
         // SAFETY: srun opens the same file in the same way, and Slurm fixes the two symbols' types.
         unsafe {
             let library = ManuallyDrop::new(Library::open(Some(file), RTLD_LAZY)?);
             let kind =
                 CStr::from_ptr(*library.get::<*const c_char>(b"plugin_type")?).to_string_lossy().into();
             let built_for = Version(**library.get::<*const u32>(b"plugin_version")?);
-            Ok(Self { file: file.into(), kind, built_for })
+            Ok(Self { file: file.into(), library, kind, built_for })
         }
     }
 

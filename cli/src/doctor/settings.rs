@@ -1,6 +1,6 @@
 //! The settings that a job started from this environment would get.
 
-use super::findings::Findings;
+use super::{daemons, findings::Findings};
 use crate::output;
 use crate::slurm::conf::Conf;
 use fenceline::step::settings::{self, Origin, Settings, TABLE};
@@ -24,14 +24,14 @@ pub struct InForce {
     place: Option<String>,
 }
 
-/// `home` is slurm.conf's directory.
+/// `slurm_conf` comes with its directory.
 pub fn examine(
     named: Option<&Path>,
-    home: Option<&Path>,
+    slurm_conf: Option<&(Conf, PathBuf)>,
     glues: &[PathBuf],
     findings: &mut Findings,
 ) -> (Settings, Vec<InForce>) {
-    let conf = read(named, home, findings);
+    let conf = read(named, slurm_conf, findings);
     report_ignored_text(&conf, findings);
     for glue in glues {
         report_dropped_keys(&conf, glue, findings);
@@ -69,7 +69,8 @@ pub fn examine(
     (resolved.settings, in_force.collect())
 }
 
-fn read(named: Option<&Path>, home: Option<&Path>, findings: &mut Findings) -> Conf {
+fn read(named: Option<&Path>, slurm_conf: Option<&(Conf, PathBuf)>, findings: &mut Findings) -> Conf {
+    let home = slurm_conf.map(|(_, home)| home.as_path());
     let usual = home.map(|home| home.join("mpi.conf")).filter(|file| file.exists());
     let Some(file) = named.or(usual.as_deref()) else {
         findings.ok(TOPIC, "there is no mpi.conf, and none is needed");
@@ -79,6 +80,9 @@ fn read(named: Option<&Path>, home: Option<&Path>, findings: &mut Findings) -> C
     match &conf {
         Ok(_) => findings.ok(TOPIC, file.display()),
         Err(error) => findings.fault(TOPIC, format!("{error:#}"), "mend the file before slurmd next starts"),
+    }
+    if let (Ok(_), Some((slurm_conf, _))) = (&conf, slurm_conf) {
+        daemons::examine(slurm_conf, file, findings);
     }
     conf.unwrap_or_default()
 }

@@ -71,7 +71,7 @@ impl StatusClient {
         let request = [StatusRequest::PREFIX, &wire::encode(&request)].concat();
         let answers: HashMap<_, _> = nodes.iter().map(|node| (node.clone(), None)).collect();
         let (libslurm, sender) = (self.libslurm.clone(), self.events.0.clone());
-        let list = hostlist::fold(nodes.iter().map(String::as_str));
+        let list = nodes.to_vec();
         // The call gets a thread of its own, because one dead node blocks it for Slurm's MessageTimeout.
         thread::spawn(move || {
             sender.send(Event::Forwarded(token, libslurm.forward(&list, &socket, &request)))

@@ -21,7 +21,6 @@ pub fn run(options: &Status, json: bool) -> Result<Exit> {
         let mut pairs = config.lines().filter_map(|line| line.split_once('='));
         pairs.find(|pair| pair.0.trim() == key).map(|pair| pair.1.trim())
     };
-    // Each slurmd expands its own %n and %h.
     let spool = setting("SlurmdSpoolDir").context("scontrol show config gives no SlurmdSpoolDir")?;
     let host = options.address.clone().map_or_else(slurm::host_name, Ok)?;
     let ports = setting("SrunPortRange").and_then(slurm::port_range);

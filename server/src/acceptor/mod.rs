@@ -55,6 +55,7 @@ pub struct Acceptor {
     /// Where libpmix listens.
     server: Option<SocketAddr>,
     namespace: String,
+    node: String,
     ids: (u32, u32),
     version: Version,
     most_pending: usize,
@@ -96,6 +97,7 @@ impl Acceptor {
             owners,
             server: None,
             namespace: step.namespace.clone(),
+            node: step.node_name().into(),
             ids: (step.uid, step.gid),
             version,
             most_pending: limits::UNAUTHENTICATED_CONNECTIONS + step.local_ranks().len(),
@@ -258,6 +260,14 @@ impl Acceptor {
             send(Notice::WarningOnError(warning));
         }
         let rank = client.map(|(rank, _)| rank).filter(|_| self.version.is_seen());
+        // libpmix would count both as the rank, and their collectives would wait for ever.
+        if let Some(rank) = rank.filter(|&rank| self.clients.is_live(rank)) {
+            return send(Notice::Warning(format!(
+                "a second process tried to connect as rank {rank} on {}, and was refused; to run an MPI program from a \
+                rank, use srun, or unset the PMIX_ and SLURM_ variables",
+                self.node
+            )));
+        }
         if let Err(error) = self.forward(token, socket, rank, handshake.bytes()) {
             self.refuse(&format!("libpmix cannot be reached: {error}"));
         }

@@ -18,7 +18,7 @@ use std::{
     mem::{self, ManuallyDrop},
     net::{SocketAddr, TcpStream},
     os::fd::{AsFd, AsRawFd, FromRawFd, RawFd},
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, Mutex, OnceLock, Weak},
     time::Duration,
 };
 
@@ -38,6 +38,8 @@ struct Pending {
 struct Connected {
     /// A copy of the socket that libpmix reads.
     socket: TcpStream,
+    /// The rank's own connection, for as long as a relay holds it.
+    relayed: Weak<TcpStream>,
     /// The local address of the upstream connection that carried the handshake.
     address: SocketAddr,
 }
@@ -107,8 +109,8 @@ impl Clients {
         else {
             return;
         };
+        // The lock is held to the end, so that `is_live` finds the rank in one table or the other.
         let pending = all.remove(index);
-        drop(all);
         if self.hands_over {
             let blocks =
                 fcntl(&*accepted, FcntlArg::F_GETFL).is_ok_and(|flags| flags & libc::O_NONBLOCK == 0);
@@ -120,7 +122,10 @@ impl Clients {
             pending.pass_on_answer();
         }
         if let Ok(socket) = accepted.try_clone() {
-            self.connected.lock().unwrap().insert(rank, Connected { socket, address: pending.address });
+            self.connected.lock().unwrap().insert(
+                rank,
+                Connected { socket, relayed: Arc::downgrade(&pending.client), address: pending.address },
+            );
         }
     }
 
@@ -130,6 +135,21 @@ impl Clients {
         if let Some(waker) = &self.disconnect_waker {
             let _ = waker.wake();
         }
+    }
+
+    /// Whether some process has a connection open as this rank, and has not finalized.
+    pub fn is_live(&self, rank: Rank) -> bool {
+        if self.pending.lock().unwrap().iter().any(|pending| pending.rank == rank && is_open(&pending.client))
+        {
+            return true;
+        }
+        self.connected.lock().unwrap().get(&rank).is_some_and(|connected| {
+            if self.hands_over {
+                is_open(&connected.socket)
+            } else {
+                connected.relayed.upgrade().is_some_and(|client| is_open(&client))
+            }
+        })
     }
 
     pub fn is_connected(&self, address: SocketAddr) -> bool {
@@ -197,6 +217,11 @@ impl Pending {
         let _ = (&*self.upstream).read_to_end(&mut answer);
         let _ = (&*self.client).write_all(&answer);
     }
+}
+
+fn is_open(socket: &TcpStream) -> bool {
+    let mut state = [PollFd::new(socket.as_fd(), PollFlags::from_bits_retain(libc::POLLRDHUP))];
+    poll(&mut state, PollTimeout::ZERO) == Ok(0)
 }
 
 fn unread_bytes(socket: &TcpStream) -> libc::c_int {

@@ -38,7 +38,7 @@ pub(super) fn other_step(own: &LocalStep, other: &OtherStep, version: Version) -
             infos.add(sys::PMIX_APP_INFO_ARRAY, Value::Infos(app_infos(app, number)));
         }
     }
-    add_ranks(&mut infos, layout, None, |_, _| {});
+    add_ranks(&mut infos, layout, None, |_| {});
     infos
 }
 
@@ -89,12 +89,12 @@ pub(super) fn own_step(step: &LocalStep) -> Infos {
         let about = app_infos(app, number).with(sys::PMIX_WDIR, Value::Text(step.working_directory.clone()));
         infos.add(sys::PMIX_APP_INFO_ARRAY, Value::Infos(about));
     }
-    add_ranks(&mut infos, layout, Some(step.node), |rank, about| {
+    // Ranks get no `PMIX_PROCDIR`. Without it Open MPI 5 makes its own directories, also where a container hides ours.
+    add_ranks(&mut infos, layout, Some(step.node), |about| {
         if store_makes_files {
             add_directories(about);
         }
         add_parent(about);
-        about.add(sys::PMIX_PROCDIR, path(&step.scratch.join(rank.to_string())));
     });
     infos
 }
@@ -123,12 +123,7 @@ fn app_infos(app: &App, number: u32) -> Infos {
 }
 
 /// `add_local` adds what only the ranks of `this_node` are told.
-fn add_ranks(
-    infos: &mut Infos,
-    layout: &Layout,
-    this_node: Option<NodeId>,
-    add_local: impl Fn(Rank, &mut Infos),
-) {
+fn add_ranks(infos: &mut Infos, layout: &Layout, this_node: Option<NodeId>, add_local: impl Fn(&mut Infos)) {
     for (app, number) in layout.apps().iter().zip(0..) {
         for (rank, app_rank) in app.ranks.iter().zip(0..) {
             let Some(node) = layout.node_of(rank) else { continue };
@@ -148,7 +143,7 @@ fn add_ranks(
                 .with(sys::PMIX_NODEID, Value::U32(node.0))
                 .with(sys::PMIX_HOSTNAME, Value::Text(layout.name(node).unwrap_or_default().into()));
             if Some(node) == this_node {
-                add_local(rank, &mut about);
+                add_local(&mut about);
             }
             infos.add(sys::PMIX_PROC_DATA, Value::Infos(about));
         }

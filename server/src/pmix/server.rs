@@ -1,6 +1,6 @@
 //! The state that libpmix's thread and the main thread share, and the operations that several upcalls need.
 
-use super::info::{self, Infos};
+use super::info::{self, Infos, Value};
 use super::tickets::{Callback, CallbackData, Tickets};
 use super::{callbacks::release, library::Libpmix, namespace};
 use crate::channel::{send, try_send};
@@ -74,6 +74,17 @@ impl Server {
         })
     }
 
+    /// libpmix counts one local rank fewer for good when a client dies. In a step of one rank, the task's next
+    /// program would then wait for ever in its first fence.
+    pub(super) fn expect_another_client(&self) {
+        let job = namespace::proc(&self.step.namespace, sys::RANK_WILDCARD);
+        let infos = Infos::default().with(sys::PMIX_REGISTER_NODATA, Value::Bool(true));
+        // SAFETY: libpmix copies the name, and the entries live until it calls back.
+        self.register_soon(infos, |info, count, done, context| unsafe {
+            self.libpmix.PMIx_server_register_nspace(job.nspace.as_ptr(), 1, info, count, done, context)
+        });
+    }
+
     /// Adds to the step's description.
     pub(super) fn store(&self, rank: u32, mut infos: Infos) -> Result<(), String> {
         let Self { libpmix, step, .. } = self;
@@ -111,7 +122,7 @@ impl Server {
             // SAFETY: this runs once, with the pointer that was given.
             unsafe { release::<Infos>(infos) };
             with_server(|server| {
-                if let Err(error) = server.libpmix.check("learn of another step or a group", status) {
+                if let Err(error) = server.libpmix.check("learn of a step or a group", status) {
                     eprintln!("{error}");
                 }
             });

@@ -72,3 +72,18 @@ fn a_lost_node_is_judged_before_its_round_fails() {
     collectives.node_lost(&mut cx, peer(6));
     assert!(matches!(cx.take_events()[..], [Event::Loss { needed_by: Some(_), .. }, Event::RoundBroken(..)]));
 }
+
+#[test]
+fn an_exchange_that_a_member_gives_up_for_another_steps_end_fails_everywhere() {
+    let (mut collectives, mut cx) = (Collectives::default(), context(2, &[]));
+    enter(&mut collectives, &mut cx, None);
+    let [(1, Message::Arrive { serial, .. })] = cx.take_sent()[..] else { panic!() };
+    let (round, offsets) = (RoundId { root: peer(0), number: 1 }, (0..8).map(|node| 3 * node).collect());
+    let release = Release::Exchange { context_id: None, round, algorithm: Algorithm::Ring, offsets };
+    collectives.release(&mut cx, peer(1), serial, release);
+    cx.take_events();
+    let signature = cx.fence_of_all();
+    collectives.hear_refusal(&mut cx, &signature, &Failure::StepGone(StepId(1)));
+    assert!(matches!(cx.take_events()[..], [Event::RoundRefused(..), Event::CallFailed { .. }]));
+    assert!(collectives.is_idle());
+}

@@ -333,7 +333,7 @@ impl StallMonitor {
         // Under recovery a silent node gets its whole time, after which the step goes on without it.
         let may_recover =
             cx.settings.recover && stall.missing.iter().any(|node| node.is_silent_for(Duration::ZERO));
-        let is_bounded = cx.settings.timeout_from_job && !may_recover;
+        let is_bounded = cx.settings.timeout_is_strict && !may_recover;
         if waited >= timeout && (is_bounded || worse_than_slow(timeout).is_some()) {
             // The line should name a cycle, so the first search for one is waited for.
             if cycle.is_some() || !self.cycles.may_yet_find(stall) {

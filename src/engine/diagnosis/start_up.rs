@@ -49,7 +49,7 @@ impl StartUp {
         let (waited, timeout) = ((cx.now - since).saturating_sub(START_UP_REPORT_DELAY), cx.settings.timeout);
         let who = format!("{} on {} ({state})", cx.words().ranks(cx.me.step, late), cx.words().node(cx.me));
         // The late task may be a helper that has no use for PMIx, so the site's timeout does not end the step.
-        if waited >= timeout && cx.settings.timeout_from_job {
+        if waited >= timeout && cx.settings.timeout_is_strict {
             cx.emit(Event::Fault(format!(
                 "the start-up timed out after {} s, waiting for {who}",
                 timeout.as_secs()

@@ -19,11 +19,11 @@ use crate::step::{
     Exit, Failure, Kind, Loss, Peer, Proc, ProcSet, Rank, RankSet, Signature, StepDescriptor, StepId,
     text::one_line,
 };
-use crate::wire::{Broadcast, CancelSign, Message, Report};
+use crate::wire::{ABORT_TOPIC, Broadcast, CancelSign, Message, Report, Stream};
 use fenceline_common::{Ticket, channel::Command};
 use policy::{Consequence, SIGKILL, SIGTERM};
 use state::StepState;
-use std::{collections::BTreeMap, mem};
+use std::{collections::BTreeMap, mem, time::Duration};
 
 const LONGEST_ABORT_MESSAGE: usize = 2000;
 
@@ -53,6 +53,9 @@ impl Lifecycle {
 
     pub fn rank_changed(&mut self, cx: &mut Context, rank: Rank, event: RankEvent) {
         let proc = cx.proc(rank);
+        // A program has died under a shell, which may run the next one.
+        let is_forgiven = cx.settings.is_interactive && event == RankEvent::Disconnected;
+        let event = if is_forgiven { RankEvent::Finalized } else { event };
         if let Some(loss) = cx.ranks.apply(rank, event) {
             let is_finished = matches!(loss, Loss::Finished(_));
             let needed_by = self.incomplete.take_if(|signature| is_finished && signature.set.contains(proc));
@@ -218,13 +221,20 @@ impl Lifecycle {
         }
     }
 
-    pub fn abort(&mut self, cx: &mut Context, rank: Rank, status: i32, message: &str) {
+    pub fn abort(&mut self, cx: &mut Context, ticket: Ticket, rank: Rank, status: i32, message: &str) {
         let mut text = format!("{} aborted with code {status}", cx.words().proc(cx.proc(rank)));
         if !message.trim().is_empty() {
             text = format!("{text}: {}", one_line(message, LONGEST_ABORT_MESSAGE));
         }
+        if cx.settings.is_interactive {
+            // The program exits when the call returns, and the shell that ran it lives on.
+            let line = Report { stream: Stream::Diagnosis, topic: None, text };
+            return cx.output(Output::Log(ticket, vec![line]));
+        }
+        let may_be_provoked = status != 0 && cx.steps.own().layout.nodes().len() > 1;
+        let report = if may_be_provoked { Report::on(ABORT_TOPIC, text) } else { Report::once(text) };
         // An exit code has eight bits, and a failure must not come out as 0.
-        end(cx, Report::once(text), (status as u8).max(u8::from(status != 0)));
+        end(cx, report, (status as u8).max(u8::from(status != 0)));
     }
 
     pub fn fault(&mut self, cx: &mut Context, text: String) {
@@ -265,12 +275,14 @@ impl Lifecycle {
 
     pub fn end_reported(&mut self, cx: &mut Context, outcome: EndOutcome) {
         let StepState::Reporting { report, ranks_may_print } = &cx.status.state else { return };
+        let has_grace = *ranks_may_print && !cx.status.all_tasks_ended;
+        let grace = if has_grace { cx.settings.kill_grace } else { Duration::ZERO };
         match outcome {
-            EndOutcome::Printed if *ranks_may_print => kill_step_soon(cx),
-            EndOutcome::Printed => kill_step(cx),
+            EndOutcome::Printed if grace.is_zero() => kill_step(cx),
+            EndOutcome::Printed => kill_step_after(cx, grace),
             EndOutcome::Undelivered => {
                 cx.emit(Event::Undelivered(Report::on("the step's end", &report.text)));
-                kill_step_soon(cx);
+                kill_step_after(cx, grace.max(PRINT_TIME));
             }
             EndOutcome::Cancelled => {
                 // The broadcast is heard here first, and takes a running step to `Cancelled`.
@@ -325,6 +337,10 @@ impl Lifecycle {
     }
 
     pub fn hear_over(&mut self, cx: &mut Context) -> bool {
+        // No rank is left to print anything.
+        if matches!(cx.status.state, StepState::Printing) {
+            cx.timers.set(Timer::State, cx.now);
+        }
         !mem::replace(&mut cx.status.all_tasks_ended, true)
     }
 
@@ -364,14 +380,13 @@ fn end(cx: &mut Context, report: Report, code: u8) {
 
 fn report_end(cx: &mut Context, report: Report, code: u8, unless_cancelled: bool) {
     cx.timers.cancel(&Timer::State);
-    let ranks_may_print = unless_cancelled && code < 128;
-    cx.status.state = StepState::Reporting { report: report.clone(), ranks_may_print };
+    cx.status.state = StepState::Reporting { report: report.clone(), ranks_may_print: unless_cancelled };
     cx.output(Output::End { report, code, unless_cancelled });
 }
 
-fn kill_step_soon(cx: &mut Context) {
+fn kill_step_after(cx: &mut Context, time: Duration) {
     cx.status.state = StepState::Printing;
-    cx.timers.set(Timer::State, cx.now + PRINT_TIME);
+    cx.timers.set(Timer::State, cx.now + time);
 }
 
 fn kill_step(cx: &mut Context) {

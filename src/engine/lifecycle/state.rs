@@ -12,7 +12,7 @@ pub(super) enum StepState {
     Cancelled { sign: CancelSign, withheld: Option<Report> },
     /// A loss will end the step, unless it turns out to be a cancel. A vague reason gives way to a better one.
     GracePeriod { report: Report, code: u8, is_vague: bool },
-    /// srun is being told why the step ends. After a rank's own exit, others may be about to print why.
+    /// srun is being told why the step ends. After a loss, other ranks may be about to print why.
     Reporting { report: Report, ranks_may_print: bool },
     /// The reason is out, and the kill waits a moment for more output.
     Printing,

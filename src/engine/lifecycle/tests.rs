@@ -49,7 +49,7 @@ fn a_task_that_never_connected_matters_only_once_another_does() {
 #[test]
 fn the_step_is_killed_only_after_its_reason_is_printed() {
     let (mut lifecycle, mut cx) = running(&[]);
-    lifecycle.abort(&mut cx, Rank(1), 7, "");
+    lifecycle.abort(&mut cx, Ticket(0), Rank(1), 7, "");
     lifecycle.fault(&mut cx, "a later reason".into());
     assert!(matches!(cx.take_outputs()[..], [Output::End { code: 7, .. }]));
     lifecycle.end_reported(&mut cx, EndOutcome::Printed);

@@ -12,7 +12,7 @@ use super::event::{Event, Reason};
 use super::timer::Timer;
 use super::{context::Context, io::Output};
 use crate::durations::FIRST_COMPLETION_CHECK;
-use crate::step::{Peer, StepId};
+use crate::step::{Peer, ProcSet, StepId};
 use crate::wire::{Broadcast, Message, Report, Routed, SlowGet, StallReport};
 use std::{mem, time::Duration};
 
@@ -22,6 +22,7 @@ const MOST_HOPS: u8 = 64;
 pub struct Peers {
     /// From the end of this node's tasks.
     completion: Option<Completion>,
+    all_have_started: bool,
 }
 
 struct Completion {
@@ -37,7 +38,7 @@ impl Peers {
         for neighbour in cx.tree.neighbours() {
             cx.output(Output::KeepLink(neighbour));
         }
-        Self { completion: None }
+        Self { completion: None, all_have_started: false }
     }
 
     pub fn heard_from(&mut self, cx: &mut Context, peer: Peer) {
@@ -46,6 +47,14 @@ impl Peers {
 
     pub fn expect_reply(&mut self, cx: &mut Context, peer: Peer) {
         cx.liveness.expect(peer, cx.now);
+    }
+
+    /// A collective that has had all of the step's ranks shows that no node is still starting.
+    pub fn collective_done(&mut self, cx: &mut Context, set: &ProcSet) {
+        if !self.all_have_started && set.parts().contains(&cx.steps.everyone().parts()[0]) {
+            self.all_have_started = true;
+            cx.output(Output::AllStarted);
+        }
     }
 
     pub fn forget_step(&mut self, cx: &mut Context, step: StepId) {

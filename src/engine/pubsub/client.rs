@@ -9,7 +9,7 @@ use crate::wire::{Client, Lookup, Name, NameId, NameRequest, Persistence, Range,
 use bytes::Bytes;
 use fenceline_common::{Reply, Ticket};
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
 
@@ -24,15 +24,17 @@ struct Unanswered {
 pub struct NameClient {
     unanswered: BTreeMap<u64, Unanswered>,
     published: BTreeMap<NameId, Name>,
+    /// The same names, by their publisher and key. The last part is the node's number for the name.
+    by_rank: BTreeSet<(Rank, Bytes, u64)>,
 }
 
 fn client(cx: &Context, rank: Rank) -> Client {
     Client { proc: cx.proc(rank), namespace: cx.steps.own().namespace.clone(), node: cx.words().node(cx.me) }
 }
 
-/// A lookup may rightly wait for ever, so only a timeout that the job has set itself bounds it.
+/// A lookup may rightly wait for ever, so only a timeout that the job has lowered bounds it.
 fn jobs_timeout(cx: &Context) -> Option<Duration> {
-    cx.settings.timeout_from_job.then_some(cx.settings.timeout)
+    cx.settings.timeout_is_strict.then_some(cx.settings.timeout)
 }
 
 fn answer(cx: &mut Context, ticket: Ticket, result: Result<Vec<Name>, Failure>) {
@@ -70,6 +72,7 @@ impl NameClient {
         if size_in_bytes(&names) > limits::NAME_BYTES {
             return answer(cx, ticket, Err(Failure::TooManyNames));
         }
+        self.by_rank.extend(names.iter().map(|name| (rank, name.key.clone(), name.id.1)));
         self.published.extend(names.iter().map(|name| (name.id, name.clone())));
         self.ask_head(cx, Some(ticket), NameRequest::Publish(names));
     }
@@ -88,10 +91,7 @@ impl NameClient {
         keys: &[Bytes],
         range: Option<Range>,
     ) {
-        let is_meant = |name: &Name| {
-            (keys.is_empty() || keys.contains(&name.key)) && range.is_none_or(|range| range == name.range)
-        };
-        let ids = self.take_names(rank, is_meant);
+        let ids = self.take_names(cx, rank, keys, |name| range.is_none_or(|range| range == name.range));
         match (ids.is_empty(), keys.is_empty()) {
             (true, true) => cx.answer(ticket, Ok(Reply::Done)),
             (true, false) => cx.answer(ticket, Err(Failure::NotFound)),
@@ -99,17 +99,37 @@ impl NameClient {
         }
     }
 
-    pub fn forget(&mut self, name: NameId) {
-        self.published.remove(&name);
+    pub fn forget(&mut self, id: NameId) {
+        if let Some(name) = self.published.remove(&id) {
+            self.by_rank.remove(&(name.owner.proc.rank, name.key, id.1));
+        }
     }
 
-    fn take_names(&mut self, rank: Rank, is_meant: impl Fn(&Name) -> bool) -> Vec<NameId> {
-        let taken = self.published.extract_if(.., |_, name| name.owner.proc.rank == rank && is_meant(name));
-        taken.map(|(id, _)| id).collect()
+    /// No keys stand for all of the rank's.
+    fn take_names(
+        &mut self,
+        cx: &Context,
+        rank: Rank,
+        keys: &[Bytes],
+        is_meant: impl Fn(&Name) -> bool,
+    ) -> Vec<NameId> {
+        let entries: Vec<_> = if keys.is_empty() {
+            self.by_rank.range((rank, Bytes::new(), 0)..).take_while(|entry| entry.0 == rank).collect()
+        } else {
+            keys.iter()
+                .flat_map(|key| self.by_rank.range((rank, key.clone(), 0)..=(rank, key.clone(), u64::MAX)))
+                .collect()
+        };
+        let ids = entries.into_iter().map(|entry| NameId(cx.me, entry.2));
+        let ids: BTreeSet<_> = ids.filter(|id| is_meant(&self.published[id])).collect();
+        for &id in &ids {
+            self.forget(id);
+        }
+        ids.into_iter().collect()
     }
 
     pub fn rank_exited(&mut self, cx: &mut Context, rank: Rank) {
-        let ids = self.take_names(rank, |name| name.persistence == Persistence::Process);
+        let ids = self.take_names(cx, rank, &[], |name| name.persistence == Persistence::Process);
         if !ids.is_empty() {
             self.ask_head(cx, None, NameRequest::Remove(ids));
         }
@@ -196,7 +216,7 @@ impl NameClient {
             return;
         }
         self.watch_route(cx, waited);
-        if cx.settings.timeout_from_job || !cx.silence(cx.tree.next_hop(cx.tree.head())).is_zero() {
+        if cx.settings.timeout_is_strict || !cx.silence(cx.tree.next_hop(cx.tree.head())).is_zero() {
             return;
         }
         if let NameRequest::Lookup(caller, Lookup { keys, wait_for: 1.., .. }) = &request

@@ -38,6 +38,10 @@ impl Directory {
         same_key.map(|(_, id)| &self.names[id].0)
     }
 
+    pub fn has_key(&self, key: &Bytes) -> bool {
+        self.with_key(key).next().is_some()
+    }
+
     pub fn is_duplicate(&self, name: &Name) -> bool {
         self.with_key(&name.key).any(|other| {
             other.id != name.id && other.range == name.range && name.range.joins(&name.owner, &other.owner)

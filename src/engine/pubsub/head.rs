@@ -1,20 +1,18 @@
 //! Serves requests for names, at the step's head.
 
 use super::directory::Directory;
+use super::waiting::{RequestId, Waiting};
 use crate::engine::context::Context;
 use crate::engine::event::Event;
 use crate::engine::timer::Timer;
-use crate::step::{
-    Budget, Failure, Peer, Reservation, StepDescriptor, StepId, limits, open_mpi, size_in_bytes,
-};
+use crate::step::{Budget, Failure, Reservation, StepDescriptor, StepId, limits, open_mpi, size_in_bytes};
 use crate::wire::{Client, HeadMessage, Lookup, Name, NameId, NameRequest, Persistence, Range, Routed};
+use bytes::Bytes;
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     mem,
 };
 
-/// A node, and its number for a request.
-type RequestId = (Peer, u64);
 type Outcome = Result<Vec<Name>, Failure>;
 
 /// The latest replies. A repeated request gets the same one, and does not take effect twice.
@@ -39,25 +37,6 @@ impl Replies {
     }
 }
 
-/// Requests that cannot be answered yet, oldest first.
-#[derive(Default)]
-struct Waiting {
-    requests: Vec<(RequestId, NameRequest, Reservation)>,
-    budget: Budget<{ limits::WAITING_NAME_BYTES }, { limits::WAITING_REQUESTS }>,
-}
-
-impl Waiting {
-    fn push(&mut self, id: RequestId, request: NameRequest) {
-        let room = self.budget.reserve(size_in_bytes(&request));
-        self.requests.push((id, request, room));
-    }
-
-    fn take(&mut self, is_wanted: impl Fn(RequestId, &NameRequest) -> bool) -> Vec<(RequestId, NameRequest)> {
-        let taken = self.requests.extract_if(.., |(id, request, _)| is_wanted(*id, request));
-        taken.map(|(id, request, _)| (id, request)).collect()
-    }
-}
-
 #[derive(Default)]
 pub struct NameServer {
     directory: Directory,
@@ -79,6 +58,10 @@ fn crosses_steps(request: &NameRequest) -> bool {
     range.is_some_and(Range::crosses_steps)
 }
 
+fn keys_of(names: &[Name]) -> Vec<Bytes> {
+    names.iter().map(|name| name.key.clone()).collect()
+}
+
 /// The Open MPI job whose `MPI_Comm_accept` this lookup waits for.
 fn awaited_job(lookup: &Lookup) -> Option<u32> {
     lookup.keys.first().filter(|_| lookup.keys.len() == 1).and_then(|key| open_mpi::job_that_accepts(key))
@@ -86,7 +69,7 @@ fn awaited_job(lookup: &Lookup) -> Option<u32> {
 
 impl NameServer {
     pub fn is_idle(&self) -> bool {
-        self.waiting.requests.is_empty()
+        self.waiting.is_empty()
     }
 
     pub fn shared_names(&self, own: StepId) -> Vec<Name> {
@@ -98,8 +81,8 @@ impl NameServer {
             return cx.route(id.0, Routed::NameReply { id: id.1, result });
         }
         // A request that comes again takes the place of the first.
-        self.waiting.take(|other, _| other == id);
-        if !self.waiting.budget.has_room(size_in_bytes(&request)) {
+        self.waiting.remove(id);
+        if !self.waiting.has_room_for(&request) {
             return self.reply(cx, id, Err(Failure::TooManyRequests(cx.me)));
         }
         if let NameRequest::Lookup(_, Lookup { timeout: Some(timeout), .. }) = request
@@ -113,9 +96,10 @@ impl NameServer {
         }
         match request {
             NameRequest::Publish(names) => {
+                let keys = keys_of(&names);
                 let result = self.publish(cx, names);
                 self.reply(cx, id, result.map(|()| Vec::new()));
-                self.retry_lookups(cx);
+                self.retry_lookups(cx, &keys);
             }
             NameRequest::Remove(names) => {
                 self.remove(cx, &names);
@@ -128,21 +112,30 @@ impl NameServer {
                 if awaited_job(&lookup).is_some_and(|job| !is_known(job)) {
                     cx.emit(Event::SearchNeeded);
                 }
-                self.look_up(cx, id, caller, lookup)
+                match self.look_up(&caller, &lookup) {
+                    _ if cx.tree.is_dead(id.0) => {}
+                    Some(outcome) => self.answer_lookup(cx, id, outcome),
+                    None => self.waiting.push(id, NameRequest::Lookup(caller, lookup)),
+                }
             }
         }
     }
 
     pub fn search_ended(&mut self, cx: &mut Context) {
         if !mem::replace(&mut self.knows_other_steps, true) {
-            for (id, request) in self.waiting.take(|_, request| crosses_steps(request)) {
+            let held = self.waiting.all().filter(|(_, request)| crosses_steps(request)).map(|(id, _)| id);
+            let held: Vec<_> = held.collect();
+            // All are taken out first, or a publish among them would let a later lookup overtake an earlier request.
+            let held: Vec<_> =
+                held.into_iter().filter_map(|id| Some((id, self.waiting.remove(id)?))).collect();
+            for (id, request) in held {
                 self.serve(cx, id, request);
             }
         }
     }
 
     pub fn time_out(&mut self, cx: &mut Context, id: RequestId) {
-        self.waiting.take(|other, _| other == id);
+        self.waiting.remove(id);
         self.reply(cx, id, Err(Failure::Timeout));
     }
 
@@ -175,20 +168,23 @@ impl NameServer {
         }
     }
 
-    fn look_up(&mut self, cx: &mut Context, id: RequestId, caller: Client, lookup: Lookup) {
-        let found = self.directory.find(&caller, &lookup);
-        if cx.tree.is_dead(id.0) {
-            return;
-        } else if found.iter().map(size_in_bytes).sum::<u64>() > limits::NAME_BYTES {
-            // A lookup may name one key many times.
-            return self.reply(cx, id, Err(Failure::TooManyNames));
+    /// `None` if the lookup is to wait.
+    fn look_up(&self, caller: &Client, lookup: &Lookup) -> Option<Outcome> {
+        let found = self.directory.find(caller, lookup);
+        // A lookup may name one key many times.
+        if found.iter().map(size_in_bytes).sum::<u64>() > limits::NAME_BYTES {
+            Some(Err(Failure::TooManyNames))
         } else if found.len() < lookup.wait_for.min(lookup.keys.len()) {
-            return match awaited_job(&lookup).and_then(|job| self.closed_ports.get(&job)) {
-                Some(&step) => self.reply(cx, id, Err(Failure::StepGone(step))),
-                None => self.waiting.push(id, NameRequest::Lookup(caller, lookup)),
-            };
+            self.closed_ports.get(&awaited_job(lookup)?).map(|&step| Err(Failure::StepGone(step)))
+        } else if found.is_empty() {
+            Some(Err(Failure::NotFound))
+        } else {
+            Some(Ok(found))
         }
-        for name in found.iter().filter(|name| name.persistence == Persistence::FirstRead) {
+    }
+
+    fn answer_lookup(&mut self, cx: &mut Context, id: RequestId, outcome: Outcome) {
+        for name in outcome.iter().flatten().filter(|name| name.persistence == Persistence::FirstRead) {
             let step = name.id.0.step;
             if step == cx.me.step {
                 self.own_name_read(cx, name.id);
@@ -197,15 +193,37 @@ impl NameServer {
                 cx.send_to_step(step, HeadMessage::NameRead(name.id));
             }
         }
-        self.reply(cx, id, if found.is_empty() { Err(Failure::NotFound) } else { Ok(found) });
+        self.reply(cx, id, outcome);
     }
 
-    fn retry_lookups(&mut self, cx: &mut Context) {
-        let knows_other_steps = self.knows_other_steps;
-        for (id, request) in self.waiting.take(|_, request| knows_other_steps || !crosses_steps(request)) {
-            if let NameRequest::Lookup(caller, lookup) = request {
-                self.look_up(cx, id, caller, lookup);
+    /// Names of these keys have come. Only their own lookups are looked at, and only while the name is there.
+    fn retry_lookups(&mut self, cx: &mut Context, keys: &[Bytes]) {
+        for key in keys {
+            let mut from = 0;
+            while self.directory.has_key(key)
+                && let Some((place, id, request)) = self.waiting.next_lookup(key, from)
+            {
+                from = place + 1;
+                self.finish_waiting(cx, id, self.retry(request));
             }
+        }
+    }
+
+    fn retry(&self, request: &NameRequest) -> Option<Outcome> {
+        match request {
+            NameRequest::Lookup(caller, lookup) if self.knows_other_steps || !crosses_steps(request) => {
+                self.look_up(caller, lookup)
+            }
+            _ => None,
+        }
+    }
+
+    fn finish_waiting(&mut self, cx: &mut Context, id: RequestId, outcome: Option<Outcome>) {
+        let Some(outcome) = outcome else { return };
+        self.waiting.remove(id);
+        // A dead node's lookup must not use up a name.
+        if !cx.tree.is_dead(id.0) {
+            self.answer_lookup(cx, id, outcome);
         }
     }
 
@@ -220,7 +238,7 @@ impl NameServer {
     pub fn add_copies(&mut self, cx: &mut Context, step: StepId, mut names: Vec<Name>) {
         names.retain(|name| name.id.0.step == step && !self.directory.contains(name.id));
         if self.directory.insert(step, &names) {
-            self.retry_lookups(cx);
+            self.retry_lookups(cx, &keys_of(&names));
         }
     }
 
@@ -238,7 +256,11 @@ impl NameServer {
     pub fn step_ended(&mut self, cx: &mut Context, step: &StepDescriptor) {
         if cx.is_head() {
             self.closed_ports.extend(open_mpi::job_numbers(&step.namespace).map(|job| (job, step.id)));
-            self.retry_lookups(cx);
+            let refused =
+                self.waiting.all().filter_map(|(id, request)| Some((id, self.retry(request)?.err()?)));
+            for (id, failure) in refused.collect::<Vec<_>>() {
+                self.finish_waiting(cx, id, Some(Err(failure)));
+            }
         }
     }
 }

@@ -5,6 +5,7 @@ mod directory;
 mod head;
 #[cfg(test)]
 mod tests;
+mod waiting;
 
 #[derive(Default)]
 pub struct PubSub {

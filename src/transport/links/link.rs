@@ -3,7 +3,7 @@
 use super::io::{ConnectionId, DialFailure, LinkEvent, LinkOutput};
 use crate::durations::{
     DIAL_PAUSE_FIRST, DIAL_PAUSE_LONGEST, DIAL_PAUSE_WHEN_BLOCKED, DIAL_UNANSWERED, GONE_WHEN_REFUSING,
-    GONE_WHEN_UNREACHABLE, HANDSHAKE_TIMEOUT, RELAY_PAUSE_FIRST, RELAY_PAUSE_LONGEST,
+    HANDSHAKE_TIMEOUT, RELAY_PAUSE_FIRST, RELAY_PAUSE_LONGEST,
 };
 use crate::slurm::ForwardError;
 use crate::step::{Peer, Secret};
@@ -48,6 +48,7 @@ struct Outage {
     next_relay: Instant,
     relay_pause: Duration,
     has_relayed: bool,
+    last_relay_failed: bool,
     no_listener_answers: u32,
 }
 
@@ -66,6 +67,8 @@ enum Reachability {
     /// The peer may simply not have started, so it never counts as gone.
     #[default]
     NeverReached,
+    /// It has never been reached from here, but is known to have started.
+    Started,
     Alive,
     /// The last connection broke, and the peer has shown no life since.
     InDoubt,
@@ -153,6 +156,18 @@ impl Link {
         }
     }
 
+    pub fn note_started(&mut self, now: Instant) {
+        if self.reachability != Reachability::NeverReached {
+            return;
+        }
+        self.reachability = Reachability::Started;
+        // The failures so far may date from before its start.
+        if let Path::Outage(outage) = &mut self.path {
+            outage.since = now;
+            outage.no_listener_answers = 0;
+        }
+    }
+
     /// The peer has sent frames through Slurm. That means nothing if a connection has come up meanwhile.
     pub fn suspect_firewall(&mut self) {
         if self.firewall == Firewall::NoSign && self.connection().is_none() && self.stated_port != Some(0) {
@@ -211,6 +226,7 @@ impl Link {
                 next_relay: now + relay_delay,
                 relay_pause: RELAY_PAUSE_FIRST,
                 has_relayed: false,
+                last_relay_failed: false,
                 no_listener_answers: 0,
             });
         }
@@ -229,9 +245,12 @@ impl Link {
         match self.reachability {
             Reachability::NeverReached => None,
             _ if outage.no_listener_answers >= NO_LISTENER_ANSWERS => Some(outage.since),
-            Reachability::Alive => None,
-            Reachability::InDoubt if outage.last_dial_was_refused => Some(outage.since + GONE_WHEN_REFUSING),
-            Reachability::InDoubt => Some(outage.since + GONE_WHEN_UNREACHABLE),
+            Reachability::Started | Reachability::InDoubt
+                if outage.last_dial_was_refused && outage.last_relay_failed =>
+            {
+                Some(outage.since + GONE_WHEN_REFUSING)
+            }
+            _ => None,
         }
     }
 
@@ -371,6 +390,7 @@ impl Link {
     pub fn relay_finished(&mut self, now: Instant, result: Result<(), ForwardError>) {
         self.is_relaying = false;
         let Path::Outage(outage) = &mut self.path else { return };
+        outage.last_relay_failed = result.is_err();
         outage.no_listener_answers = match result {
             Err(ForwardError::NoListener) => outage.no_listener_answers + 1,
             Ok(()) | Err(ForwardError::Unreachable) => 0,

@@ -35,6 +35,8 @@ pub struct Links {
     timers: Timers<Peer>,
     /// Some link has been blocked, so the others do not wait long for their connections.
     has_seen_firewall: bool,
+    /// All nodes of this step have started, so one that nothing listens for has gone.
+    pub all_have_started: bool,
     outputs: Outputs,
 }
 
@@ -47,6 +49,7 @@ impl Links {
             changed: VecDeque::new(),
             timers: Timers::default(),
             has_seen_firewall: false,
+            all_have_started: false,
             outputs: Outputs::new(),
         }
     }
@@ -209,6 +212,9 @@ impl Links {
 
     fn advance_unconnected(&mut self, now: Instant, peer: Peer, may_dial: bool) {
         let Some(link) = self.links.get_mut(&peer).filter(|link| link.contact.is_some()) else { return };
+        if self.all_have_started && peer.step == self.me.step {
+            link.note_started(now);
+        }
         if link.must_reach_peer() {
             let relay_delay = if !may_dial {
                 Duration::ZERO

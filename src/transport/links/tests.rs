@@ -182,13 +182,32 @@ fn after_a_break_the_time_until_a_peer_is_gone_depends_on_the_evidence() {
     for (refuses, forward, expected) in [
         (true, Err(ForwardError::NoListener), vec![third_relay]),
         (true, Err(ForwardError::Unreachable), vec![GONE_WHEN_REFUSING]),
-        (false, Err(ForwardError::Unreachable), vec![GONE_WHEN_UNREACHABLE]),
+        (false, Err(ForwardError::Unreachable), vec![]),
         (true, Ok(()), vec![]),
     ] {
         let mut rig = Rig { refuses, forward: Some(forward), ..Rig::after_a_break() };
         rig.run_for(MINUTE);
         assert_eq!(rig.times(is_gone), expected, "{refuses} {forward:?}");
     }
+}
+
+#[test]
+fn a_peer_that_refuses_dials_is_not_gone_while_slurm_has_yet_to_answer() {
+    let mut rig = Rig::after_a_break();
+    rig.run_for(MINUTE);
+    assert_eq!(rig.times(is_gone), []);
+}
+
+#[test]
+fn a_peer_that_was_never_reached_can_be_gone_once_it_is_known_to_have_started() {
+    let mut rig = Rig { forward: Some(Err(ForwardError::NoListener)), ..Rig::new() };
+    rig.links.send(PEER, Message::Ping).unwrap();
+    rig.run_for(MINUTE);
+    rig.links.all_have_started = true;
+    rig.run_for(2 * RELAY_PAUSE_LONGEST);
+    assert_eq!(rig.times(is_gone), []);
+    rig.run_for(MINUTE);
+    assert_eq!(rig.times(is_gone).len(), 1);
 }
 
 #[test]

@@ -1,9 +1,9 @@
 //! Plays TCP and `slurm_forward_data` for each node's real [`Links`]. Packets are delayed, frames overtake
 //! each other and come twice, and connections are reset.
 
-use super::{Cluster, Event, Fate, Fault, NodeEvent, PORT, secs};
+use super::{Cluster, Event, Fate, NodeEvent, PORT, secs};
 use bytes::Bytes;
-use fenceline::durations::{GONE_WHEN_UNREACHABLE, SHUTDOWN_TIMEOUT};
+use fenceline::durations::SHUTDOWN_TIMEOUT;
 use fenceline::engine::Input;
 use fenceline::step::{NodeId, Peer};
 use fenceline::transport::ForwardError;
@@ -240,15 +240,6 @@ impl Cluster {
 
     /// Breaks the connections between two nodes. What is on its way is lost, and both hosts know at once.
     pub(super) fn reset(&mut self, one: NodeId, other: NodeId) {
-        // A peer that is unreachable for this long after a reset is lost by the product's rule, while a plan
-        // counts its stalls and partitions as harmless.
-        let outages = self.plan.faults.iter().map(|(_, fault)| match fault {
-            Fault::Stall(_, time) | Fault::Partition(_, time) => *time,
-            _ => Duration::ZERO,
-        });
-        if outages.sum::<Duration>() + secs(1) >= GONE_WHEN_UNREACHABLE {
-            return;
-        }
         let mut closed = Vec::new();
         let open_to = |other| Socket { other, stage: Stage::Open };
         let sockets = self.endpoint(one).sockets.iter().filter(|(_, socket)| **socket == open_to(other));

@@ -338,6 +338,7 @@ impl Cluster {
                     self.nodes[node.index()].endpoint.links.keep(other);
                 }
             }
+            Output::AllStarted => self.nodes[node.index()].endpoint.links.all_have_started = true,
             Output::DropLink(other) => self.nodes[node.index()].endpoint.links.forget(other),
             Output::Answer(ticket, result) => self.answer(node, ticket, result),
             Output::Command(Command::ReadLocal { id, rank, last_chance }) => {

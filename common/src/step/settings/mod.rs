@@ -3,7 +3,7 @@
 mod table;
 mod values;
 
-pub use table::{Setting, TABLE};
+pub use table::{LONGEST_KILL_GRACE, Setting, TABLE};
 pub use values::{Origin, Settings};
 
 use super::text::one_line;
@@ -32,6 +32,12 @@ pub struct Resolved {
 
 /// A value that cannot be understood yields to the next in precedence.
 pub fn resolve(conf: &Pairs, job_env: &Pairs) -> Resolved {
+    let mut resolved = read(conf, job_env);
+    resolved.settings.timeout_is_strict = resolved.settings.timeout < read(conf, &[]).settings.timeout;
+    resolved
+}
+
+fn read(conf: &Pairs, job_env: &Pairs) -> Resolved {
     let mut resolved = Resolved::default();
     for setting in TABLE {
         // PMIxEnv is the table's first row, so the others find it read.

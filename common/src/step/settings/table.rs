@@ -17,6 +17,8 @@ pub struct Setting {
 
 type Apply = fn(&mut Settings, &str, Origin) -> Option<()>;
 
+/// In seconds.
+pub const LONGEST_KILL_GRACE: u32 = 86_400;
 const YES_OR_NO: &str = "yes or no";
 
 const fn row(
@@ -51,10 +53,7 @@ pub static TABLE: &[Setting] = &[
     row("PMIxDirectConn", "SLURM_PMIX_DIRECT_CONN", YES_OR_NO, "yes",
         |s, value, _| switch(value).map(|on| s.direct_links = on)),
     row("PMIxTimeout", "SLURM_PMIX_TIMEOUT", "a whole number of seconds, at least 1", "300",
-        |s, value, origin| number(value, 1..=u32::MAX).map(|seconds| {
-            s.timeout = Duration::from_secs(seconds.into());
-            s.timeout_from_job = origin == Origin::Job;
-        })),
+        |s, value, _| number(value, 1..=u32::MAX).map(|seconds| s.timeout = Duration::from_secs(seconds.into()))),
     row("PMIxShareServerTopology", "", YES_OR_NO, "yes",
         |s, value, _| switch(value).map(|on| s.share_topology = on)),
     row("PMIxStallReport", "SLURM_PMIX_STALL_REPORT", "a whole number of seconds, or 0 for never", "30",
@@ -63,6 +62,9 @@ pub static TABLE: &[Setting] = &[
         })),
     row("PMIxEndOnLostRank", "SLURM_PMIX_END_ON_LOST_RANK", YES_OR_NO, "yes",
         |s, value, _| switch(value).map(|on| s.end_on_lost_rank = on)),
+    row("PMIxKillGrace", "SLURM_PMIX_KILL_GRACE", "a number of seconds up to 86400, such as 1.5", "1.5",
+        |s, value, _| value.parse().ok().filter(|seconds| (0.0..=f64::from(LONGEST_KILL_GRACE)).contains(seconds))
+            .map(|seconds| s.kill_grace = Duration::from_secs_f64(seconds))),
     row("PMIxRecover", "SLURM_PMIX_RECOVER", YES_OR_NO, "no",
         |s, value, _| switch(value).map(|on| s.recover = on)),
     row("PMIxSummary", "SLURM_PMIX_SUMMARY", YES_OR_NO, "no",
@@ -120,7 +122,9 @@ fn algorithm(value: &str) -> Option<Option<Algorithm>> {
 fn assignments(value: &str) -> Option<Vec<(String, String)>> {
     let assignment = |item: &str| {
         let (name, value) = item.split_once('=')?;
-        (!name.trim().is_empty()).then(|| (name.trim().to_owned(), value.trim().to_owned()))
+        // Slurm knows no single quotes, and would leave one in the name.
+        (!name.trim().is_empty() && !name.contains(['\'', '"']))
+            .then(|| (name.trim().to_owned(), value.trim().to_owned()))
     };
     value.split(';').filter(|item| !item.trim().is_empty()).map(assignment).collect()
 }

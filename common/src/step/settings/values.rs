@@ -35,11 +35,15 @@ pub struct Settings {
     pub debug: u32,
     pub direct_links: bool,
     pub timeout: Duration,
-    /// The job chose `timeout`, so it bounds every wait.
-    pub timeout_from_job: bool,
+    /// The job has chosen a shorter `timeout` than the site's, so it bounds every wait.
+    pub timeout_is_strict: bool,
     pub share_topology: bool,
     pub stall_report: Option<Duration>,
     pub end_on_lost_rank: bool,
+    pub kill_grace: Duration,
+    /// The step is one task on a terminal, most likely a shell that runs one program after another. No setting
+    /// gives this; Slurm does.
+    pub is_interactive: bool,
     pub recover: bool,
     pub summary: bool,
     pub trace: bool,

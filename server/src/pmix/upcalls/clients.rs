@@ -58,6 +58,9 @@ unsafe fn disconnected(proc: *const sys::pmix_proc_t) {
             send(Notice::Client(rank, ClientEvent::Disconnected));
             server.clients.disconnected(rank);
             server.save_finally(rank, || {});
+            if server.step.layout.size() == 1 {
+                server.expect_another_client();
+            }
         }
     })
 }

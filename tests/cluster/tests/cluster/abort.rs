@@ -38,3 +38,12 @@ fn one_line_is_printed_when_every_rank_aborts() {
     let cluster = Cluster::start(4);
     abort(&cluster, "all", 9).assert_code(9).assert_report(&["aborted with code 9"]);
 }
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_death_outranks_an_abort_that_is_reported_first() {
+    let cluster = Cluster::start(2);
+    let outcome = cluster.srun("-N2 -n4 --ntasks-per-node=2").program("provoked_abort", "").run();
+    outcome.assert_code(139).assert_report(&["rank 3 on n1 was killed by SIGSEGV"]);
+    cluster.assert_clean();
+}

@@ -174,3 +174,18 @@ fn doctor_reports_a_key_that_an_older_glue_drops() {
         .assert_line(&["FAULT", "mpi.conf:1: PMIxSpawn has no effect"])
         .assert_line(&["1 fault"]);
 }
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn doctor_passes_no_value_that_the_daemons_die_of() {
+    let cluster = Cluster::start(1);
+    let judge = |line: &str| doctor(&cluster, &format!("--mpi-conf {}", cluster.write("new.conf", line)));
+    for line in ["PMIxDirectConn=off\n", "PMIxTimeout=10m\n"] {
+        judge(line)
+            .assert_code(1)
+            .assert_line(&["FAULT", "slurmctld and slurmd would not start"])
+            .assert_quiet();
+    }
+    judge("PMIxEnv='A=1'\n").assert_code(1).assert_line(&["FAULT", "PMIxEnv", "is ignored"]);
+    judge("PMIxDirectConn=no\nPMIxRecover=off\nPMIxTimeout=600\n").assert_code(0).assert_quiet();
+}

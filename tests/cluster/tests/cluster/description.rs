@@ -126,3 +126,21 @@ fn ranks_get_a_scratch_directory_of_their_own() {
         view.expect("nsdir_usable", "yes");
     }
 }
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn the_universe_has_no_cpus_that_nobody_asked_for() {
+    let cluster = Cluster::builder(2)
+        .cpus(4)
+        .node_options("Sockets=1 CoresPerSocket=2 ThreadsPerCore=2")
+        .slurm_conf("SelectTypeParameters=CR_Core")
+        .start();
+    for (job, universe) in [
+        (cluster.srun("-N2 -n2"), 2),
+        (cluster.srun("-N2 -n2 -c2"), 4),
+        (cluster.srun("-N2 -n2 --exclusive"), 8),
+        (cluster.srun("-N2 -n2").within("-N2 -n2"), 4),
+    ] {
+        View::all(&job.program("describe", "").run(), 2)[0].expect("universe", universe);
+    }
+}

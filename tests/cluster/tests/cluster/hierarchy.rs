@@ -54,6 +54,18 @@ fn the_hierarchy_sends_fewer_bytes_between_switches() {
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+#[cfg_attr(suite = "bookworm", ignore = "Slurm 22.05 has no topology/block")]
+fn blocks_count_as_switches() {
+    let blocks = "BlockName=even Nodes=n[0,2,4,6]\nBlockName=odd Nodes=n[1,3,5,7]\nBlockSizes=4,8\n";
+    let builder = Cluster::builder(NODES).slurm_conf("TopologyPlugin=topology/block");
+    let cluster = builder.conf_file("topology.conf", blocks).start();
+    let with = crossing(&cluster, fence(&cluster, "ring"));
+    let without = crossing(&cluster, fence(&cluster, "ring").env("SLURM_PMIX_HIERARCHY", "no"));
+    assert!(2 * with < without, "{with} ranks' data crossed with the hierarchy, {without} without");
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_narrower_tree_lightens_the_root() {
     let cluster = Cluster::start(NODES);
     let from_root =

@@ -35,6 +35,38 @@ fn a_reset_link_is_made_again() {
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn seconds_of_resets_on_every_port_lose_no_node() {
+    let cluster = Cluster::start(3);
+    let job = PausedJob::start(&cluster, cluster.srun("-N3 -n3"), 3);
+    firewall(&cluster, "n0", "ip saddr { 10.77.0.3, 10.77.0.4 } meta l4proto tcp reject with tcp reset");
+    job.release();
+    cluster.on("n0", "sleep 4");
+    firewall(&cluster, "n0", "");
+    let outcome = job.running.wait();
+    outcome.assert_code(0).assert_ranks_ok(0..3);
+    assert!(outcome.reports().iter().all(|line| line.contains("goes through Slurm")), "{outcome}");
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_link_that_stops_carrying_frames_falls_back_to_slurm() {
+    let cluster = Cluster::builder(3).slurm_conf(PORT_RANGE).start();
+    for verdict in ["drop", "reject"] {
+        let job = PausedJob::start(&cluster, cluster.srun("-N3 -n3"), 3);
+        for node in cluster.nodes() {
+            firewall(&cluster, &node, &format!("{FROM_NODES} {verdict}"));
+        }
+        let outcome = job.finish();
+        outcome.assert_code(0).assert_ranks_ok(0..3);
+        assert!(outcome.reports().iter().all(|line| line.contains("goes through Slurm")), "{outcome}");
+        for node in cluster.nodes() {
+            firewall(&cluster, &node, "");
+        }
+    }
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_blocked_port_gives_one_warning_and_traffic_goes_through_slurm() {
     let cluster = Cluster::builder(3).slurm_conf(PORT_RANGE).start();
     for verdict in ["drop", "reject with tcp reset"] {

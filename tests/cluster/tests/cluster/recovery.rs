@@ -1,6 +1,8 @@
 //! Steps that go on without a rank or a node.
 
-use fenceline_cluster_tests::{Cluster, Job, Running};
+use fenceline_cluster_tests::{Cluster, Job, Running, wait_for};
+
+use crate::paused_job::PausedJob;
 
 fn recovering<'a>(cluster: &'a Cluster, layout: &str) -> Job<'a> {
     cluster.srun(layout).env("SLURM_PMIX_RECOVER", "1")
@@ -62,4 +64,22 @@ fn ulfm_shrinks_and_sums() {
     let running = job.program("mpi_ulfm", "2 with-node").spawn();
     kill_node(&cluster, &running, 2);
     running.wait().assert_ranks_ok(0..2);
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn survivors_learn_of_the_head_and_another_node_that_die_together() {
+    let cluster = Cluster::start(4);
+    let job = recovering(&cluster, "-N4 -n4 --no-kill").env("LATECOMERS", "4");
+    let job = PausedJob::start(&cluster, job, 4);
+    // Both are stopped first, so that neither outlives the other.
+    for signal in ["STOP", "KILL"] {
+        for victim in [0, 1] {
+            cluster.on(&format!("n{victim}"), &format!("kill -{signal} {}", job.stepd(victim)));
+        }
+    }
+    wait_for(|| {
+        let stderr = job.running.stderr();
+        (stderr.contains("node n0 is lost") && stderr.contains("node n1 is lost")).then_some(()).ok_or(stderr)
+    });
 }
