@@ -44,6 +44,8 @@ pub const GRACE_PERIOD: Duration = millis(500);
 pub const CANCEL_TIME: Duration = seconds(2);
 /// Before the step is killed, a node gets this long to print a report that srun did not take.
 pub const PRINT_TIME: Duration = millis(500);
+/// Under a shell, a program that has aborted gets this long to exit, before the step is ended for it.
+pub const ABORT_EXIT_TIME: Duration = seconds(5);
 /// Slurm's kill goes through the controller, which may be out of reach. A node then kills its own tasks.
 pub const KILL_TASKS_AFTER: Duration = seconds(1);
 /// A node whose tasks have ended first checks on its neighbours after this long, and then ever more rarely.

@@ -133,6 +133,9 @@ impl Engine {
             Input::Request(ticket, request) => self.serve(ticket, request),
             Input::Served(ticket, result) => cx.answer(ticket, result),
             Input::Tick => self.sweep(),
+            Input::Suspended(time) if cx.status.is_healthy() => {
+                self.collectives.count_suspended_time(cx, time)
+            }
             Input::Suspended(_) => {}
 
             Input::Message(from, message) => {
@@ -187,15 +190,15 @@ impl Engine {
             // A rank's last lines often explain its exit, so they are printed even while the step ends.
             Request::Log(reports) => cx.output(Output::Log(ticket, reports)),
             _ if cx.status.has_finished() => cx.answer(ticket, Err(Failure::Ending)),
+            Request::Abort { rank, status, message } => {
+                self.lifecycle.abort(cx, ticket, rank, status, &message)
+            }
             // The rank is about to be killed. It might take any answer, even an error, for success.
             _ if !cx.status.serves_ranks() => {}
 
             Request::Collective(call) => self.collectives.enter(cx, ticket, call),
             Request::Fetch { proc, packed_key, refresh, timeout } => {
                 self.dmodex.get(cx, ticket, proc, packed_key, refresh, timeout)
-            }
-            Request::Abort { rank, status, message } => {
-                self.lifecycle.abort(cx, ticket, rank, status, &message)
             }
             Request::Publish { rank, pairs, range, persistence } => {
                 self.pubsub.client.publish(cx, ticket, rank, pairs, range, persistence)
@@ -342,6 +345,7 @@ impl Engine {
             Timer::Search => self.steps.check_search(cx),
             Timer::Descriptor => self.steps.check_held(cx),
             Timer::StepExit { step, clean } => self.steps.declare_ended(cx, step, clean),
+            Timer::LingeringAbort => self.lifecycle.end_lingering_abort(cx),
             Timer::NeverConnected => self.lifecycle.announce_never_connected(cx),
             Timer::StallCheck(signature) => stalls.check(cx, self.collectives.registry(), signature),
             Timer::StallProbe(signature) => stalls.close_probe(cx, signature),

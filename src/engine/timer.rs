@@ -26,6 +26,7 @@ pub enum Timer {
     Snapshots,
     NeverConnected,
     StartUp,
+    LingeringAbort,
     /// The step's state has lasted its time.
     State,
     Completion,

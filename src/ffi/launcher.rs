@@ -7,7 +7,6 @@ use crate::step::{StepId, settings::LONGEST_KILL_GRACE};
 use crate::threads::lock;
 use crate::wire::Bootstrap;
 use std::{
-    env,
     ffi::c_int,
     io,
     sync::{Arc, Mutex},
@@ -63,19 +62,16 @@ pub unsafe extern "C" fn fenceline_launcher_start(
     started.is_some()
 }
 
-/// srun's options on a task's failure become settings of the step, unless the job has those itself.
+/// srun's options on a task's failure become settings of the step.
 fn pass_on_options(launch: &abi::fenceline_launch, environment: abi::fenceline_environment) {
-    let set = |name: &str, value: &str| {
-        if env::var_os(name).is_none_or(|own| own.is_empty()) {
-            environment.assign_text(name, Some(value));
-        }
-    };
+    let mut settings = Vec::new();
     if launch.flags & u64::from(abi::FENCELINE_LAUNCH_SURVIVES_BAD_EXIT) != 0 {
-        set("SLURM_PMIX_END_ON_LOST_RANK", "no");
+        settings.push("SLURM_PMIX_END_ON_LOST_RANK=no".to_owned());
     }
     if launch.wait_seconds > 0 {
-        set("SLURM_PMIX_KILL_GRACE", &launch.wait_seconds.min(LONGEST_KILL_GRACE).to_string());
+        settings.push(format!("SLURM_PMIX_KILL_GRACE={}", launch.wait_seconds.min(LONGEST_KILL_GRACE)));
     }
+    environment.assign_text(Bootstrap::OPTIONS_VARIABLE, Some(&settings.join(";")));
 }
 
 #[unsafe(no_mangle)]

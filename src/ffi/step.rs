@@ -61,6 +61,7 @@ pub unsafe extern "C" fn fenceline_step_start(
             return Err(io::Error::other(format!("{cannot_start}: srun did not use Fenceline")));
         };
         environment.assign_text(Bootstrap::VARIABLE, None);
+        environment.assign_text(Bootstrap::OPTIONS_VARIABLE, None);
         environment.assign_text(SPAWNED_VARIABLE, None);
         // With these two, whatever fails from here on can be told to the user.
         let me = Peer { step: step.id, node: step.node.unwrap_or(NodeId(0)) };
@@ -110,7 +111,7 @@ fn serve(
         layout = layout.with_apps(plan.apps()).map_err(io::Error::other)?;
     }
     let settings::Resolved { mut settings, complaints, .. } =
-        settings::resolve(&step.mpi_conf, &job_environment);
+        settings::resolve(&step.mpi_conf, &with_sruns_options(&job_environment));
     settings.is_interactive = step.has_terminal && layout.size() == 1;
     let settings = Arc::new(settings);
     let srun = || SrunClient::new(identity, srun_address);
@@ -220,6 +221,13 @@ fn serve(
         environment.assign_text(SKIP_LAST_FENCE, Some("1"));
     }
     Ok(())
+}
+
+/// The last value of a name counts, so the job's own variables win.
+fn with_sruns_options(job_environment: &settings::Pairs) -> Vec<(String, String)> {
+    let options = settings::lookup(job_environment, Bootstrap::OPTIONS_VARIABLE).unwrap_or_default();
+    let pairs = options.split(';').filter_map(|pair| pair.split_once('='));
+    pairs.map(|(name, value)| (name.into(), value.into())).chain(job_environment.iter().cloned()).collect()
 }
 
 /// Tells the user of settings whose values were not understood.

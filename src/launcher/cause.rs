@@ -1,7 +1,7 @@
 //! Chooses the step's cause of end among those that the nodes report.
 
 use crate::durations::ABORT_DELAY;
-use crate::wire::{ABORT_TOPIC, Report};
+use crate::wire::{ABORT_TOPIC, DEATH_TOPIC, Report};
 use mio::Token;
 use std::{mem, time::Instant};
 
@@ -21,7 +21,7 @@ impl Cause {
         self.waiting.push(from);
         match &self.best {
             None if is_abort && !self.is_chosen => self.best = Some((report, code, now + ABORT_DELAY)),
-            Some((_, _, due)) if *due <= now || is_abort || code <= 128 => {}
+            Some((_, _, due)) if *due <= now || report.topic.as_deref() != Some(DEATH_TOPIC) => {}
             _ => self.best = Some((report, code, now)),
         }
     }
@@ -56,8 +56,8 @@ mod tests {
 
     #[test]
     fn only_a_death_outranks_an_abort() {
-        assert_eq!(choice(&[(ABORT_TOPIC, 14), ("a death", 139), ("a later death", 134)]), (139, true));
-        assert_eq!(choice(&[(ABORT_TOPIC, 14), ("an exit", 1), (ABORT_TOPIC, 255)]), (14, false));
-        assert_eq!(choice(&[("an exit", 3), ("a death", 139)]), (3, true));
+        assert_eq!(choice(&[(ABORT_TOPIC, 14), (DEATH_TOPIC, 139), (DEATH_TOPIC, 134)]), (139, true));
+        assert_eq!(choice(&[(ABORT_TOPIC, 14), ("an exit", 255), (ABORT_TOPIC, 139)]), (14, false));
+        assert_eq!(choice(&[("an exit", 3), (DEATH_TOPIC, 139)]), (3, true));
     }
 }

@@ -21,6 +21,9 @@ pub struct Bootstrap {
 
 impl Bootstrap {
     pub const VARIABLE: &str = "SLURM_PMIX_INVITATION";
+    /// The settings that follow from srun's options, as `NAME=value;...`. It too is taken out before tasks start,
+    /// so that an srun in a task does not inherit them.
+    pub const OPTIONS_VARIABLE: &str = "SLURM_PMIX_SRUN_OPTIONS";
 
     pub fn to_text(&self) -> String {
         format!("{}:{}", super::VERSION, hex::encode(encode(self)))

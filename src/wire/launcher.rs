@@ -7,6 +7,8 @@ use std::time::Duration;
 
 /// The topic of an [`LauncherRequest::End`] for an abort, which a death on another node may have provoked.
 pub const ABORT_TOPIC: &str = "an abort";
+/// The same for a rank's death by a signal.
+pub const DEATH_TOPIC: &str = "a death";
 
 /// One line of the summary.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

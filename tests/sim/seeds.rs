@@ -64,6 +64,11 @@ fn an_outdated_stall_report_does_not_show_a_node_waiting_for_itself() {
 }
 
 #[test]
+fn a_rank_whose_call_failed_with_another_steps_end_is_not_blamed_for_leaving() {
+    assert_eq!(judge(&generate::plan(240399)), Ok(()));
+}
+
+#[test]
 fn large_steps_pass_every_check() {
     for (seed, nodes) in (0..).zip([100, 127, 128, 129, 257, 1000]) {
         let verdict = judge(&generate::plan_with_nodes(seed, nodes));

@@ -11,14 +11,14 @@ use super::timer::Timer;
 use crate::collective::{Arrival, Call, Chunk, Phase, Registry, Round, TreeView, schedule};
 use crate::durations::{LAST_RELEASE_TIME, STALL_DELAY, WITHDRAWAL_RETRY};
 use crate::step::{
-    Algorithm, Contribution, Failure, Loss, Peer, Proc, ProcSet, Reservation, RoundId, Signature, StepId,
-    limits, size_in_bytes,
+    Algorithm, Contribution, Failure, Kind, Loss, Peer, Proc, ProcSet, Reservation, RoundId, Signature,
+    StepId, limits, size_in_bytes,
 };
 use crate::wire::{Broadcast, Message, Release, Report};
 use exchanges::{Decision, Exchanges, Released, fail_call};
 use fenceline_common::{Collective, Ticket};
 use groups::Groups;
-use std::{collections::BTreeMap, time::Instant};
+use std::{collections::BTreeMap, time::Duration, time::Instant};
 
 #[derive(Default)]
 pub struct Collectives {
@@ -170,6 +170,18 @@ impl Collectives {
             cx.emit(Event::RoundStalled(signature.clone(), round.tree.clone()));
         }
         self.advance(cx, signature, round);
+    }
+
+    /// libpmix has timers of its own for all but fences. They run on while the job is suspended, and a call that
+    /// they fail must not stay in its round.
+    pub fn count_suspended_time(&mut self, cx: &mut Context, time: Duration) {
+        for signature in self.registry.select(|signature, _| signature.kind != Kind::Fence) {
+            let Some(mut round) = self.registry.take(&signature) else { continue };
+            for deadline in round.calls.iter_mut().filter_map(|call| call.deadline.as_mut()) {
+                *deadline -= time;
+            }
+            self.advance(cx, signature, round);
+        }
     }
 
     fn open_round(&mut self, cx: &Context, signature: &Signature) -> Result<Round, Failure> {

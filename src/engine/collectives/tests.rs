@@ -1,12 +1,15 @@
 use super::*;
 use crate::engine::testing::{context, peer};
-use crate::step::{Kind, ProcList};
+use crate::step::ProcList;
 use fenceline_common::Reply;
-use std::time::Duration;
 
 fn enter(collectives: &mut Collectives, cx: &mut Context, timeout: Option<Duration>) {
+    enter_any(collectives, cx, Kind::Fence, timeout);
+}
+
+fn enter_any(collectives: &mut Collectives, cx: &mut Context, kind: Kind, timeout: Option<Duration>) {
     let call = Collective {
-        kind: Kind::Fence,
+        kind,
         procs: ProcList::all(cx.me.step),
         data: bytes::Bytes::from("own").into(),
         collect: true,
@@ -86,4 +89,14 @@ fn an_exchange_that_a_member_gives_up_for_another_steps_end_fails_everywhere() {
     collectives.hear_refusal(&mut cx, &signature, &Failure::StepGone(StepId(1)));
     assert!(matches!(cx.take_events()[..], [Event::RoundRefused(..), Event::CallFailed { .. }]));
     assert!(collectives.is_idle());
+}
+
+#[test]
+fn suspended_time_counts_against_a_connects_own_timeout_and_not_a_fences() {
+    for (kind, is_due) in [(Kind::Connect, true), (Kind::Fence, false)] {
+        let (mut collectives, mut cx) = (Collectives::default(), context(2, &[]));
+        enter_any(&mut collectives, &mut cx, kind, Some(Duration::from_secs(5)));
+        collectives.count_suspended_time(&mut cx, Duration::from_secs(5));
+        assert_eq!(cx.timers.pop_due(cx.now).is_some(), is_due);
+    }
 }

@@ -158,17 +158,18 @@ impl Stalls {
             return cx.reply_to_probe(from, signature, probe);
         }
         cx.emit(Event::CollectiveAwaited(signature.clone()));
+        // This node's call has failed with that step's end, or will, so its ranks are not to blame.
+        let ended = signature.set.steps().find(|&step| cx.steps.is_gone(step));
+        if let Some(step) = ended.filter(|_| !registry.has_entered(&signature)) {
+            cx.send(from, Message::Broadcast(Broadcast::Refused(signature.clone(), Failure::StepGone(step))));
+            return cx.reply_to_probe(from, signature, probe);
+        }
         match self.get_or_start(cx, &signature).filter(|monitor| monitor.tree.parent() == Some(from)) {
             Some(monitor) => {
                 monitor.probed_until = Some(cx.now + cx.check_interval() * 2 + STALL_DELAY);
                 self.open_probe(cx, registry, signature, probe, budget.min(STALL_PROBE_TIME));
             }
-            None => {
-                if let Err(failure @ Failure::StepGone(_)) = cx.steps.tree_of(&signature.set) {
-                    cx.send(from, Message::Broadcast(Broadcast::Refused(signature.clone(), failure)));
-                }
-                cx.reply_to_probe(from, signature, probe);
-            }
+            None => cx.reply_to_probe(from, signature, probe),
         }
     }
 

@@ -14,12 +14,14 @@ use super::{
     context::Context,
     io::{EndOutcome, Output, RankEvent},
 };
-use crate::durations::{CANCEL_TIME, GRACE_PERIOD, KILL_TASKS_AFTER, NEVER_CONNECTED_DELAY, PRINT_TIME};
+use crate::durations::{
+    ABORT_EXIT_TIME, CANCEL_TIME, GRACE_PERIOD, KILL_TASKS_AFTER, NEVER_CONNECTED_DELAY, PRINT_TIME,
+};
 use crate::step::{
     Exit, Failure, Kind, Loss, Peer, Proc, ProcSet, Rank, RankSet, Signature, StepDescriptor, StepId,
     text::one_line,
 };
-use crate::wire::{ABORT_TOPIC, Broadcast, CancelSign, Message, Report, Stream};
+use crate::wire::{ABORT_TOPIC, Broadcast, CancelSign, DEATH_TOPIC, Message, Report, Stream};
 use fenceline_common::{Ticket, channel::Command};
 use policy::{Consequence, SIGKILL, SIGTERM};
 use state::StepState;
@@ -38,6 +40,8 @@ pub struct Lifecycle {
     incomplete: Option<Signature>,
     /// The line for a server that seemed to die of a cancel, in case the ranks run on.
     killed_server: Option<String>,
+    /// Under a shell: the line and code for a program that has aborted, in case it does not exit by itself.
+    lingering_abort: Option<(Report, u8)>,
     /// The ranks whose loss the local ranks have been told of.
     told: BTreeMap<StepId, RankSet>,
 }
@@ -53,8 +57,9 @@ impl Lifecycle {
 
     pub fn rank_changed(&mut self, cx: &mut Context, rank: Rank, event: RankEvent) {
         let proc = cx.proc(rank);
+        self.lingering_abort = None;
         // A program has died under a shell, which may run the next one.
-        let is_forgiven = cx.settings.is_interactive && event == RankEvent::Disconnected;
+        let is_forgiven = event == RankEvent::Disconnected && outlives_programs(cx);
         let event = if is_forgiven { RankEvent::Finalized } else { event };
         if let Some(loss) = cx.ranks.apply(rank, event) {
             let is_finished = matches!(loss, Loss::Finished(_));
@@ -97,6 +102,12 @@ impl Lifecycle {
     /// Every lost rank, node and connected step comes here.
     pub fn act_on_loss(&mut self, cx: &mut Context, failure: Failure, needed_by: Option<Signature>) {
         let report = |cx: &Context| cx.words().loss(&failure, needed_by.as_ref());
+        let cause_of_end = |cx: &Context| match failure {
+            Failure::RankLost(_, loss) if matches!(loss.exit(), Some(Exit::Signal(_))) => {
+                Report::on(DEATH_TOPIC, report(cx).text)
+            }
+            _ => report(cx),
+        };
         let consequence = policy::consequence(cx, &failure, needed_by.is_some());
         if needed_by.is_some() || !matches!(failure, Failure::RankLost(_, Loss::Finished(_))) {
             log::debug!(target: "loss", "{}; {consequence}", report(cx).text);
@@ -117,10 +128,10 @@ impl Lifecycle {
                 }
             }
             Consequence::GracePeriod { code, is_vague } => {
-                cx.status.state = StepState::GracePeriod { report: report(cx), code, is_vague };
+                cx.status.state = StepState::GracePeriod { report: cause_of_end(cx), code, is_vague };
                 cx.timers.set_by(Timer::State, cx.now + GRACE_PERIOD);
             }
-            Consequence::End { code } => report_end(cx, report(cx), code, true),
+            Consequence::End { code } => report_end(cx, cause_of_end(cx), code, true),
         }
         // No other node can know that libpmix has dropped a rank, and the round would wait for ever.
         if let (Failure::Incomplete(_), Some(signature)) = (&failure, needed_by) {
@@ -226,15 +237,29 @@ impl Lifecycle {
         if !message.trim().is_empty() {
             text = format!("{text}: {}", one_line(message, LONGEST_ABORT_MESSAGE));
         }
-        if cx.settings.is_interactive {
-            // The program exits when the call returns, and the shell that ran it lives on.
-            let line = Report { stream: Stream::Diagnosis, topic: None, text };
-            return cx.output(Output::Log(ticket, vec![line]));
-        }
-        let may_be_provoked = status != 0 && cx.steps.own().layout.nodes().len() > 1;
-        let report = if may_be_provoked { Report::on(ABORT_TOPIC, text) } else { Report::once(text) };
         // An exit code has eight bits, and a failure must not come out as 0.
-        end(cx, report, (status as u8).max(u8::from(status != 0)));
+        let code = (status as u8).max(u8::from(status != 0));
+        if let StepState::Reporting { ranks_may_print, .. } = &mut cx.status.state {
+            // The step is ending already, and this rank asks not to wait.
+            *ranks_may_print = false;
+        } else if matches!(cx.status.state, StepState::Printing) {
+            cx.timers.set_by(Timer::State, cx.now + PRINT_TIME);
+        } else if outlives_programs(cx) {
+            // MPI libraries exit when the call returns.
+            self.lingering_abort = Some((Report::once(format!("{text}, and runs on")), code));
+            cx.timers.set(Timer::LingeringAbort, cx.now + ABORT_EXIT_TIME);
+            cx.output(Output::Log(ticket, vec![Report { stream: Stream::Diagnosis, topic: None, text }]));
+        } else if status != 0 && cx.steps.own().layout.nodes().len() > 1 {
+            end(cx, Report::on(ABORT_TOPIC, text), code);
+        } else {
+            end(cx, Report::once(text), code);
+        }
+    }
+
+    pub fn end_lingering_abort(&mut self, cx: &mut Context) {
+        if let Some((report, code)) = self.lingering_abort.take() {
+            end(cx, report, code);
+        }
     }
 
     pub fn fault(&mut self, cx: &mut Context, text: String) {
@@ -358,6 +383,12 @@ impl Lifecycle {
         }
         true
     }
+}
+
+/// Whether the step is a shell that is to outlive a program's failure. Other steps that the program has met would
+/// wait for it for ever, and hear only of a whole step's end.
+fn outlives_programs(cx: &Context) -> bool {
+    cx.settings.is_interactive && cx.steps.other_steps().is_empty()
 }
 
 /// Those that are not known to be lost, or to have finished.

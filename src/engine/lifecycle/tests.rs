@@ -74,3 +74,28 @@ fn ranks_that_die_of_a_failed_server_are_not_announced_as_lost() {
     lifecycle.rank_changed(&mut cx, Rank(1), RankEvent::Exited(Exit::Code(1)));
     assert!(matches!(cx.take_events()[..], [Event::RankExited(_)]));
 }
+
+#[test]
+fn an_abort_cuts_a_long_grace_short() {
+    let (mut lifecycle, mut cx) = running(&[("PMIxKillGrace", "600")]);
+    lifecycle.rank_changed(&mut cx, Rank(0), RankEvent::Exited(Exit::Code(1)));
+    lifecycle.end_reported(&mut cx, EndOutcome::Printed);
+    assert_eq!(cx.timers.next(), Some(cx.now + Duration::from_secs(600)));
+    lifecycle.abort(&mut cx, Ticket(0), Rank(1), 7, "");
+    assert_eq!(cx.timers.next(), Some(cx.now + PRINT_TIME));
+}
+
+#[test]
+fn under_a_shell_an_abort_ends_the_step_only_if_its_program_stays() {
+    for stays in [false, true] {
+        let (mut lifecycle, mut cx) = running(&[]);
+        std::sync::Arc::make_mut(&mut cx.settings).is_interactive = true;
+        lifecycle.abort(&mut cx, Ticket(0), Rank(0), 7, "");
+        assert!(matches!(cx.take_outputs()[..], [Output::Log(..)]));
+        if !stays {
+            lifecycle.rank_changed(&mut cx, Rank(0), RankEvent::Disconnected);
+        }
+        lifecycle.end_lingering_abort(&mut cx);
+        assert_eq!(matches!(cx.take_outputs()[..], [Output::End { code: 7, .. }]), stays);
+    }
+}

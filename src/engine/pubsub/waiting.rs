@@ -26,13 +26,19 @@ fn awaited_keys(request: &NameRequest) -> &[Bytes] {
     }
 }
 
+fn memory(request: &NameRequest) -> u64 {
+    /// A key's own allocation, and its entry in the index.
+    const KEY_OVERHEAD: u64 = 192;
+    size_in_bytes(request) + KEY_OVERHEAD * awaited_keys(request).len() as u64
+}
+
 impl Waiting {
     pub fn is_empty(&self) -> bool {
         self.requests.is_empty()
     }
 
     pub fn has_room_for(&self, request: &NameRequest) -> bool {
-        self.budget.has_room(size_in_bytes(request))
+        self.budget.has_room(memory(request))
     }
 
     pub fn push(&mut self, id: RequestId, request: NameRequest) {
@@ -40,7 +46,7 @@ impl Waiting {
         self.next_place += 1;
         self.by_id.insert(id, place);
         self.by_key.extend(awaited_keys(&request).iter().map(|key| (key.clone(), place)));
-        let room = self.budget.reserve(size_in_bytes(&request));
+        let room = self.budget.reserve(memory(&request));
         self.requests.insert(place, (id, request, room));
     }
 

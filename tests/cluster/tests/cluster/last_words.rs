@@ -39,6 +39,10 @@ fn a_job_that_asks_to_survive_a_bad_exit_does() {
     for job in [cluster.srun("-N2 -n4 -K0"), cluster.srun("-N2 -n4").env("SLURM_KILL_BAD_EXIT", "0")] {
         job.program("last_words", "5 finalize").run().assert_code(1).assert_unreported().assert_ranks_ok([0]);
     }
+    // An srun in a task has options of its own.
+    let outcome = cluster.srun("-n1 -K0 --wait=33 env").run();
+    let passes_on = |name| outcome.stdout.contains(name);
+    assert!(!["END_ON_LOST_RANK", "KILL_GRACE"].into_iter().any(passes_on), "{outcome}");
     cluster.assert_clean();
 }
 

@@ -130,7 +130,7 @@ fn a_refusal_names_its_cause_and_leaves_nothing() {
     ] {
         let outcome = parent(&cluster, "-N1 -n1", &format!("refused {arguments}")).run();
         outcome.assert_code(0).assert_ranks_ok([0]).assert_report(&["rank 0 on n0 cannot spawn"]);
-        outcome.assert_report(cause);
+        assert!(!outcome.assert_report(cause).stderr.contains("MPI plugin"), "{outcome}");
     }
     cluster.assert_clean();
 }
