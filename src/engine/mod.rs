@@ -257,7 +257,7 @@ impl Engine {
             Message::Fetched { id, result } => self.dmodex.fetched(cx, id, result),
             Message::SlowGet(get) => self.dmodex.trace_slow_get(cx, get),
 
-            Message::Ping => cx.send(from, Message::Pong),
+            Message::Ping => self.peers.answer_ping(cx, from),
             Message::Pong => {}
             Message::Done => self.peers.child_done(cx, from),
             Message::Broadcast(broadcast) => self.hear(from, broadcast),

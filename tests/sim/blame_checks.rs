@@ -83,7 +83,7 @@ fn is_fair(run: &Run, said: &Said) -> bool {
     }
     if text.contains("has waited") {
         let is_held_up =
-            |&node: &NodeId| run.waits_indirectly(node, said.at) || run.is_waited_for_in_vain(said, node);
+            |&node: &NodeId| run.waits_indirectly(node, said.at) || run.is_waited_for_in_vain(node, said.at);
         return !named.is_empty() && named.iter().all(is_held_up);
     }
     names_a_lost_rank(run, said)

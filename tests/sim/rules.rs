@@ -3,7 +3,7 @@
 //! Each rule has the name under which the user docs state it, under "Rules after a loss" in
 //! `docs/features.md` for one step, and in `docs/dynamic-jobs.md` for several.
 
-use crate::simulator::{self, Call, Fate, Fault, History, Op, Plan, history::Said, secs};
+use crate::simulator::{self, Call, Fate, Fault, History, Op, Plan, secs};
 use fenceline::collective::Shape;
 use fenceline::engine::Config;
 use fenceline::step::{Failure, Kind, NodeId, StepId, settings};
@@ -109,14 +109,15 @@ impl<'a> Run<'a> {
     }
 
     /// Rule "Parted steps" again: the side that has not noticed reports its wait at the site's timeout. The other
-    /// side's call has failed with the end of the reporter's step.
-    pub fn is_waited_for_in_vain(&self, said: &Said, node: NodeId) -> bool {
-        let reporter = self.step_of(said.node);
-        let has_failed =
-            |call: &Call| call.node == node && call.failure() == Some(&Failure::StepGone(reporter));
-        said.at >= SITE_TIMEOUT
-            && self.are_parted(reporter, self.step_of(node), said.at)
-            && self.history.calls.iter().any(has_failed)
+    /// side's call has failed with the end of a step from which it is parted.
+    pub fn is_waited_for_in_vain(&self, node: NodeId, time: Duration) -> bool {
+        let is_parted = |failure: &Failure| matches!(*failure, Failure::StepGone(step) if self.are_parted(self.step_of(node), step, time));
+        time >= SITE_TIMEOUT
+            && self
+                .history
+                .calls
+                .iter()
+                .any(|call| call.node == node && call.failure().is_some_and(is_parted))
     }
 
     /// Rule "Unannounced end": the news that a step has ended leaves through its head, and passes no frozen node

@@ -69,6 +69,11 @@ fn a_rank_whose_call_failed_with_another_steps_end_is_not_blamed_for_leaving() {
 }
 
 #[test]
+fn a_node_behind_a_frozen_one_learns_of_a_death_from_the_node_that_owes_it_data() {
+    assert_eq!(judge(&generate::plan(945102)), Ok(()));
+}
+
+#[test]
 fn large_steps_pass_every_check() {
     for (seed, nodes) in (0..).zip([100, 127, 128, 129, 257, 1000]) {
         let verdict = judge(&generate::plan_with_nodes(seed, nodes));

@@ -181,7 +181,10 @@ fn losses_are_told_once(run: &Run) -> Verdict {
         // A step that fails is lost as a whole.
         let own_step = run.step_of(node);
         let has_failed = plan.nodes_of(step).any(|node| culprits.contains(&node));
-        let foreign = step != own_step && (has_failed || run.are_parted(own_step, step, Duration::MAX));
+        let foreign = step != own_step
+            && (has_failed
+                || run.are_parted(own_step, step, Duration::MAX)
+                || run.may_miss_end(own_step, step, Duration::MAX));
         require!(
             foreign || culprits.contains(&host) || history.kills.contains_key(&step),
             "n{node} was told that rank {rank} is lost"

@@ -14,7 +14,7 @@ use super::{context::Context, io::Output};
 use crate::durations::FIRST_COMPLETION_CHECK;
 use crate::step::{Peer, ProcSet, StepId};
 use crate::wire::{Broadcast, Message, Report, Routed, SlowGet, StallReport};
-use std::{mem, time::Duration};
+use std::{collections::BTreeMap, mem, time::Duration};
 
 /// Routes may loop for a moment, while nodes learn of a death one by one.
 const MOST_HOPS: u8 = 64;
@@ -23,6 +23,8 @@ pub struct Peers {
     /// From the end of this node's tasks.
     completion: Option<Completion>,
     all_have_started: bool,
+    /// For each peer that has pinged this node, how many deaths it has been told of.
+    deaths_told: BTreeMap<Peer, usize>,
 }
 
 struct Completion {
@@ -38,7 +40,7 @@ impl Peers {
         for neighbour in cx.tree.neighbours() {
             cx.output(Output::KeepLink(neighbour));
         }
-        Self { completion: None, all_have_started: false }
+        Self { completion: None, all_have_started: false, deaths_told: BTreeMap::new() }
     }
 
     pub fn heard_from(&mut self, cx: &mut Context, peer: Peer) {
@@ -105,6 +107,22 @@ impl Peers {
             cx.emit(Event::Fault(line));
         } else {
             cx.report(Report::on(words.silence_topic(peer), line));
+        }
+    }
+
+    /// The peer has long been waiting for this node. If a frozen node has kept a death from it, it may be waiting
+    /// for data of a round that has failed here.
+    pub fn answer_ping(&mut self, cx: &mut Context, from: Peer) {
+        cx.send(from, Message::Pong);
+        let deaths: Vec<_> = cx.tree.dead().filter(|peer| peer.step == cx.me.step).collect();
+        if !deaths.is_empty()
+            && cx.status.is_healthy()
+            && from.step == cx.me.step
+            && self.deaths_told.insert(from, deaths.len()) != Some(deaths.len())
+        {
+            for peer in deaths {
+                cx.send(from, Message::Broadcast(cx.tree.broadcast_of_death(peer)));
+            }
         }
     }
 
