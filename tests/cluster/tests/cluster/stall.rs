@@ -100,6 +100,8 @@ fn a_rank_that_never_connects_is_named_on_a_step_of_one_node() {
     let outcome = cluster.srun("-N1 -n3").arg(&late).program("fence", "data 1").run();
     outcome.assert_code(0).assert_ranks_ok(0..3).assert_report(&["the start-up has waited"]);
 
+    // Only a job's timeout that is below the site's ends this wait.
+    let cluster = Cluster::builder(1).mpi_conf("PMIxStallReport=2").start();
     let outcome =
         cluster.srun("-N1 -n3").env("SLURM_PMIX_TIMEOUT", "6").program("straggler", "unconnected").run();
     let who = "rank 2 on n0 (not yet in PMIx_Init)";
