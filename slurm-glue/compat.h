@@ -78,6 +78,17 @@ extern int slurm_error(const char *format, ...) __attribute__((format(printf, 1,
 #define waits_for_children(step) false
 #endif
 
+/* These releases call fini with the lock held that every RPC takes, so a node's last calls would block for ever. */
+#if (SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(24, 11, 6) && !SLURM_SINCE(25, 5)) || \
+	(SLURM_SINCE(25, 5) && SLURM_VERSION_NUMBER <= SLURM_VERSION_NUM(25, 5, 3))
+#include "src/interfaces/auth.h"
+#define allow_calls_in_fini() auth_setuid_unlock()
+#define end_calls_in_fini() auth_setuid_lock()
+#else
+#define allow_calls_in_fini()
+#define end_calls_in_fini()
+#endif
+
 #if SLURM_SINCE(25, 11)
 #include "src/interfaces/namespace.h"
 #define job_mounts_plugin slurm_conf.namespace_plugin

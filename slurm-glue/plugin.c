@@ -83,6 +83,9 @@ extern void fini(void)
 {
 	const struct library *library = __atomic_exchange_n(&serving, NULL, __ATOMIC_ACQ_REL);
 
-	if (library)
+	if (library) {
+		allow_calls_in_fini();
 		library->step_finish();
+		end_calls_in_fini();
+	}
 }

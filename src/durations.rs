@@ -88,6 +88,9 @@ pub const RELAY_DELAY_AFTER_TROUBLE: Duration = millis(100);
 pub const RELAY_PAUSE_FIRST: Duration = millis(100);
 /// Where that doubling ends.
 pub const RELAY_PAUSE_LONGEST: Duration = seconds(4);
+/// Frames also go through a third node when a peer has left a ping unanswered for this long, and through another one
+/// if the first brings no answer in this time. A live peer answers sooner, and timeouts of a few seconds leave room.
+pub const DETOUR_DELAY: Duration = seconds(1);
 /// A peer is gone if its host refuses dials for this long, and Slurm cannot reach it either. A firewall that is being
 /// reloaded looks the same for a few seconds. A host that does not answer at all is left to the failure detector.
 pub const GONE_WHEN_REFUSING: Duration = seconds(10);
@@ -167,6 +170,8 @@ pub const CLEAN_UP_TIMEOUT: Duration = seconds(60);
 /// A rank that loses its peer to a signal often aborts, and that can reach srun first. So an abort is held this long,
 /// which covers the grace period and the check for a cancel at the node of the death.
 pub const ABORT_DELAY: Duration = seconds(1);
+/// After the step's last task, srun waits this long at most for nodes that may yet say why the ranks died.
+pub const LAST_REPORT_WAIT: Duration = seconds(2);
 /// How long a spawn waits for free slots. Earlier children may have disconnected and not yet exited.
 pub const SPAWN_ROOM_WAIT: Duration = seconds(5);
 /// How often it asks the controller meanwhile.

@@ -54,6 +54,10 @@ pub enum Input {
     PeerGone(Peer),
     /// Something outside the engine makes it impossible to go on.
     Fault(String),
+    /// The same, but only once a rank of this node uses PMIx.
+    FaultIfUsed(String),
+    /// The kernel has killed a process of the step on this node for want of memory.
+    OutOfMemory,
     Warning(Report),
     /// No launcher took this [`Output::Report`].
     Undelivered(Report),

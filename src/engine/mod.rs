@@ -114,6 +114,17 @@ impl Engine {
         self.cx.status.server_is_behind()
     }
 
+    /// Whether srun should wait for this node when the last task has ended; `did` is the last answer. If all ranks
+    /// die together, srun could be gone before any node has called it, so the head asks while its ranks use PMIx.
+    pub fn needs_srun(&self, did: bool) -> bool {
+        let Context { status, tree, ranks, me, .. } = &self.cx;
+        if status.is_healthy() {
+            tree.head() == *me && ranks.any_connected()
+        } else {
+            status.owes_report() || (did && status.is_failing())
+        }
+    }
+
     pub fn node_name(&self, peer: Peer) -> String {
         self.cx.words().node(peer)
     }
@@ -169,6 +180,8 @@ impl Engine {
             }
             Input::StepOver => cx.broadcast(Broadcast::Over),
             Input::Fault(text) => cx.emit(Event::Fault(text)),
+            Input::FaultIfUsed(text) => self.lifecycle.fault_if_used(cx, text),
+            Input::OutOfMemory => self.lifecycle.is_out_of_memory = true,
             Input::Warning(report) => cx.report(report),
             Input::Undelivered(report) => cx.emit(Event::Undelivered(report)),
             Input::EndReported(outcome) => self.lifecycle.end_reported(cx, outcome),

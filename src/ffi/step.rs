@@ -51,6 +51,7 @@ pub unsafe extern "C" fn fenceline_step_start(
     let started_at = Instant::now();
     // SAFETY: the argument is as the header describes.
     let host = unsafe { Host::adopt(host) };
+    let mut is_to_kill_step = true;
     let started = entry(|| {
         // SAFETY: as above.
         let step = unsafe { Step::copy(step) };
@@ -75,13 +76,16 @@ pub unsafe extern "C" fn fenceline_step_start(
         });
         let Err(cause) = outcome else { return Ok(()) };
         let text = format!("{cannot_start}: {cause}");
-        SrunClient::new(identity, srun_address)
-            .call(&LauncherRequest::End { report: Report::once(&text), code: 1 });
+        let mut srun = SrunClient::new(identity, srun_address);
+        srun.call(&LauncherRequest::End { report: Report::once(&text), code: 1 });
+        is_to_kill_step = srun.is_to_kill_step();
         Err(io::Error::other(text))
     });
     if started.is_none() {
         trace::finish();
-        host.kill_step();
+        if is_to_kill_step {
+            host.kill_step();
+        }
     }
     started.is_some()
 }

@@ -2,6 +2,7 @@
 //! spawn, and keeps the exit code.
 #![forbid(unsafe_code)]
 
+mod cancel_check;
 mod cause;
 mod placement;
 mod printer;

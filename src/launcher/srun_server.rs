@@ -1,10 +1,11 @@
 //! The event loop in srun, which answers the nodes' requests.
 
+use super::cancel_check::CancelCheck;
 use super::cause::Cause;
 use super::printer::{Printer, diagnose};
 use super::spawner::{ParentChannel, Spawner};
 use super::summary::Summary;
-use crate::durations::{ABORT_DELAY, START_REPORT_WAIT};
+use crate::durations::{ABORT_DELAY, LAST_REPORT_WAIT, START_REPORT_WAIT};
 use crate::slurm::Slurm;
 use crate::step::NodeId;
 use crate::threads::{Mailbox, ThreadPool, fresh_token, guarded, lock, wait_for_events};
@@ -14,7 +15,7 @@ use crate::wire::{LauncherReply, LauncherRequest, SpawnPlan, Spawned};
 use mio::{Events, Poll, Token, Waker};
 use std::{
     collections::{HashMap, HashSet},
-    io,
+    io, mem,
     sync::atomic::{AtomicBool, Ordering},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
@@ -36,6 +37,11 @@ pub struct SrunServer {
     printer: Printer,
     summary: Summary,
     cause: Cause,
+    cancel_check: CancelCheck,
+    /// Whether a node has been told to have the step killed.
+    is_being_killed: bool,
+    /// The connections on which a report may come after the last task has ended.
+    lingering: HashSet<Token>,
     exit_code: Option<u8>,
     spawner: Arc<Mutex<Spawner>>,
     /// It has one thread, so each spawn sees the slots that the last one took.
@@ -65,6 +71,9 @@ impl SrunServer {
             printer: Printer::default(),
             summary: Summary::default(),
             cause: Cause::default(),
+            cancel_check: CancelCheck::default(),
+            is_being_killed: false,
+            lingering: HashSet::new(),
             exit_code: None,
             spawner: Arc::new(Mutex::new(Spawner::new(identity.job, slurm, has_ended.clone()))),
             spawns: ThreadPool::new("fenceline-spawn", 1, &mailbox),
@@ -93,12 +102,11 @@ impl SrunServer {
 
     fn serve(&mut self) -> io::Result<()> {
         let mut events = Events::with_capacity(256);
-        let mut stop_by = None;
-        // A spawned step's tasks may end before their nodes have reported the start, which the parent waits for.
-        while stop_by.is_none_or(|deadline| self.parent.is_some() && Instant::now() < deadline) {
-            let deadline =
-                self.listener.next_deadline().into_iter().chain(stop_by).chain(self.cause.deadline()).min();
-            wait_for_events(&mut self.poll, &mut events, deadline)?;
+        let (mut stopped_at, mut stop_by) = (None, None);
+        while stop_by.is_none_or(|deadline| Instant::now() < deadline) {
+            let deadlines =
+                [self.listener.next_deadline(), stop_by, self.cause.deadline(), self.cancel_check.deadline()];
+            wait_for_events(&mut self.poll, &mut events, deadlines.into_iter().flatten().min())?;
             let (now, identity) = (Instant::now(), self.identity);
             for event in &events {
                 self.serve_node(event.token());
@@ -111,16 +119,37 @@ impl SrunServer {
             }
             while let Some(command) = self.mailbox.take()? {
                 let SrunCommand::Reply(token, reply) = command else {
-                    stop_by = Some(now + START_REPORT_WAIT);
+                    stopped_at = Some(now);
                     continue;
                 };
                 self.reply(token, &reply);
             }
+            if self.cancel_check.deadline().is_some_and(|deadline| deadline <= now) {
+                self.share_cancel_check(false);
+            }
             self.end_step_if_due(Instant::now());
             self.listener.expire(now);
+            stop_by = stopped_at.map(|at| at + self.wait_after_last_task());
         }
         self.end_step_if_due(Instant::now() + ABORT_DELAY);
         Ok(())
+    }
+
+    fn wait_after_last_task(&self) -> Duration {
+        if self.parent.is_some() {
+            // A spawned step's tasks may end before their nodes have reported the start, which the parent waits for.
+            START_REPORT_WAIT
+        } else if self.lingering.is_empty() {
+            Duration::ZERO
+        } else {
+            LAST_REPORT_WAIT
+        }
+    }
+
+    fn share_cancel_check(&mut self, is_cancelled: bool) {
+        for token in self.cancel_check.finish(is_cancelled) {
+            self.reply(token, &LauncherReply::Cancelled(is_cancelled));
+        }
     }
 
     fn reply(&mut self, token: Token, reply: &LauncherReply) {
@@ -146,10 +175,11 @@ impl SrunServer {
 
     /// A connection that fails is dropped. Its node calls again when it has something to say.
     fn serve_node(&mut self, token: Token) {
-        if let Some(mut connection) = self.connections.remove(&token)
-            && self.answer_requests(token, &mut connection).is_ok()
-        {
+        let Some(mut connection) = self.connections.remove(&token) else { return };
+        if self.answer_requests(token, &mut connection).is_ok() {
             self.connections.insert(token, connection);
+        } else {
+            self.lingering.remove(&token);
         }
     }
 
@@ -171,6 +201,15 @@ impl SrunServer {
                 self.cause.offer(token, report, code, Instant::now());
                 self.has_ended.store(true, Ordering::Relaxed);
                 return None;
+            }
+            LauncherRequest::Linger(true) => _ = self.lingering.insert(token),
+            LauncherRequest::Linger(false) => _ = self.lingering.remove(&token),
+            LauncherRequest::AskCancelled => return self.cancel_check.ask(token, Instant::now()),
+            LauncherRequest::TellCancelled(is_cancelled) => self.share_cancel_check(is_cancelled),
+            LauncherRequest::AskToKill => {
+                if !mem::replace(&mut self.is_being_killed, true) {
+                    return Some(LauncherReply::CallController);
+                }
             }
             LauncherRequest::Started { namespace, node, nodes } => {
                 self.started_nodes.insert(node);

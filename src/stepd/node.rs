@@ -15,7 +15,7 @@ use crate::threads::{Mailbox, fresh_token};
 use crate::transport::relay::{Delivery, RelaySocket};
 use crate::transport::tcp::{self, PortRange};
 use crate::transport::{connection::Identity, network::Network};
-use crate::wire::{LauncherRequest, SpawnPlan};
+use crate::wire::{LauncherRequest, Message, SpawnPlan};
 use fenceline_common::channel::{Command, Ready, Start};
 use mio::{Events, Registry, Token, Waker};
 use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Instant};
@@ -62,6 +62,8 @@ pub struct Node {
     last_turn: Instant,
     /// Whether the job was suspended at the last turn.
     is_suspended: bool,
+    /// Whether srun has been asked to wait for this node.
+    srun_lingers: bool,
 }
 
 impl Node {
@@ -110,6 +112,7 @@ impl Node {
             shutdown: Timers::default(),
             last_turn: Instant::now(),
             is_suspended: false,
+            srun_lingers: false,
             mailbox,
         };
         crate::fault::panic_if_asked("start");
@@ -199,6 +202,9 @@ impl Node {
         loop {
             while let Some(event) = self.network.poll_event(now) {
                 if let Some(input) = event.into_input(self.identity.me, &self.engine) {
+                    if matches!(input, Input::Message(_, Message::Ping)) {
+                        self.supervisor.check_for_stuck_tasks(now, &mut self.engine);
+                    }
                     self.engine.handle(now, input);
                 }
             }
@@ -206,6 +212,10 @@ impl Node {
                 // Whatever has waited this long may be waiting for libpmix.
                 self.supervisor.server.note_activity(now);
                 self.engine.handle(now, Input::Tick);
+            }
+            if self.engine.needs_srun(self.srun_lingers) != self.srun_lingers {
+                self.srun_lingers = !self.srun_lingers;
+                self.rpc.tell_srun(LauncherRequest::Linger(self.srun_lingers));
             }
             while let Some(output) = self.engine.poll_output() {
                 self.carry_out(output, now);
@@ -259,7 +269,15 @@ impl Node {
     fn take_deliveries(&mut self, token: Token, now: Instant) {
         for delivery in self.relay.ready(token, &self.identity, now) {
             match delivery {
-                Delivery::Frames(hello, frames) => self.network.links.receive_relayed(&hello, frames),
+                Delivery::Frames(hello, via, frames) => {
+                    self.network.links.receive_relayed(&hello, via, frames)
+                }
+                Delivery::ForOther(node, batch) => {
+                    let step = self.identity.me.step;
+                    if let Some(name) = self.engine.descriptor(step).and_then(|step| step.layout.name(node)) {
+                        self.network.send_detoured(name.into(), step, batch);
+                    }
+                }
                 Delivery::Status(request) => {
                     self.rpc.answer_status(request, self.programs.clone(), || self.engine.status(now))
                 }
@@ -299,7 +317,7 @@ impl Node {
             Output::Spawn { ticket, rank, plan } => self.rpc.spawn(ticket, rank, plan),
             Output::Introduce { descriptor, known } => self.rpc.introduce(descriptor, known),
             Output::End { report, code, unless_cancelled } => {
-                self.rpc.report_end(report, code, unless_cancelled)
+                self.rpc.report_end(report, code, unless_cancelled, self.supervisor.tasks.ranks())
             }
             Output::KillStep => self.rpc.kill_step(),
             Output::KillTasks => self.supervisor.tasks.kill_all(),

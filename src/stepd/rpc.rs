@@ -71,7 +71,7 @@ impl RpcWorkers {
         if lock(&self.srun).call(&request).is_none() {
             log::error!("{text}");
         }
-        self.slurm.rpc().kill_step();
+        kill_step(&self.srun, &self.slurm);
     }
 
     /// Fails the rank's call, and returns true, if too many calls wait in this pool already.
@@ -114,10 +114,11 @@ impl RpcWorkers {
         });
     }
 
-    pub fn report_end(&mut self, report: Report, code: u8, unless_cancelled: bool) {
-        let (slurm, srun) = (self.slurm.clone(), self.srun.clone());
+    /// `ranks` are this node's.
+    pub fn report_end(&mut self, report: Report, code: u8, unless_cancelled: bool, ranks: Vec<Rank>) {
+        let (slurm, srun, job) = (self.slurm.clone(), self.srun.clone(), self.identity.job);
         self.reports.run(move |mailbox| {
-            if unless_cancelled && is_known_to_be_over(slurm) {
+            if unless_cancelled && is_cancelled(&srun, slurm, job, ranks) {
                 return mailbox.post(Input::EndReported(EndOutcome::Cancelled));
             }
             log::info!("{}", report.text);
@@ -131,8 +132,8 @@ impl RpcWorkers {
     }
 
     pub fn kill_step(&mut self) {
-        let slurm = self.slurm.clone();
-        self.controller.run(move |_| slurm.rpc().kill_step());
+        let (slurm, srun) = (self.slurm.clone(), self.srun.clone());
+        self.controller.run(move |_| kill_step(&srun, &slurm));
     }
 
     /// The engine repeats this question, so it is skipped while the controller has others to answer.
@@ -236,11 +237,27 @@ fn deliver(srun: &Mutex<SrunClient>, mailbox: &Mailbox<Input>, request: Launcher
     }
 }
 
-/// False too if the controller does not answer in time.
-fn is_known_to_be_over(slurm: Arc<DeferredSlurm>) -> bool {
+fn kill_step(srun: &Mutex<SrunClient>, slurm: &DeferredSlurm) {
+    if lock(srun).is_to_kill_step() {
+        slurm.rpc().kill_step();
+    }
+}
+
+/// False too if the controller does not answer in time. srun has only one node ask it.
+fn is_cancelled(srun: &Mutex<SrunClient>, slurm: Arc<DeferredSlurm>, job: u32, ranks: Vec<Rank>) -> bool {
+    if let Some(LauncherReply::Cancelled(is_cancelled)) = lock(srun).call(&LauncherRequest::AskCancelled) {
+        return is_cancelled;
+    }
     let (sender, receiver) = mpsc::channel();
-    let _ = thread::Builder::new().spawn(move || sender.send(slurm.rpc().step_is_over()));
-    receiver.recv_timeout(CANCEL_CHECK_TIMEOUT).unwrap_or(false)
+    let _ = thread::Builder::new().spawn(move || {
+        let slurm = slurm.rpc();
+        // A step whose ranks have all died is over too. Then Slurm has signalled none, and the job goes on.
+        let is_signalled = || ranks.iter().any(|&rank| slurm.task(rank).signalled);
+        sender.send(slurm.step_is_over() && (is_signalled() || slurm.allocation(job).is_none()))
+    });
+    let is_cancelled = receiver.recv_timeout(CANCEL_CHECK_TIMEOUT).unwrap_or(false);
+    lock(srun).call(&LauncherRequest::TellCancelled(is_cancelled));
+    is_cancelled
 }
 
 fn send_status(address: SocketAddr, reply: &[u8]) -> io::Result<()> {

@@ -40,6 +40,7 @@ impl SrunClient {
         }
         match self.try_call(request) {
             Ok(reply) => Some(reply),
+            Err(ConnectionError::Closed) if request.is_optional() => None,
             Err(error) => {
                 log::info!("cannot reach srun at {address}: {error}");
                 self.failed_at = Some(Instant::now());
@@ -58,6 +59,11 @@ impl SrunClient {
         }
         let connection = self.connect(self.address.ok_or(ConnectionError::Closed)?)?;
         self.exchange(connection, request)
+    }
+
+    /// Whether this node is the one to have the controller kill the step. Without srun, each node is.
+    pub fn is_to_kill_step(&mut self) -> bool {
+        self.call(&LauncherRequest::AskToKill) != Some(LauncherReply::Done)
     }
 
     /// Calls again after each of the pauses, until srun answers.

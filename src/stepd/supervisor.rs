@@ -1,6 +1,7 @@
 //! Joins what the PMIx server and the kernel say of this node's ranks into inputs for the engine, and stops
 //! the server when the last task has exited.
 
+use super::proc_fs;
 use super::server::{Server, ServerEvent, ServerFailure};
 use super::tasks::Tasks;
 use crate::durations::SERVER_GRACE;
@@ -22,11 +23,20 @@ pub struct Supervisor {
     grace: Timers<()>,
     /// The ranks that have ever connected, for the trace.
     connected: HashSet<Rank>,
+    /// Some task has been killed and has not ended, so Slurm may never say that all have.
+    has_stuck_task: bool,
 }
 
 impl Supervisor {
     pub fn new(server: Server, tasks: Tasks) -> Self {
-        Self { server, tasks, held: VecDeque::new(), grace: Timers::default(), connected: HashSet::new() }
+        Self {
+            server,
+            tasks,
+            held: VecDeque::new(),
+            grace: Timers::default(),
+            connected: HashSet::new(),
+            has_stuck_task: false,
+        }
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -49,6 +59,18 @@ impl Supervisor {
         self.held.push_back(Input::TasksEnded);
     }
 
+    /// Another node is waiting for this one. It must not wait for a task that even SIGKILL does not end.
+    pub fn check_for_stuck_tasks(&mut self, now: Instant, engine: &mut Engine) {
+        self.has_stuck_task |= self.tasks.give_up_killed(now);
+        if self.has_stuck_task {
+            if self.tasks.have_all_exited() {
+                self.has_stuck_task = false;
+                self.held.push_back(Input::TasksEnded);
+            }
+            self.advance(now, engine);
+        }
+    }
+
     /// Acts on the timers, and gives the engine the ranks' events and then the upcalls that were held.
     pub fn advance(&mut self, now: Instant, engine: &mut Engine) {
         self.tasks.tick(now);
@@ -69,6 +91,11 @@ impl Supervisor {
     fn pass_on_rank_events(&mut self, now: Instant, engine: &mut Engine) {
         for (rank, event) in self.tasks.events.drain(..) {
             crate::fault::panic_if_asked("loop");
+            // A script whose program was killed exits with a code of its own.
+            let has_failed = matches!(event, RankEvent::Exited(exit) if exit.code() != 0);
+            if (has_failed || event == RankEvent::Disconnected) && proc_fs::step_ran_out_of_memory() {
+                engine.handle(now, Input::OutOfMemory);
+            }
             engine.handle(now, Input::Rank(rank, event));
         }
     }
@@ -141,6 +168,9 @@ impl Supervisor {
             self.pass_on_rank_events(now, engine);
         }
         if ranks_outlived_it {
+            if proc_fs::step_ran_out_of_memory() {
+                engine.handle(now, Input::OutOfMemory);
+            }
             engine.handle(now, Input::ServerFailed { line, maybe_cancelled });
         } else if failure != ServerFailure::Killed {
             // A kill is not logged: under some tracking plugins, Slurm kills the server after the last task.

@@ -3,6 +3,7 @@
 //! A rank's end is learnt twice, in either order: from the kernel, and from libpmix. [`Tasks`] holds the first
 //! back until the second has come or cannot come, so that the engine gets one consistent account.
 
+use super::proc_fs;
 use crate::durations::{TASK_EXIT_WAIT, TASK_POLL_INTERVAL, TASK_RELEASE_TIMEOUT, TASK_STATUS_DELAY};
 use crate::engine::{RankEvent, Timers};
 use crate::slurm::Slurm;
@@ -12,7 +13,6 @@ use crate::threads::fresh_token;
 use mio::{Interest, Registry, Token, unix::SourceFd};
 use std::{
     collections::{BTreeMap, HashMap},
-    fs,
     io::{self, Read, Write},
     mem,
     net::Shutdown,
@@ -140,6 +140,10 @@ impl Tasks {
         self.tasks.len()
     }
 
+    pub fn ranks(&self) -> Vec<Rank> {
+        self.tasks.keys().copied().collect()
+    }
+
     pub fn have_all_exited(&self) -> bool {
         self.running == 0
     }
@@ -191,7 +195,7 @@ impl Tasks {
                     self.by_token.insert(token, rank);
                 }
                 self.events.push((rank, RankEvent::Forked { pid }));
-                bindings.extend(allowed_cpus(pid).map(|cpus| (rank, cpus)));
+                bindings.extend(proc_fs::allowed_cpus(pid).map(|cpus| (rank, cpus)));
             }
             if task.pidfd.is_none() {
                 self.timers.set(TaskTimer::Poll(rank), now);
@@ -238,6 +242,21 @@ impl Tasks {
         for rank in self.running_ranks() {
             self.check_exit(rank, now);
         }
+    }
+
+    /// Counts the tasks that Slurm has killed as dead, though they may be stuck in the kernel. Returns whether
+    /// there were any.
+    pub fn give_up_killed(&mut self, now: Instant) -> bool {
+        let running = self.running;
+        for rank in self.running_ranks() {
+            let record = self.slurm.task(rank);
+            if record.signalled && record.pid.is_some_and(proc_fs::is_killed) {
+                let exit = Exit::Signal(libc::SIGKILL as u8);
+                self.events.push((rank, RankEvent::Signalled(exit)));
+                self.exited(rank, exit, now);
+            }
+        }
+        self.running < running
     }
 
     /// Returns whether the task's exit is known.
@@ -405,11 +424,4 @@ impl Tasks {
             pidfd.kill();
         }
     }
-}
-
-fn allowed_cpus(pid: i32) -> Option<String> {
-    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-    String::from_utf8_lossy(&status)
-        .lines()
-        .find_map(|line| Some(line.strip_prefix("Cpus_allowed_list:")?.trim().to_owned()))
 }

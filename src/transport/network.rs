@@ -10,6 +10,7 @@ use crate::slurm::{DeferredSlurm, ForwardError};
 use crate::step::{Peer, Secret, StepDescriptor, StepId, limits};
 use crate::threads::{Mailbox, ThreadPool, fresh_token};
 use crate::wire::{FRAME_PREFIX, Frame, WireError};
+use bytes::Bytes;
 use fenceline_common::frame::Received;
 use mio::{Registry, Token, Waker, net::TcpStream};
 use nix::sys::socket::{setsockopt, sockopt::TcpUserTimeout};
@@ -47,6 +48,8 @@ pub struct Network {
     answers: Mailbox<SlurmAnswer>,
     resolver: ThreadPool<SlurmAnswer>,
     relays: ThreadPool<SlurmAnswer>,
+    /// These have threads of their own, because the relays' may all be waiting for nodes that do not answer.
+    detours: ThreadPool<SlurmAnswer>,
 }
 
 impl Network {
@@ -67,6 +70,7 @@ impl Network {
             connections: FxHashMap::default(),
             resolver: ThreadPool::new("fenceline-names", 1, &answers),
             relays: ThreadPool::new("fenceline-relay", RELAY_THREADS, &answers),
+            detours: ThreadPool::new("fenceline-detour", RELAY_THREADS, &answers),
             answers,
         }
     }
@@ -86,7 +90,7 @@ impl Network {
 
     /// Slurm tears itself down after the plugin, so no call into it should be left running.
     pub fn wait_for_slurm(&self, since: Instant) {
-        for pool in [&self.resolver, &self.relays] {
+        for pool in [&self.resolver, &self.relays, &self.detours] {
             pool.wait_until_idle(SHUTDOWN_TIMEOUT.saturating_sub(since.elapsed()));
         }
     }
@@ -155,7 +159,22 @@ impl Network {
                         answers.post(SlurmAnswer::Relayed(peer, result));
                     });
                 }
+                LinkOutput::Detour { peer, via, node, secret, frames } => {
+                    if let Ok(hello) = self.identity.sealed_hello(peer, &secret) {
+                        let batch = relay::seal_batch(hello, frames, &secret);
+                        self.send_detoured(node, peer.step, relay::detoured(&batch, via, peer.node).into());
+                    }
+                }
             }
+        }
+    }
+
+    /// Hands a batch to Slurm for one of the two legs of a detour.
+    pub fn send_detoured(&mut self, node: String, step: StepId, batch: Bytes) {
+        if self.detours.backlog() < limits::QUEUED_DETOURS {
+            log::debug!("frames take a detour, and go to {node} next");
+            let (slurm, socket) = (self.slurm.clone(), relay::socket_name(self.identity.job, step));
+            self.detours.run(move |_| _ = slurm.rpc().forward(&node, &socket, &batch));
         }
     }
 

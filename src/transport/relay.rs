@@ -4,7 +4,7 @@
 
 use super::connection::Identity;
 use super::listener::{Caller, Listener, Progress};
-use crate::step::{Secret, StepId, limits};
+use crate::step::{NodeId, Peer, Secret, StepId, limits};
 use crate::wire::handshake::{self, HELLO_BYTES, Hello, PROOF_BYTES, Refusal};
 use crate::wire::{self, Frame, Introduction, StatusRequest};
 use bytes::{Buf, Bytes};
@@ -20,6 +20,8 @@ use std::{
 
 /// A batch takes no further frame once it is this large.
 pub const BATCH_BYTES: usize = 4 << 20;
+/// A batch that goes through a third node starts with this, that node's number and the addressee's.
+const DETOUR_PREFIX: &[u8] = b"FENCEVIA";
 const LONGEST_STATUS_REQUEST: usize = 512;
 /// The uid and the length that slurmd writes.
 const FORMAT: Format =
@@ -44,9 +46,17 @@ pub fn seal_batch(hello: Vec<u8>, frames: Vec<Frame>, secret: &Secret) -> Vec<u8
     batch
 }
 
+/// Addresses a batch so that the node `via` passes it on to the node `to` of its own step.
+pub fn detoured(batch: &[u8], via: NodeId, to: NodeId) -> Vec<u8> {
+    [DETOUR_PREFIX, &via.0.to_be_bytes(), &to.0.to_be_bytes(), batch].concat()
+}
+
 /// What has come through Slurm.
 pub enum Delivery {
-    Frames(Hello, Vec<Frame>),
+    /// With the third node that they have come through, if any.
+    Frames(Hello, Option<NodeId>, Vec<Frame>),
+    /// To be passed on unchanged to this node of the step.
+    ForOther(NodeId, Bytes),
     Status(StatusRequest),
     Introduction(Introduction),
 }
@@ -179,16 +189,26 @@ fn open(mut data: Bytes, identity: &Identity, from_daemon: bool) -> Result<Deliv
         }
         return Ok(Delivery::Status(wire::decode(request)?));
     }
+    let (whole, mut via, mut to) = (data.clone(), None, identity.me);
+    if data.starts_with(DETOUR_PREFIX) {
+        data.advance(DETOUR_PREFIX.len());
+        let mut node = || data.try_get_u32().map(NodeId).or(Err(Refusal::Garbage));
+        via = Some(node()?);
+        to = Peer { node: node()?, ..to };
+    }
     if data.len() < HELLO_BYTES + PROOF_BYTES {
         return Err(Refusal::Garbage.into());
     }
-    let hello = Hello::open(&data[..HELLO_BYTES], &identity.secret, identity.job, identity.me)?;
+    let hello = Hello::open(&data[..HELLO_BYTES], &identity.secret, identity.job, to)?;
     let signature = data.split_off(data.len() - PROOF_BYTES);
     if !handshake::verify(&identity.secret, "relay", &[&data], &signature) {
         return Err(Refusal::WrongSecret.into());
     }
+    if to != identity.me {
+        return Ok(Delivery::ForOther(to.node, whole));
+    }
     data.advance(HELLO_BYTES);
     // Frames of another wire version may not parse. That is no error here, since the links refuse that hello.
     let frames = std::iter::from_fn(|| Frame::split_from(&mut data));
-    Ok(Delivery::Frames(hello, frames.collect()))
+    Ok(Delivery::Frames(hello, via, frames.collect()))
 }

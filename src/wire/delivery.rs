@@ -1,6 +1,6 @@
 //! Delivers each message once, across broken connections and changes of path.
 
-use super::Frame;
+use super::{FRAME_PREFIX, Frame};
 use crate::step::{Payload, limits};
 use std::collections::{BTreeSet, VecDeque};
 
@@ -23,10 +23,13 @@ pub struct Outbox {
     acknowledged: u64,
     /// How many of `numbered` have gone out on the current path.
     sent: usize,
+    /// Of the messages in all three queues.
+    bytes: u64,
 }
 
 impl Outbox {
     pub fn push(&mut self, body: Payload, bulk: bool) {
+        self.bytes += body.len() as u64;
         if bulk {
             self.bulk.push_back(body);
         } else {
@@ -35,7 +38,16 @@ impl Outbox {
     }
 
     pub fn is_full(&self) -> bool {
-        self.urgent.len() + self.bulk.len() + self.numbered.len() >= limits::QUEUED_MESSAGES
+        self.len() >= limits::QUEUED_MESSAGES || self.bytes >= limits::QUEUED_BYTES
+    }
+
+    /// Whether the peer has acknowledged everything.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    fn len(&self) -> usize {
+        self.urgent.len() + self.bulk.len() + self.numbered.len()
     }
 
     pub fn has_unsent(&self) -> bool {
@@ -47,15 +59,34 @@ impl Outbox {
         if self.sent == self.numbered.len() {
             match self.urgent.pop_front().or_else(|| self.bulk.pop_front()) {
                 Some(body) => self.numbered.push_back(body),
-                None if inbox.owes_acknowledgement() => {
-                    return Some(Frame { acknowledged: inbox.acknowledge(), ..Frame::default() });
-                }
+                None if inbox.owes_acknowledgement() => return Some(inbox.acknowledgement()),
                 None => return None,
             }
         }
         self.sent += 1;
         let body = self.numbered[self.sent - 1].clone();
         Some(Frame { number: self.acknowledged + self.sent as u64, acknowledged: inbox.acknowledge(), body })
+    }
+
+    /// The next frames to send, up to the one with which they reach this size.
+    pub fn next_batch(&mut self, inbox: &mut Inbox, size: usize) -> Vec<Frame> {
+        let mut frames = Vec::new();
+        let mut bytes = 0;
+        while bytes < size
+            && let Some(frame) = self.next_frame(inbox)
+        {
+            bytes += FRAME_PREFIX + frame.body.len();
+            frames.push(frame);
+        }
+        frames
+    }
+
+    /// The same for a second path, from the first frame that is not acknowledged. The current path is unaffected.
+    pub fn repeat_batch(&mut self, inbox: &mut Inbox, size: usize) -> Vec<Frame> {
+        let sent = std::mem::take(&mut self.sent);
+        let frames = self.next_batch(inbox, size);
+        self.sent = sent;
+        frames
     }
 
     /// The path broke: whatever is not acknowledged goes again.
@@ -70,7 +101,7 @@ impl Outbox {
             self.acknowledged = self.acknowledged.max(number.min(LARGEST_NUMBER));
         }
         let count = number.saturating_sub(self.acknowledged).min(self.numbered.len() as u64);
-        self.numbered.drain(..count as usize);
+        self.bytes -= self.numbered.drain(..count as usize).map(|body| body.len() as u64).sum::<u64>();
         self.acknowledged += count;
         self.sent = self.sent.saturating_sub(count as usize);
     }
@@ -108,6 +139,11 @@ impl Inbox {
             || self.complete_to - self.acknowledged >= ACKNOWLEDGE_AFTER_FRAMES
     }
 
+    /// A frame that only acknowledges.
+    pub fn acknowledgement(&mut self) -> Frame {
+        Frame { acknowledged: self.acknowledge(), ..Frame::default() }
+    }
+
     fn acknowledge(&mut self) -> u64 {
         self.acknowledged = self.complete_to;
         self.unacknowledged_bytes = 0;
@@ -131,6 +167,17 @@ mod tests {
     fn an_outbox_is_full_until_the_peer_acknowledges() {
         let mut outbox = Outbox::default();
         (0..limits::QUEUED_MESSAGES).for_each(|_| outbox.push(Payload::default(), false));
+        let frame = outbox.next_frame(&mut Inbox::default()).unwrap();
+        assert!(outbox.is_full());
+        outbox.acknowledge(frame.number);
+        assert!(!outbox.is_full());
+    }
+
+    #[test]
+    fn a_few_large_messages_fill_an_outbox_too() {
+        let mut outbox = Outbox::default();
+        let body = Payload::from(bytes::Bytes::from(vec![0; 1 << 20]));
+        (0..limits::QUEUED_BYTES >> 20).for_each(|_| outbox.push(body.clone(), true));
         let frame = outbox.next_frame(&mut Inbox::default()).unwrap();
         assert!(outbox.is_full());
         outbox.acknowledge(frame.number);

@@ -18,7 +18,11 @@ pub enum WireError {
     TooMuchUnfinished,
     #[error("a hello past the limit of {} peers", limits::PEERS)]
     TooManyPeers,
-    #[error("the limit of {} queued messages is reached", limits::QUEUED_MESSAGES)]
+    #[error(
+        "the limit of {} queued messages or {} bytes is reached",
+        limits::QUEUED_MESSAGES,
+        limits::QUEUED_BYTES
+    )]
     QueueFull,
     #[error("wire version {0}, where {ours} is spoken", ours = super::VERSION)]
     Version(u16),

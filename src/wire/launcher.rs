@@ -37,10 +37,28 @@ pub enum LauncherRequest {
         node: NodeId,
         nodes: u32,
     },
+    /// Whether srun is to wait for this node when the last task has ended, since a report may still come.
+    Linger(bool),
+    /// Has Slurm cancelled the step?
+    AskCancelled,
+    /// What the controller has said to the node that was to call it.
+    TellCancelled(bool),
+    /// Is this node to have the controller kill the step? `Done` means that another one does.
+    AskToKill,
+}
+
+impl LauncherRequest {
+    /// An srun of the first release hangs up on these, and the node does without.
+    pub fn is_optional(&self) -> bool {
+        matches!(self, Self::Linger(_) | Self::AskCancelled | Self::TellCancelled(_) | Self::AskToKill)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum LauncherReply {
     Done,
     Spawned(Result<Spawned, String>),
+    /// This node is the first to ask.
+    CallController,
+    Cancelled(bool),
 }

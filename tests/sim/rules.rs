@@ -22,7 +22,7 @@ pub fn culprits(plan: &Plan) -> BTreeSet<NodeId> {
     let lost = plan.faults.iter().filter_map(|(_, fault)| match *fault {
         Fault::Crash(node) | Fault::Freeze(node) => Some(node),
         Fault::LoseRank(rank, _) => Some(plan.node_of[rank.index()]),
-        Fault::Stall(..) | Fault::Partition(..) | Fault::Cancel(..) => None,
+        Fault::Stall(..) | Fault::Partition(..) | Fault::Sever(..) | Fault::Cancel(..) => None,
     });
     lost.chain(plan.nodes().filter(|node| plan.starts[node.index()] >= STALL_REPORT)).collect()
 }

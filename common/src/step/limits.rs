@@ -33,6 +33,11 @@ pub const UNFINISHED_BYTES: u64 = 2048 * MIB;
 pub const FORWARDED_BYTES: usize = 1056 << 20;
 /// Messages that one peer has yet to take or acknowledge.
 pub const QUEUED_MESSAGES: usize = 1 << 21;
+/// What those messages hold. It is twice a collective's data, all of which may be for one peer.
+pub const QUEUED_BYTES: u64 = 4096 * MIB;
+/// Batches that wait to go through a third node, or to be passed on for others. Further ones are dropped, and
+/// their senders try again.
+pub const QUEUED_DETOURS: usize = 16;
 /// Calls of one kind that wait for srun or the controller; further ones are refused, and reports dropped.
 pub const QUEUED_CALLS: usize = 4096;
 /// Answers to gets that a node keeps for others; it keeps no more.

@@ -28,6 +28,7 @@ use state::StepState;
 use std::{collections::BTreeMap, mem, time::Duration};
 
 const LONGEST_ABORT_MESSAGE: usize = 2000;
+const OUT_OF_MEMORY: &str = "; the step ran out of memory on that node";
 
 #[derive(Default)]
 pub struct Lifecycle {
@@ -35,6 +36,9 @@ pub struct Lifecycle {
     tasks_ended: bool,
     /// The first loss that matters only once a local rank connects.
     deferred: Option<Failure>,
+    /// The same for a fault.
+    deferred_fault: Option<String>,
+    pub is_out_of_memory: bool,
     heard_never_connected: bool,
     /// The step is ending because libpmix dropped a rank from this collective. The next exit may tell which.
     incomplete: Option<Signature>,
@@ -68,7 +72,10 @@ impl Lifecycle {
             return cx.emit(Event::RankExited(proc));
         }
         match event {
-            RankEvent::Connected => self.resume_deferred_loss(cx),
+            RankEvent::Connected => match self.deferred_fault.take() {
+                Some(text) => self.fault(cx, text),
+                None => self.resume_deferred_loss(cx),
+            },
             // Slurm's own signal has killed the task, so the step is being cancelled. The other nodes are told,
             // since Slurm reaches them one by one. A SIGTERM is a weaker sign, because ranks can catch it and run
             // on. If the loss would end the step, it therefore takes the usual way, which asks the controller.
@@ -101,7 +108,13 @@ impl Lifecycle {
 
     /// Every lost rank, node and connected step comes here.
     pub fn act_on_loss(&mut self, cx: &mut Context, failure: Failure, needed_by: Option<Signature>) {
-        let report = |cx: &Context| cx.words().loss(&failure, needed_by.as_ref());
+        let is_local = matches!(failure, Failure::RankLost(proc, _) if cx.steps.host_of(proc) == Some(cx.me));
+        let remark = if is_local && self.is_out_of_memory { OUT_OF_MEMORY } else { "" };
+        let report = |cx: &Context| {
+            let mut report = cx.words().loss(&failure, needed_by.as_ref());
+            report.text += remark;
+            report
+        };
         let cause_of_end = |cx: &Context| match failure {
             Failure::RankLost(_, loss) if matches!(loss.exit(), Some(Exit::Signal(_))) => {
                 Report::on(DEATH_TOPIC, report(cx).text)
@@ -266,8 +279,19 @@ impl Lifecycle {
         end(cx, Report::once(text), 1);
     }
 
+    pub fn fault_if_used(&mut self, cx: &mut Context, text: String) {
+        if cx.ranks.any_connected() {
+            self.fault(cx, text);
+        } else {
+            self.deferred_fault = Some(text);
+        }
+    }
+
     /// Slurm's kill may reach the server before the ranks, which then exit with errors of their own.
-    pub fn server_failed(&mut self, cx: &mut Context, line: String, maybe_cancelled: bool) {
+    pub fn server_failed(&mut self, cx: &mut Context, mut line: String, maybe_cancelled: bool) {
+        if self.is_out_of_memory {
+            line += OUT_OF_MEMORY;
+        }
         if !maybe_cancelled {
             return self.fault(cx, line);
         }
@@ -362,8 +386,9 @@ impl Lifecycle {
     }
 
     pub fn hear_over(&mut self, cx: &mut Context) -> bool {
-        // No rank is left to print anything.
-        if matches!(cx.status.state, StepState::Printing) {
+        // No rank is left to print anything, and no kill of Slurm's is still to come.
+        let is_graced = matches!(cx.status.state, StepState::GracePeriod { .. }) && cx.status.owes_report();
+        if is_graced || matches!(cx.status.state, StepState::Printing) {
             cx.timers.set(Timer::State, cx.now);
         }
         !mem::replace(&mut cx.status.all_tasks_ended, true)
@@ -372,7 +397,10 @@ impl Lifecycle {
     /// Returns whether the node has just finished. A search for other steps is seen through, so that a step
     /// which was sent an introduction also hears of this one's end.
     pub fn finish_if_due(&mut self, cx: &mut Context, is_searching: bool) -> bool {
-        let is_over = cx.status.all_tasks_ended && cx.status.serves_ranks() && !is_searching;
+        let is_over = cx.status.all_tasks_ended
+            && cx.status.serves_ranks()
+            && !cx.status.owes_report()
+            && !is_searching;
         if !self.tasks_ended || !(is_over || cx.status.is_aborted()) {
             return false;
         }

@@ -1,6 +1,7 @@
 //! The step's state, as this node sees it. `docs/architecture.md` draws the transitions.
 
-use crate::step::{Loss, Proc, Settings};
+use super::policy::SIGKILL;
+use crate::step::{Exit, Loss, Proc, Settings};
 use crate::wire::{Broadcast, CancelSign, Report};
 
 #[derive(Debug, Default)]
@@ -38,6 +39,15 @@ impl Status {
     /// Fenceline is ending the step, or is about to.
     pub fn is_failing(&self) -> bool {
         !self.is_healthy() && !matches!(self.state, StepState::Cancelled { .. })
+    }
+
+    /// Whether this node is to tell srun why the step ends, even if no task is left. Of the signals that may be a
+    /// cancel, only SIGKILL counts: when Slurm sends that one it marks the tasks, but not when srun passes on Ctrl-C.
+    pub fn owes_report(&self) -> bool {
+        match self.state {
+            StepState::GracePeriod { code, .. } => code == Exit::Signal(SIGKILL).code(),
+            _ => matches!(self.state, StepState::Reporting { .. }),
+        }
     }
 
     pub fn serves_ranks(&self) -> bool {

@@ -11,7 +11,7 @@ pub mod tree;
 use super::event::{Event, Reason};
 use super::timer::Timer;
 use super::{context::Context, io::Output};
-use crate::durations::FIRST_COMPLETION_CHECK;
+use crate::durations::{FIRST_COMPLETION_CHECK, LONGEST_CHECK_INTERVAL};
 use crate::step::{Peer, ProcSet, StepId};
 use crate::wire::{Broadcast, Message, Report, Routed, SlowGet, StallReport};
 use std::{collections::BTreeMap, mem, time::Duration};
@@ -179,6 +179,10 @@ impl Peers {
     }
 
     pub fn tasks_ended(&mut self, cx: &mut Context) {
+        // Slurm may see the end of a task that has been given up.
+        if self.completion.is_some() {
+            return;
+        }
         let check_interval = FIRST_COMPLETION_CHECK;
         self.completion = Some(Completion { told: None, check_interval, has_been_alone: false });
         cx.timers.set(Timer::Completion, cx.now + check_interval);
@@ -220,7 +224,8 @@ impl Peers {
             cx.emit(Event::CutOff);
         }
         cx.timers.set(Timer::Completion, cx.now + completion.check_interval);
-        completion.check_interval = (completion.check_interval * 2).min(cx.settings.timeout / 4);
+        completion.check_interval =
+            (completion.check_interval * 2).min(cx.settings.timeout / 4).min(LONGEST_CHECK_INTERVAL);
     }
 
     /// A node that leaves before the step is over says so, or it would be taken for lost.

@@ -1,7 +1,7 @@
 //! What the links are told, and what they ask for.
 
 use crate::engine::{Engine, Input};
-use crate::step::{Peer, Secret};
+use crate::step::{NodeId, Peer, Secret};
 use crate::wire::{Frame, Message, Report, WireError, handshake::Protocol};
 use std::{fmt::Arguments, net::SocketAddr};
 
@@ -41,6 +41,14 @@ pub enum LinkOutput {
         secret: Secret,
         frames: Vec<Frame>,
     },
+    /// Send the frames through Slurm to the node `via` of the peer's step, which has this name and passes them on.
+    Detour {
+        peer: Peer,
+        via: NodeId,
+        node: String,
+        secret: Secret,
+        frames: Vec<Frame>,
+    },
     Event(LinkEvent),
 }
 
@@ -68,6 +76,12 @@ pub enum LinkEvent {
         peer: Peer,
         ours: Protocol,
         theirs: Protocol,
+    },
+    /// The two cannot read each other's PMIx data. The link stays, for a step that has no use for PMIx.
+    OtherLibpmix {
+        peer: Peer,
+        ours: u16,
+        theirs: u16,
     },
     /// The peer has broken the protocol or a limit.
     Misbehaved(Peer, WireError),
@@ -113,6 +127,13 @@ impl LinkEvent {
                 let difference = difference(ours, theirs);
                 return Some(Input::Fault(format!("{} refuses {}: {difference}", name(me), name(peer))));
             }
+            Self::OtherLibpmix { peer, ours, theirs } => {
+                return Some(Input::FaultIfUsed(format!(
+                    "{} refuses {}: it has libpmix {theirs}, not {ours}; install one major version on all nodes",
+                    name(me),
+                    name(peer)
+                )));
+            }
             Self::Misbehaved(peer, error) => {
                 return Some(Input::Fault(format!("{} sent {error} to {}", name(peer), name(me))));
             }
@@ -126,11 +147,6 @@ fn difference(ours: Protocol, theirs: Protocol) -> String {
         format!(
             "it speaks Fenceline's wire version {}, not {}; install one release on all nodes",
             theirs.wire, ours.wire
-        )
-    } else if ours.pmix_major != theirs.pmix_major {
-        format!(
-            "it has libpmix {}, not {}; install one major version on all nodes",
-            theirs.pmix_major, ours.pmix_major
         )
     } else {
         "its tree width, hierarchy or ring order differs; give all nodes the same settings".into()

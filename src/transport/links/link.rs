@@ -1,14 +1,15 @@
 //! The link to one peer: its queues, its connections, and when to dial, to relay through Slurm or to give up.
 
+use super::detour::Detour;
 use super::io::{ConnectionId, DialFailure, LinkEvent, LinkOutput};
 use crate::durations::{
-    DIAL_PAUSE_FIRST, DIAL_PAUSE_LONGEST, DIAL_PAUSE_WHEN_BLOCKED, DIAL_UNANSWERED, GONE_WHEN_REFUSING,
-    HANDSHAKE_TIMEOUT, RELAY_PAUSE_FIRST, RELAY_PAUSE_LONGEST,
+    DETOUR_DELAY, DIAL_PAUSE_FIRST, DIAL_PAUSE_LONGEST, DIAL_PAUSE_WHEN_BLOCKED, DIAL_UNANSWERED,
+    GONE_WHEN_REFUSING, HANDSHAKE_TIMEOUT, RELAY_PAUSE_FIRST, RELAY_PAUSE_LONGEST,
 };
 use crate::slurm::ForwardError;
-use crate::step::{Peer, Secret};
+use crate::step::{Peer, Secret, StepDescriptor};
 use crate::transport::relay::BATCH_BYTES;
-use crate::wire::{FRAME_PREFIX, Frame, Inbox, Outbox};
+use crate::wire::{Frame, Inbox, Outbox};
 use std::{
     collections::VecDeque,
     net::{IpAddr, SocketAddr},
@@ -104,6 +105,8 @@ pub struct Link {
     path: Path,
     dial: Option<Dial>,
     is_relaying: bool,
+    /// From a sign that the direct ways may be broken, until one of them works.
+    pub detour: Option<Detour>,
     reachability: Reachability,
     firewall: Firewall,
 }
@@ -189,6 +192,7 @@ impl Link {
         self.outbox.rewind();
         self.reachability = Reachability::Alive;
         self.firewall = Firewall::NoSign;
+        self.detour = None;
         outputs.push_back(LinkOutput::Event(LinkEvent::Up(peer)));
     }
 
@@ -370,14 +374,7 @@ impl Link {
             outage.has_relayed = true;
             outputs.push_back(LinkOutput::Event(LinkEvent::Relaying(peer)));
         }
-        let mut frames = Vec::new();
-        let mut bytes = 0;
-        while bytes < BATCH_BYTES
-            && let Some(frame) = self.outbox.next_frame(&mut self.inbox)
-        {
-            bytes += FRAME_PREFIX + frame.body.len();
-            frames.push(frame);
-        }
+        let frames = self.outbox.next_batch(&mut self.inbox, BATCH_BYTES);
         self.is_relaying = true;
         outputs.push_back(LinkOutput::Relay {
             peer,
@@ -387,9 +384,14 @@ impl Link {
         });
     }
 
-    pub fn relay_finished(&mut self, now: Instant, result: Result<(), ForwardError>) {
+    pub fn relay_finished(&mut self, now: Instant, peer: Peer, result: Result<(), ForwardError>) {
         self.is_relaying = false;
         let Path::Outage(outage) = &mut self.path else { return };
+        if result != Err(ForwardError::Unreachable) {
+            self.detour = None;
+        } else if self.detour.is_none() {
+            self.detour = Some(Detour::after(Duration::ZERO, peer));
+        }
         outage.last_relay_failed = result.is_err();
         outage.no_listener_answers = match result {
             Err(ForwardError::NoListener) => outage.no_listener_answers + 1,
@@ -403,5 +405,32 @@ impl Link {
             outage.next_relay = now + outage.relay_pause;
             outage.relay_pause = (outage.relay_pause * 2).min(RELAY_PAUSE_LONGEST);
         }
+    }
+
+    /// The peer is being asked to answer at once. If it does not, the way to it may be broken.
+    pub fn expect_reply(&mut self, peer: Peer) {
+        let is_not_listening = self.outage().is_some_and(|outage| outage.no_listener_answers > 0);
+        if self.detour.is_none() && !is_not_listening {
+            self.detour = Some(Detour::after(DETOUR_DELAY, peer));
+        }
+    }
+
+    /// Sends a batch through a third node of the peer's `step` if that is due. Returns when to be called again.
+    pub fn take_detour(
+        &mut self,
+        now: Instant,
+        (me, peer): (Peer, Peer),
+        step: &StepDescriptor,
+        outputs: &mut Outputs,
+    ) -> Option<Instant> {
+        let needs_answer = !self.outbox.is_empty() || (self.is_kept && self.is_in_doubt());
+        let nodes = step.layout.nodes().len() as u32;
+        let detour = self.detour.as_mut().filter(|detour| detour.third_node(me, peer, nodes).is_some())?;
+        if let Some(frames) = detour.next_batch(now, needs_answer, &mut self.outbox, &mut self.inbox) {
+            let via = detour.third_node(me, peer, nodes)?;
+            let node = step.layout.name(via)?.into();
+            outputs.push_back(LinkOutput::Detour { peer, via, node, secret: step.secret, frames });
+        }
+        detour.next_try().filter(|_| needs_answer)
     }
 }

@@ -4,6 +4,7 @@
 //! [`Links::poll_output`] gives, until `advance` has nothing more. slurmstepd does so with sockets and Slurm,
 //! and the simulator with imitations of them. Each message is delivered once, whichever way it travels.
 
+mod detour;
 mod io;
 mod link;
 #[cfg(test)]
@@ -14,9 +15,10 @@ pub use io::{ConnectionId, DialFailure, LinkEvent, LinkOutput};
 use crate::durations::{RELAY_DELAY, RELAY_DELAY_AFTER_TROUBLE};
 use crate::engine::Timers;
 use crate::slurm::ForwardError;
-use crate::step::{Peer, StepDescriptor, StepId, limits};
+use crate::step::{NodeId, Peer, StepDescriptor, StepId, limits};
 use crate::wire::handshake::{Hello, Protocol};
 use crate::wire::{Frame, Framed, Message, WireError};
+use detour::Detour;
 use link::{Contact, Link, Outputs};
 use rustc_hash::FxHashMap;
 use std::{
@@ -80,6 +82,9 @@ impl Links {
         if link.outbox.is_full() {
             return Err(WireError::QueueFull);
         }
+        if matches!(message, Message::Ping | Message::StallProbe { .. }) {
+            link.expect_reply(peer);
+        }
         link.outbox.push(message.into_body()?, is_bulk);
         Ok(())
     }
@@ -135,11 +140,16 @@ impl Links {
     }
 
     pub fn relay_finished(&mut self, now: Instant, peer: Peer, result: Result<(), ForwardError>) {
-        self.change_if_known(peer, |link, _| link.relay_finished(now, result));
+        self.change_if_known(peer, |link, _| link.relay_finished(now, peer, result));
     }
 
     /// Takes a frame from one of the peer's connections.
     pub fn receive(&mut self, peer: Peer, frame: Frame) {
+        self.change(peer).0.detour = None;
+        self.deliver(peer, frame);
+    }
+
+    fn deliver(&mut self, peer: Peer, frame: Frame) {
         let (link, _) = self.change(peer);
         link.outbox.acknowledge(frame.acknowledged);
         if link.inbox.admit(&frame) {
@@ -150,12 +160,16 @@ impl Links {
         }
     }
 
-    /// Takes frames that have come through Slurm.
-    pub fn receive_relayed(&mut self, hello: &Hello, frames: Vec<Frame>) {
+    /// Takes frames that have come through Slurm, from the peer itself or by way of the node `via`.
+    pub fn receive_relayed(&mut self, hello: &Hello, via: Option<NodeId>, frames: Vec<Frame>) {
         if self.admit(hello) {
-            self.change(hello.from).0.suspect_firewall();
+            let (link, _) = self.change(hello.from);
+            link.suspect_firewall();
+            if let Some(via) = via {
+                link.detour = Some(Detour::heard(via, &frames));
+            }
             for frame in frames {
-                self.receive(hello.from, frame);
+                self.deliver(hello.from, frame);
             }
         }
     }
@@ -164,9 +178,12 @@ impl Links {
     fn admit(&mut self, hello: &Hello) -> bool {
         let (peer, ours, theirs) = (hello.from, self.protocol, hello.protocol);
         let shapes_differ = peer.step == self.me.step && ours.shape != theirs.shape;
-        if ours.wire != theirs.wire || ours.pmix_major != theirs.pmix_major || shapes_differ {
+        if ours.wire != theirs.wire || shapes_differ {
             self.emit(LinkEvent::Incompatible { peer, ours, theirs });
             return false;
+        }
+        if ours.pmix_major != theirs.pmix_major {
+            self.emit(LinkEvent::OtherLibpmix { peer, ours: ours.pmix_major, theirs: theirs.pmix_major });
         }
         if self.links.len() >= limits::PEERS && !self.links.contains_key(&peer) {
             self.misbehaved(peer, WireError::TooManyPeers);
@@ -196,15 +213,20 @@ impl Links {
                 if link.has_frames() {
                     self.outputs.push_back(LinkOutput::Write(peer, id));
                 }
-                continue;
+            } else {
+                if link.contact.is_none() {
+                    link.contact = steps(peer.step).and_then(|step| contact(step, peer));
+                }
+                self.advance_unconnected(now, peer, spare_connections > 0);
+                if matches!(self.outputs.back(), Some(&LinkOutput::Dial { peer: to, .. }) if to == peer) {
+                    spare_connections = spare_connections.saturating_sub(1);
+                }
             }
-            if link.contact.is_none() {
-                link.contact = steps(peer.step).and_then(|step| contact(step, peer));
-            }
-            self.advance_unconnected(now, peer, spare_connections > 0);
-            if matches!(self.outputs.back(), Some(&LinkOutput::Dial { peer: dialled, .. }) if dialled == peer)
+            if let Some(link) = self.links.get_mut(&peer).filter(|link| link.detour.is_some())
+                && let Some(step) = steps(peer.step)
+                && let Some(deadline) = link.take_detour(now, (self.me, peer), step, &mut self.outputs)
             {
-                spare_connections = spare_connections.saturating_sub(1);
+                self.timers.set_by(peer, deadline);
             }
         }
         !self.outputs.is_empty()

@@ -170,7 +170,7 @@ fn a_late_peer_is_not_gone_for_slurms_answers_from_before_its_start() {
     rig.links.send(PEER, Message::Ping).unwrap();
     rig.run_for(MINUTE);
     rig.forward = Some(Ok(()));
-    rig.links.receive_relayed(&HELLO, Vec::new());
+    rig.links.receive_relayed(&HELLO, None, Vec::new());
     rig.run_for(MINUTE);
     assert_eq!(rig.times(is_gone), []);
     assert!(rig.links.is_flushed());
@@ -225,7 +225,7 @@ fn a_peer_that_relays_and_cannot_be_dialled_is_reported_once_as_blocked() {
     for (refuses, expected) in [(true, Duration::ZERO), (false, DIAL_UNANSWERED)] {
         let mut rig = Rig { refuses, ..Rig::new() };
         for number in 1..=2 {
-            rig.links.receive_relayed(&HELLO, vec![ping(number, 0)]);
+            rig.links.receive_relayed(&HELLO, None, vec![ping(number, 0)]);
             rig.run_for(MINUTE);
         }
         assert_eq!(rig.times(is_blocked), [expected]);
@@ -235,7 +235,7 @@ fn a_peer_that_relays_and_cannot_be_dialled_is_reported_once_as_blocked() {
 #[test]
 fn a_peer_whose_host_answers_is_slow_and_not_blocked() {
     let mut rig = Rig { refuses: false, ..Rig::new() };
-    rig.links.receive_relayed(&HELLO, Vec::new());
+    rig.links.receive_relayed(&HELLO, None, Vec::new());
     rig.run_for(Duration::ZERO);
     rig.links.dial_answered(PEER);
     rig.run_for(HANDSHAKE_TIMEOUT);
@@ -264,7 +264,7 @@ fn a_frame_that_comes_both_ways_is_delivered_once() {
     let mut rig = Rig::new();
     rig.links.accepted(&HELLO, ConnectionId(1));
     rig.links.receive(PEER, ping(1, 0));
-    rig.links.receive_relayed(&HELLO, vec![ping(1, 0)]);
+    rig.links.receive_relayed(&HELLO, None, vec![ping(1, 0)]);
     rig.run_for(MINUTE);
     assert_eq!(rig.times(|output| matches!(output, LinkOutput::Event(LinkEvent::Message(..)))).len(), 1);
     assert_eq!(rig.times(is_dial), []);
@@ -284,9 +284,18 @@ fn a_third_connection_closes_the_oldest_and_forgetting_closes_the_rest() {
 }
 
 #[test]
-fn a_peer_with_another_libpmix_is_refused() {
+fn a_peer_with_another_libpmix_is_linked_and_reported() {
     let mut rig = Rig::new();
-    let theirs = Protocol { pmix_major: 5, ..PROTOCOL };
+    let protocol = Protocol { pmix_major: 5, ..PROTOCOL };
+    assert!(rig.links.accepted(&Hello { protocol, ..HELLO }, ConnectionId(1)));
+    let report = LinkEvent::OtherLibpmix { peer: PEER, ours: 4, theirs: 5 };
+    assert_eq!(rig.links.poll_output(), Some(LinkOutput::Event(report)));
+}
+
+#[test]
+fn a_peer_of_another_wire_version_is_refused() {
+    let mut rig = Rig::new();
+    let theirs = Protocol { wire: 2, ..PROTOCOL };
     assert!(!rig.links.accepted(&Hello { protocol: theirs, ..HELLO }, ConnectionId(1)));
     let refusal = LinkEvent::Incompatible { peer: PEER, ours: PROTOCOL, theirs };
     assert_eq!(rig.links.poll_output(), Some(LinkOutput::Event(refusal)));

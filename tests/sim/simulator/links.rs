@@ -59,6 +59,9 @@ pub enum Packet {
     Frame(usize, Bytes),
     Closed(usize),
     Relayed(Vec<Frame>),
+    /// The two legs of a detour, with the addressee and then with the sender.
+    ToPassOn(NodeId, Vec<Frame>),
+    PassedOn(NodeId, Vec<Frame>),
     ForwardResult(Result<(), ForwardError>),
 }
 
@@ -190,6 +193,11 @@ impl Cluster {
                     self.post(node, other, Packet::Forward(frames));
                 }
             }
+            LinkOutput::Detour { peer, via, frames, .. } => {
+                if let Some((other, third)) = self.find(peer).zip(self.find(Peer { node: via, ..peer })) {
+                    self.post(node, third, Packet::ToPassOn(other, frames));
+                }
+            }
         }
         false
     }
@@ -304,6 +312,20 @@ impl Cluster {
         }
     }
 
+    /// A packet cannot pass between two severed hosts. Only a call that it belongs to notices.
+    pub(super) fn fail_to_cross(&mut self, from: NodeId, to: NodeId, packet: Packet) {
+        let rejects = self.severed[&(from, to)];
+        let unreachable = Packet::ForwardResult(Err(ForwardError::Unreachable));
+        let (from, to, packet) = match packet {
+            Packet::Connect(connection) if rejects => (to, from, Packet::Refused(connection)),
+            Packet::Forward(_) => (to, from, unreachable),
+            Packet::ForwardResult(_) => (from, to, unreachable),
+            _ => return,
+        };
+        let delay = if rejects { Duration::ZERO } else { FORWARD_TIMEOUT };
+        self.agenda.after(delay, Event::Queued { from, to, packet });
+    }
+
     /// A packet has reached the host of node `to`.
     pub(super) fn arrive(&mut self, from: NodeId, to: NodeId, packet: Packet) {
         let is_frozen = self.history.fates[to.index()] == Fate::Frozen;
@@ -344,11 +366,14 @@ impl Cluster {
 
     /// The slurmstepd of node `to` reads a packet.
     fn read(&mut self, from: NodeId, to: NodeId, packet: Packet) {
+        let sender = if let Packet::PassedOn(sender, _) = packet { sender } else { from };
         let (now, peer, hello) =
-            (self.origin + self.agenda.now(), self.plan.peer(from), self.hello(from, to));
+            (self.origin + self.agenda.now(), self.plan.peer(from), self.hello(sender, to));
         let Endpoint { links, sockets, .. } = self.endpoint(to);
         let connection = match packet {
-            Packet::Relayed(frames) => return links.receive_relayed(&hello, frames),
+            Packet::Relayed(frames) => return links.receive_relayed(&hello, None, frames),
+            Packet::ToPassOn(other, frames) => return self.post(to, other, Packet::PassedOn(from, frames)),
+            Packet::PassedOn(_, frames) => return links.receive_relayed(&hello, Some(peer.node), frames),
             Packet::ForwardResult(result) => return links.relay_finished(now, peer, result),
             Packet::Connect(_) | Packet::Forward(_) => unreachable!("the host answers these"),
             Packet::Refused(connection)

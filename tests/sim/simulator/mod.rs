@@ -14,6 +14,7 @@ pub use plan::{Fault, Fence, Op, Plan, Weather, ms, node_name, secs};
 use agenda::Agenda;
 use dice::Dice;
 use fenceline::collective::Shape;
+use fenceline::durations::UNACKNOWLEDGED_TIMEOUT;
 use fenceline::engine::{Config, Engine, Input, Output, Reply};
 use fenceline::step::{
     App, Exit, Layout, NodeId, Peer, Proc, Rank, Secret, StepDescriptor, StepId, settings,
@@ -23,7 +24,7 @@ use links::{Endpoint, Packet};
 use rand::rngs::SmallRng;
 use ranks::Ranks;
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     fmt::Debug,
     hash::Hash,
     sync::Arc,
@@ -121,6 +122,8 @@ struct Cluster {
     nodes: Vec<Node>,
     /// How many connections have been dialled.
     connections: usize,
+    /// The pairs of hosts between which nothing passes, in both orders, each with whether packets are rejected.
+    severed: HashMap<(NodeId, NodeId), bool>,
     /// What the launcher has printed a report on.
     topics: HashSet<String>,
     history: History,
@@ -175,6 +178,7 @@ impl Cluster {
             agenda,
             nodes,
             connections: 0,
+            severed: HashMap::new(),
             topics: HashSet::new(),
             history,
             transcript: None,
@@ -221,6 +225,9 @@ impl Cluster {
         match event {
             event if earliest > self.agenda.now() => self.agenda.at(earliest, event),
             Event::Node(node, event) => self.node_event(node, event),
+            Event::Packet { from, to, packet } if self.severed.contains_key(&(from, to)) => {
+                self.fail_to_cross(from, to, packet)
+            }
             Event::Packet { from, to, packet } | Event::Queued { from, to, packet } => {
                 self.arrive(from, to, packet)
             }
@@ -277,6 +284,12 @@ impl Cluster {
             Fault::Partition(node, time) => {
                 let until = &mut self.nodes[node.index()].cut_off_until;
                 *until = (*until).max(now + time);
+            }
+            Fault::Sever(one, other, rejects) => {
+                self.severed.extend([((one, other), rejects), ((other, one), rejects)]);
+                // Otherwise TCP gives the connections up after a while.
+                let delay = if rejects { Duration::ZERO } else { UNACKNOWLEDGED_TIMEOUT };
+                self.agenda.after(delay, Event::Reset(one, other));
             }
             Fault::Cancel(node, signal) => {
                 self.agenda.at(now, Event::Node(node, NodeEvent::SlurmSignals(signal)))

@@ -118,6 +118,9 @@ pub enum Fault {
     Stall(NodeId, Duration),
     /// The node runs on, but no frame gets in or out.
     Partition(NodeId, Duration),
+    /// From now on nothing passes between the two hosts, not even through Slurm. With `true` each rejects the
+    /// other's packets, and otherwise drops them.
+    Sever(NodeId, NodeId, bool),
     LoseRank(Rank, Exit),
     /// Slurm ends the node's tasks with this signal. The controller lists the step as running.
     Cancel(NodeId, u8),

@@ -89,3 +89,16 @@ fn a_group_that_breaks_across_majors_names_both_and_the_setting_that_mends_it() 
     groups("5").assert_ok(2);
     cluster.assert_clean();
 }
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn nodes_with_different_majors_end_only_a_step_that_uses_pmix() {
+    let cluster = offering(&["6.1.0", "5.0.8"]);
+    let run = |command: &str| {
+        let part = |major| format!("-N1 -n1 --export=ALL,SLURM_PMIX_LIBRARY={major} {command}");
+        cluster.srun(&format!("{} : --mpi=pmix {}", part(5), part(6))).run()
+    };
+    run("sleep 2").assert_code(0).assert_unreported();
+    let outcome = run(&format!("{} data 1", cluster.program("fence")));
+    outcome.assert_failed().assert_report(&["it has libpmix", "install one major version on all nodes"]);
+}

@@ -21,6 +21,7 @@ mod libpmix_versions;
 mod locality;
 mod lost_node;
 mod lost_rank;
+mod mass_failure;
 mod modex;
 mod mpi;
 mod mpi4py_suite;

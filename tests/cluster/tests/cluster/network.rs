@@ -127,3 +127,19 @@ fn steps_work_and_fail_aloud_after_srun_has_gone() {
     cluster.run("scancel 1 2");
     cluster.assert_clean();
 }
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn two_nodes_that_cannot_reach_each_other_talk_through_a_third() {
+    let cluster = Cluster::builder(3).mpi_conf("PMIxTimeout=8").start();
+    for verdict in ["drop", "reject with tcp reset"] {
+        let job = PausedJob::start(&cluster, cluster.srun("-N3 -n3").env("SLURM_PMIX_RECOVER", "1"), 3);
+        firewall(&cluster, "n0", &format!("ip saddr 10.77.0.4 meta l4proto tcp {verdict}"));
+        firewall(&cluster, "n2", &format!("ip saddr 10.77.0.2 meta l4proto tcp {verdict}"));
+        let outcome = job.finish();
+        outcome.assert_code(0).assert_ranks_ok(0..3);
+        assert!(outcome.reports().iter().all(|line| !line.contains("lost")), "{outcome}");
+        firewall(&cluster, "n0", "");
+        firewall(&cluster, "n2", "");
+    }
+}

@@ -32,7 +32,9 @@ fn a_killed_rank_ends_the_step_with_one_line() {
     on_site(|cluster| {
         let step = PausedStep::start(cluster, "");
         let rank = step.rank(1);
-        step.lose(rank).assert_report(&["rank 1 on n1 was killed by SIGKILL"]);
+        let outcome = step.lose(rank);
+        outcome.assert_report(&["rank 1 on n1 was killed by SIGKILL"]);
+        assert!(!outcome.stderr.contains("memory"), "{outcome}");
     });
 }
 
@@ -44,7 +46,7 @@ fn a_rank_over_the_memory_limit_ends_the_step_with_one_line() {
         let script =
             format!("[ $SLURM_PROCID = 0 ] || exec tail /dev/zero; exec {} go", cluster.program("paced"));
         let outcome = srun(cluster, "-N2 -n2 --mem=100 sh -c").arg(&script).run();
-        outcome.assert_failed().assert_report(&["rank 1 on n1 was killed by SIGKILL"]);
+        outcome.assert_failed().assert_report(&["rank 1 on n1 was killed by SIGKILL", "ran out of memory"]);
         assert!(outcome.stderr.contains("oom_kill"), "{outcome}");
     });
 }
