@@ -20,7 +20,7 @@
 # ONLY           run the cluster tests whose names contain one of these words
 # STOCK=1        run the cluster tests against Slurm's own plugin
 # THREADS        how many cluster tests run at once
-# MODE           for bench: compare, thresholds, hierarchy or model
+# MODE           for bench: compare, thresholds, hierarchy, model or growth
 # NODES, ROWS, SUBJECTS, SIZES, REPEATS, BENCH_FLAGS   narrow it; see /usr/bin/python3 -m bench --help
 
 SUITE ?= bookworm

@@ -10,7 +10,7 @@ from .cluster import REPOSITORY, Failure
 from .modes import MODES, ROWS
 from .results import Results, machine, progress
 
-DEFAULT_NODES = {"compare": [4, 16, 64, 200], "thresholds": [4, 16, 64], "hierarchy": [16, 64]}
+DEFAULT_NODES = {"compare": [4, 16, 64, 200], "thresholds": [4, 16, 64], "hierarchy": [16, 64], "growth": [20]}
 STOCK_AND_PEERS = ["stock", "floor", "tcp-floor", "none", "mpirun"]
 
 

@@ -16,12 +16,14 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 SOURCES = [
     "bench/programs/client.c",
     "bench/programs/floor.c",
+    "bench/programs/growth.c",
     "bench/programs/star.h",
     "examples/hello.c",
     "include/fenceline.h",
     "tests/abi/large_step.c",
     "tests/abi/reader.c",
     "tests/programs/rank.h",
+    "tests/programs/together.c",
 ]
 TIMED_OUT = (124, 137)
 # Inside the cluster, so that entering it is not part of the time.

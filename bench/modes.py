@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from . import growth
 from .cluster import REPOSITORY, running
 from .results import Results, progress
 from .rows import FLOOR, MPIRUN, NONE, TCP_FLOOR, Rows, Subject, fence_plan
@@ -136,4 +137,10 @@ def model(options: Namespace, results: Results, nodes: int) -> None:
             results.add(ours.row, nodes, "simulated", [float(subprocess.check_output(command))])
 
 
-MODES = {"compare": compare, "thresholds": thresholds, "hierarchy": hierarchy, "model": model}
+def tenfold(options: Namespace, results: Results, nodes: int) -> None:
+    with prepared(options, results, nodes) as rows:
+        for _ in range(options.repeats):
+            growth.measure(rows)
+
+
+MODES = {"compare": compare, "thresholds": thresholds, "hierarchy": hierarchy, "model": model, "growth": tenfold}

@@ -24,9 +24,27 @@ SIZED_TITLES = {
     "crossing-packets": "Packets between switches, a fence with {}",
     "crossing-bytes": "Bytes between switches, a fence with {}",
 }
+WORKS = {
+    "lookups": "1,000 waiting lookups",
+    "unpublish": "1,000 names unpublished",
+    "groups": "200 groups",
+    "members": "100 fences over a list of 20 ranks",
+    "deaths": "A rank dies on a tenth of the nodes",
+}
+COSTS = {
+    "stepd-cpu": "ms of CPU in slurmstepd",
+    "stepd-memory": "MiB more in slurmstepd",
+    "server-cpu": "ms of CPU in the server",
+    "server-memory": "MiB more in the server",
+    "step-cpu": "ms of CPU for the whole step",
+    "calls": "calls to the controller",
+}
 
 
 def title(row: str) -> str:
+    work, _, cost = row.partition(":")
+    if cost:
+        return f"{WORKS[work]}: {COSTS[cost]}"
     if not (match := re.fullmatch(r"(.*)-(\d+)", row)):
         return TITLES[row]
     size = int(match[2])
@@ -93,6 +111,7 @@ def markdown(results: Results) -> str:
             ["yes", "no", *(f"{name} delayed" for name in ["yes", "no", "tree", "ring", "bruck"])],
             [("no", "yes"), ("no delayed", "yes delayed")],
         ),
+        "growth": (["usual", "tenfold"], [("tenfold", "usual")]),
         "model": (["measured", "simulated"], [("simulated", "measured")]),
     }[results.mode]
     headings = ["Row", "Nodes", *columns, *(f"{above} / {below}" for above, below in ratios)]
