@@ -94,6 +94,7 @@ typedef struct {
 	const char *const *switches; /* each leaf switch's host list; ends with NULL; may be NULL */
 	uint64_t flags; /* FENCELINE_LAUNCH_... */
 	uint32_t wait_seconds; /* srun --wait, or 0 */
+	const char *node_list; /* the step's nodes, of all components, as a host list; may be NULL */
 } fenceline_launch;
 
 /* srun --wait-for-children: a task has ended only when its descendants have. */

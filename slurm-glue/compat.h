@@ -60,6 +60,8 @@ extern int slurm_error(const char *format, ...) __attribute__((format(printf, 1,
 #define look_up_allocation(job, response) slurm_allocation_lookup(job, response)
 #endif
 
+#define HAS_TOPOLOGY_YAML SLURM_SINCE(25, 5)
+
 #if SLURM_SINCE(25, 5)
 #define load_topology(response) slurm_load_topo(response, NULL)
 #define print_topology(stream, topology) slurm_print_topo_info_msg(stream, topology, NULL, NULL, 1)

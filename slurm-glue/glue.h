@@ -26,8 +26,8 @@ extern const fenceline_host slurm_host;
 void host_serve_step(const stepd_step_rec_t *step);
 uint32_t leader_job_id(uint32_t het_job_id, uint32_t job_id);
 
-/* switches.c: each leaf switch's host list. The array ends with NULL. */
-char **leaf_switches(void);
+/* switches.c: the host list of each leaf switch in the job's topology. The array ends with NULL, or is NULL. */
+char **leaf_switches(uint32_t job_id);
 void free_switches(char **lists);
 
 /* options.c: adds what srun's options say. */

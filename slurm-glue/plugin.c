@@ -29,16 +29,18 @@ extern void *mpi_p_client_prelaunch(const mpi_step_info_t *step, char ***environ
 {
 	const struct library *library = open_library();
 	const uint16_t *ports = slurm_get_srun_port_range();
+	uint32_t job_id = leader_job_id(step->het_job_id, step->step_id.job_id);
 	/* slurmstepd knows only its own switch, and fewer than three nodes have no use for a hierarchy. */
-	char **switches = step->step_layout->node_cnt >= 3 ? leaf_switches() : NULL;
+	char **switches = step->step_layout->node_cnt >= 3 ? leaf_switches(job_id) : NULL;
 	fenceline_launch launch = {
 		.size = sizeof(launch),
-		.job_id = leader_job_id(step->het_job_id, step->step_id.job_id),
+		.job_id = job_id,
 		.step_id = step->step_id.step_id,
 		.first_port = ports ? ports[0] : 0,
 		.last_port = ports ? ports[1] : 0,
 		.detached = running_in_slurmstepd(),
 		.switches = (const char *const *) switches,
+		.node_list = step->step_layout->node_list,
 	};
 	bool started;
 

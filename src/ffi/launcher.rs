@@ -29,9 +29,10 @@ pub unsafe extern "C" fn fenceline_launcher_start(
 ) -> bool {
     let started = entry(|| {
         // SAFETY: the arguments are as the header describes.
-        let (host, launch, switches) = unsafe {
+        let (host, launch, switches, node_list) = unsafe {
             let launch = convert::sized(launch);
-            (Host::adopt(host), launch, convert::texts(launch.switches, usize::MAX))
+            let switches = convert::texts(launch.switches, usize::MAX);
+            (Host::adopt(host), launch, switches, convert::text(launch.node_list))
         };
         let step = (launch.job_id, StepId(launch.step_id));
         let ports = convert::port_range(launch.first_port, launch.last_port);
@@ -46,12 +47,10 @@ pub unsafe extern "C" fn fenceline_launcher_start(
                         launch.flags & u64::from(abi::FENCELINE_LAUNCH_FILLS_ALLOCATION) != 0;
                     Launcher::start(step.0, step.1, &ports, switches, fills_allocation, Arc::new(host))
                 };
-                SharedLauncher {
-                    step,
-                    launcher: launcher
-                        .map_err(|error| io::Error::other(format!("cannot prepare the launch: {error}")))?,
-                    components: 0,
-                }
+                let mut launcher = launcher
+                    .map_err(|error| io::Error::other(format!("cannot prepare the launch: {error}")))?;
+                fit_switches(&mut launcher.bootstrap, node_list.as_deref());
+                SharedLauncher { step, launcher, components: 0 }
             }
         };
         environment.assign_text(Bootstrap::VARIABLE, Some(&shared.launcher.bootstrap.to_text()));
@@ -60,6 +59,17 @@ pub unsafe extern "C" fn fenceline_launcher_start(
         Ok(())
     });
     started.is_some()
+}
+
+/// The switches of a large cluster would make Slurm drop the whole bootstrap. An older glue gives no `node_list`.
+fn fit_switches(bootstrap: &mut Bootstrap, node_list: Option<&str>) {
+    if let Some(node_list) = node_list.filter(|_| !bootstrap.switches.is_empty()) {
+        bootstrap.narrow_switches_to(node_list);
+    }
+    if !bootstrap.switches.is_empty() && !bootstrap.fits_in_a_variable() {
+        bootstrap.switches.clear();
+        log::warn!("the step runs without the hierarchy: the switches' node lists are too long for Slurm to pass on");
+    }
 }
 
 /// srun's options on a task's failure become settings of the step.

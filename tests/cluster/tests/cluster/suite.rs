@@ -8,13 +8,13 @@ use fenceline_cluster_tests::{Cluster, Suite};
 fn it_has_the_software_that_decides_which_tests_apply() {
     let cluster = Cluster::start(1);
     let expected = match Suite::current() {
-        Suite::Bookworm => (4, Some("pmix_v4"), false),
-        Suite::Trixie => (5, Some("pmix_v5"), false),
-        Suite::Forky => (6, None, true),
+        Suite::Bookworm => (4, Some("pmix_v4")),
+        Suite::Trixie => (5, Some("pmix_v5")),
+        Suite::Forky => (6, None),
     };
     let open_mpi = cluster.run("mpirun --version | sed -n '1s/.*) \\([0-9]*\\)\\..*/\\1/p'");
     let stock = cluster.run("srun --mpi=list 2>&1 | grep -om1 'pmix_v[0-9]*' || true");
+    assert_eq!((open_mpi.trim().parse().unwrap(), stock.lines().next()), expected);
     let slurm = cluster.run("srun --version | cut -d' ' -f2");
-    let waits_for_children = slurm.as_str() >= "25.05";
-    assert_eq!((open_mpi.trim().parse().unwrap(), stock.lines().next(), waits_for_children), expected);
+    assert_eq!(slurm.as_str() < "25.05", cfg!(slurm_before = "25.05"), "Slurm is {slurm}");
 }
