@@ -132,6 +132,8 @@ typedef struct {
 	uint16_t first_port, last_port; /* SrunPortRange, or 0 */
 	/* A whole word, so that it does not lie in the padding of an earlier, shorter struct. */
 	uint64_t flags; /* FENCELINE_STEP_... */
+	/* A directory of the job's owner that srun --container mounts in all containers, and its path there; or NULL. */
+	const char *container_source, *container_destination;
 } fenceline_step;
 
 uint32_t fenceline_abi(void);

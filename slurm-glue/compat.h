@@ -80,6 +80,16 @@ extern int slurm_error(const char *format, ...) __attribute__((format(printf, 1,
 #define waits_for_children(step) false
 #endif
 
+/*
+ * Slurm adds a mount of spool_dir on mount_spool_dir to a bundle's config.json, if it reads one. Earlier releases
+ * mount a directory of each task's own, which does not exist yet when the step starts.
+ */
+#if SLURM_SINCE(25, 5)
+#define container_mount(step, end) ((step)->container && (step)->container->config ? (step)->container->end : NULL)
+#else
+#define container_mount(step, end) NULL
+#endif
+
 #if SLURM_SINCE(25, 11)
 #include "src/interfaces/namespace.h"
 #define job_mounts_plugin slurm_conf.namespace_plugin

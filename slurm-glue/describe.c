@@ -63,6 +63,8 @@ void describe_step(const stepd_step_rec_t *step, char **environment, fenceline_s
 		.flags = (waits_for_children(step) ? FENCELINE_STEP_WAITS_FOR_CHILDREN : 0) |
 			 (step->flags & LAUNCH_PTY ? FENCELINE_STEP_HAS_TERMINAL : 0) |
 			 (get_log_level() >= LOG_LEVEL_DEBUG ? FENCELINE_STEP_LOGS_DEBUG : 0),
+		.container_source = container_mount(step, spool_dir),
+		.container_destination = container_mount(step, mount_spool_dir),
 	};
 	description->node_names = node_names(heterogeneous ? step->het_job_node_list : launch->complete_nodelist,
 					     description->node_count);

@@ -86,8 +86,7 @@ static char *value_of(const char *key, char *line)
 
 /*
  * Reads what `scontrol show topoconf` shows: a key on each line, the default topology first, and nodes only for leaves.
- * slurm_load_topo() will not do. It makes srun exit if this host cannot parse topology.yaml, and it decodes the reply
- * with the wrong plugin if two topologies of one kind come before the first of the wanted kind.
+ * slurm_load_topo() would parse this host's topology.yaml, and make srun exit if that fails.
  */
 static void add_from_topology_yaml(struct lists *lists, uint32_t job_id)
 {

@@ -108,8 +108,16 @@ pub struct Start {
     pub settings: Settings,
     /// libpmix's own directory.
     pub directory: PathBuf,
+    /// What Slurm mounts in each rank's container, under `srun --container`.
+    pub container_mount: Option<Mount>,
     /// The node's hardware as hwloc's XML, unless discovery has failed.
     pub topology: Option<String>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mount {
+    pub source: PathBuf,
+    pub destination: PathBuf,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

@@ -60,14 +60,19 @@ fn start_up(
     listener: OwnedFd,
     socket_owners: Option<OwnedFd>,
 ) -> Result<(&'static Server, Acceptor), String> {
-    let Start { step, settings, directory, topology } = start;
+    let Start { mut step, settings, directory, container_mount, topology } = start;
     let (share_topology, survives_losses) = (settings.share_topology, !settings.loss_ends_step());
     crash::install_handler();
     // Each rank takes up to four descriptors.
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
     }
+    scratch::create_for_server(&directory)?;
     scratch::create(&step.scratch)?;
+    if let Some(mount) = &container_mount {
+        step.scratch = scratch::in_container(&step.scratch, mount);
+        step.scratch_base = scratch::in_container(&step.scratch_base, mount);
+    }
 
     let libpmix = library::choose_library(&settings.libraries, settings.library_version.as_deref())?;
     let version = libpmix.version;
@@ -85,6 +90,8 @@ fn start_up(
     for (name, value) in environments.iter_mut().flatten() {
         if name.starts_with("PMIX_SERVER_URI") {
             *value = acceptor.redirect_uri(value)?;
+        } else if let Some(mount) = container_mount.as_ref().filter(|_| name.ends_with("_TMPDIR")) {
+            *value = scratch::in_container(value.as_ref(), mount).to_string_lossy().into();
         }
     }
     send(Notice::Ready(Ready { environments, process_map, thread: server.thread_id() }));

@@ -4,6 +4,7 @@ use super::abi;
 use crate::slurm::Owner;
 use crate::step::{App, Layout, LayoutError, NodeId, Rank, StepId, multi_prog};
 use crate::transport::tcp::PortRange;
+use fenceline_common::channel::Mount;
 use std::{
     collections::BTreeMap,
     ffi::{CStr, c_char},
@@ -87,6 +88,7 @@ pub struct Step {
     pub working_directory: String,
     pub spool: PathBuf,
     pub tmp_fs: PathBuf,
+    pub container_mount: Option<Mount>,
     pub ports: PortRange,
     pub waits_for_children: bool,
     pub slurm_logs_debug: bool,
@@ -133,6 +135,9 @@ impl Step {
                 working_directory: text(step.working_directory).unwrap_or_default(),
                 spool: text(step.spool_directory).unwrap_or_default().into(),
                 tmp_fs: text(step.tmp_fs).unwrap_or_else(|| "/tmp".into()).into(),
+                container_mount: text(step.container_source).zip(text(step.container_destination)).map(
+                    |(source, destination)| Mount { source: source.into(), destination: destination.into() },
+                ),
                 ports: port_range(step.first_port, step.last_port),
                 waits_for_children: step.flags & u64::from(abi::FENCELINE_STEP_WAITS_FOR_CHILDREN) != 0,
                 slurm_logs_debug: step.flags & u64::from(abi::FENCELINE_STEP_LOGS_DEBUG) != 0,

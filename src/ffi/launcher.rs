@@ -68,7 +68,9 @@ fn fit_switches(bootstrap: &mut Bootstrap, node_list: Option<&str>) {
     }
     if !bootstrap.switches.is_empty() && !bootstrap.fits_in_a_variable() {
         bootstrap.switches.clear();
-        log::warn!("the step runs without the hierarchy: the switches' node lists are too long for Slurm to pass on");
+        log::warn!(
+            "the step runs without the hierarchy: the switches' node lists are too long for Slurm to pass on"
+        );
     }
 }
 

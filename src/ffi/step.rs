@@ -9,9 +9,10 @@ use crate::slurm::Slurm;
 use crate::step::{
     Layout, NodeId, Peer, Rank, Secret, Settings, StepDescriptor, StepId, hostlist, settings, slots,
 };
+use crate::stepd::directories::{Directories, Places};
 use crate::stepd::node::{NodeConfig, TaskSetup};
 use crate::stepd::srun_client::{SrunClient, UNPRIVILEGED_PORTS};
-use crate::stepd::{directories::Directories, event_loop::EventLoop, programs::Programs};
+use crate::stepd::{event_loop::EventLoop, programs::Programs};
 use crate::stepd::{tasks::Gate, topology::cached_topology, trace};
 use crate::threads::{guarded, lock};
 use crate::transport::{connection::Identity, socket_name};
@@ -142,8 +143,9 @@ fn serve(
     let namespace = namespace_of(job, id, &bootstrap.secret);
     let programs =
         Arc::new(Programs::new(own_directory()?, step.owner, host.job_mounts(), &settings.site_env));
-    let directories =
-        Directories::create((&spool, &step.tmp_fs), &settings, (job, id), &namespace, programs.clone())?;
+    let container = step.container_mount.as_ref().map(|mount| mount.source.as_path());
+    let places = Places { spool: &spool, tmp_fs: &step.tmp_fs, container };
+    let directories = Directories::create(places, &settings, (job, id), &namespace, programs.clone())?;
     log::debug!("the step's directories are made");
     let variable = |name| settings::lookup(&job_environment, name).unwrap_or_default();
     let slots = match bootstrap.slots {
@@ -167,6 +169,7 @@ fn serve(
         },
         settings: (*settings).clone(),
         directory: directories.server.clone(),
+        container_mount: step.container_mount,
         topology: cached_topology(&programs, &spool, settings.libraries.first().map(PathBuf::as_path)),
     };
     let descriptor = Arc::new(StepDescriptor {

@@ -16,6 +16,15 @@ use std::{
 /// Slurm repeats its kill of a cancelled step, which may hit the clean-up too.
 const CLEAN_UP_TRIES: usize = 3;
 
+/// Where Slurm has room for a step's files.
+#[derive(Clone, Copy)]
+pub struct Places<'a> {
+    pub spool: &'a Path,
+    pub tmp_fs: &'a Path,
+    /// The directory that `srun --container` mounts in all the step's containers. It belongs to the job's owner.
+    pub container: Option<&'a Path>,
+}
+
 /// Removes both directories when dropped, and what Open MPI has left in `/dev/shm`.
 pub struct Directories {
     /// Where libpmix keeps its own files.
@@ -23,8 +32,10 @@ pub struct Directories {
     pub scratch_base: PathBuf,
     /// The ranks' `PMIX_NSDIR`.
     pub scratch: PathBuf,
-    /// The job chose `scratch_base`, so root does nothing there.
-    base_from_job: bool,
+    /// The job's owner controls the path of `server`, so root does nothing there.
+    owner_controls_server: bool,
+    /// The same for `scratch`.
+    owner_controls_scratch: bool,
     namespace: String,
     programs: Arc<Programs>,
 }
@@ -32,28 +43,35 @@ pub struct Directories {
 impl Directories {
     /// The names are those that Slurm's own plugin uses, which container hooks rely on.
     pub fn create(
-        (spool, tmp_fs): (&Path, &Path),
+        places: Places<'_>,
         settings: &Settings,
         (job, step): (u32, StepId),
         namespace: &str,
         programs: Arc<Programs>,
     ) -> io::Result<Self> {
-        let scratch_base = settings.scratch_base.as_deref().unwrap_or(tmp_fs).to_owned();
+        let scratch_base = match places.container {
+            Some(container) if !settings.scratch_base_from_job => container,
+            _ => settings.scratch_base.as_deref().unwrap_or(places.tmp_fs),
+        };
         let made = Self {
-            server: spool.join(format!("pmix.{job}.{step}")),
+            server: places.container.unwrap_or(places.spool).join(format!("pmix.{job}.{step}")),
             scratch: scratch_base.join(format!("spmix_appdir_{}_{job}.{step}", programs.owner.uid)),
-            scratch_base,
-            base_from_job: settings.scratch_base_from_job,
+            scratch_base: scratch_base.to_owned(),
+            owner_controls_server: places.container.is_some(),
+            owner_controls_scratch: places.container.is_some() || settings.scratch_base_from_job,
             namespace: namespace.into(),
             programs,
         };
-        // A killed slurmstepd of a requeued job leaves its directory behind, and that is used again.
-        let _ = DirBuilder::new().mode(0o700).create(&made.server);
-        made.give_to_owner(&made.server)
-            .map_err(|error| io::Error::other(format!("cannot create {}: {error}", made.server.display())))?;
+        if !made.owner_controls_server {
+            // A killed slurmstepd of a requeued job leaves its directory behind, and that is used again.
+            let _ = DirBuilder::new().mode(0o700).create(&made.server);
+            made.give_to_owner(&made.server).map_err(|error| {
+                io::Error::other(format!("cannot create {}: {error}", made.server.display()))
+            })?;
+        }
         // Root makes the scratch directory only where users cannot. Elsewhere the server makes it.
         let is_closed = |base: fs::Metadata| base.uid() == 0 && base.mode() & 0o002 == 0;
-        if !made.base_from_job
+        if !made.owner_controls_scratch
             && fs::metadata(&made.scratch_base).is_ok_and(is_closed)
             && DirBuilder::new().mode(0o700).create(&made.scratch).is_ok()
         {
@@ -74,8 +92,8 @@ impl Directories {
         let remove = |path: &Path| {
             fs::remove_dir(path).err().is_none_or(|error| error.kind() == io::ErrorKind::NotFound)
         };
-        let server_is_gone = remove(&self.server);
-        let scratch_is_gone = !self.base_from_job && remove(&self.scratch);
+        let server_is_gone = !self.owner_controls_server && remove(&self.server);
+        let scratch_is_gone = !self.owner_controls_scratch && remove(&self.scratch);
         server_is_gone && scratch_is_gone
     }
 

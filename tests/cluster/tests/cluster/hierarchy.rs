@@ -11,7 +11,7 @@ const TOPOLOGY: &str = "SwitchName=even Nodes=n[0,2,4,6]
 SwitchName=odd Nodes=n[1,3,5,7]
 SwitchName=top Switches=even,odd
 ";
-/// Topologies of four nodes. Slurm's `slurm_load_topo` cannot decode `blocks`, which follows two trees.
+/// Topologies of four nodes. The default is not the first.
 const TOPOLOGY_YAML: &str = "
 - topology: halves
   tree:
@@ -104,6 +104,9 @@ fn the_default_of_topology_yaml_is_followed() {
     let cluster = Cluster::builder(4).conf_file("topology.yaml", TOPOLOGY_YAML).start();
     assert_eq!(ring_crossings(&cluster, &[]), 2);
     assert_eq!(ring_crossings(&cluster, &[("SLURM_PMIX_HIERARCHY", "no")]), 4);
+    let broken = cluster.write("broken.yaml", "- [");
+    cluster.on("head", &format!("mount --bind {broken} {}/topology.yaml", cluster.dir().display()));
+    assert_eq!(ring_crossings(&cluster, &[]), 2, "srun's own copy of the file counted");
     cluster.on("head", "scontrol update NodeName=n[1,3] Topology=alternating:even");
     assert_eq!(ring_crossings(&cluster, &[]), 4, "the nodes' move to another switch was missed");
 }
@@ -155,7 +158,8 @@ fn a_step_whose_own_names_fill_more_than_a_variable_goes_without_the_hierarchy()
     }
     cluster.run("gcc -D_GNU_SOURCE -o long_names long_names.c");
     let launch = |arguments: &str| {
-        let outcome = cluster.attempt("nobody", &format!("./long_names ../plugin/libfenceline.so {arguments}"));
+        let outcome =
+            cluster.attempt("nobody", &format!("./long_names ../plugin/libfenceline.so {arguments}"));
         let length: usize = outcome.assert_code(0).stdout.trim().parse().unwrap();
         assert!(length < 256 << 10, "Slurm would drop a variable of {length} bytes");
         (length, outcome)

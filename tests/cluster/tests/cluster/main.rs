@@ -27,6 +27,7 @@ mod mpi4py_suite;
 mod names;
 mod nested;
 mod network;
+mod oci;
 mod other_users;
 mod packages;
 mod query;
