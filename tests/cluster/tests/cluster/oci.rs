@@ -29,6 +29,7 @@ fn contained<'a>(cluster: &'a Cluster, options: &str) -> Job<'a> {
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+#[cfg_attr(suite = "bookworm", ignore = "Slurm 22.05 passes no MPI plugin's variables into a container")]
 fn ranks_connect_and_open_mpi_runs() {
     let cluster = Cluster::start(2);
     configure(&cluster, "", "");
@@ -39,6 +40,7 @@ fn ranks_connect_and_open_mpi_runs() {
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+#[cfg_attr(suite = "bookworm", ignore = "Slurm 22.05 passes no MPI plugin's variables into a container")]
 fn the_scratch_directory_exists_where_the_job_chooses_a_place_that_the_bundle_mounts() {
     let cluster = Cluster::start(1);
     configure(&cluster, r#"{"source": "/tmp", "destination": "/tmp"}"#, "");
