@@ -94,6 +94,7 @@ typedef struct {
 	const char *const *switches; /* each leaf switch's host list; ends with NULL; may be NULL */
 	uint64_t flags; /* FENCELINE_LAUNCH_... */
 	uint32_t wait_seconds; /* srun --wait, or 0 */
+	const char *node_list; /* the step's nodes, of all components, as a host list; may be NULL */
 } fenceline_launch;
 
 /* srun --wait-for-children: a task has ended only when its descendants have. */
@@ -131,6 +132,8 @@ typedef struct {
 	uint16_t first_port, last_port; /* SrunPortRange, or 0 */
 	/* A whole word, so that it does not lie in the padding of an earlier, shorter struct. */
 	uint64_t flags; /* FENCELINE_STEP_... */
+	/* A directory of the job's owner that srun --container mounts in all containers, and its path there; or NULL. */
+	const char *container_source, *container_destination;
 } fenceline_step;
 
 uint32_t fenceline_abi(void);

@@ -60,6 +60,8 @@ extern int slurm_error(const char *format, ...) __attribute__((format(printf, 1,
 #define look_up_allocation(job, response) slurm_allocation_lookup(job, response)
 #endif
 
+#define HAS_TOPOLOGY_YAML SLURM_SINCE(25, 5)
+
 #if SLURM_SINCE(25, 5)
 #define load_topology(response) slurm_load_topo(response, NULL)
 #define print_topology(stream, topology) slurm_print_topo_info_msg(stream, topology, NULL, NULL, 1)
@@ -87,6 +89,16 @@ extern int slurm_error(const char *format, ...) __attribute__((format(printf, 1,
 #else
 #define allow_calls_in_fini()
 #define end_calls_in_fini()
+#endif
+
+/*
+ * Slurm adds a mount of spool_dir on mount_spool_dir to a bundle's config.json, if it reads one. Earlier releases
+ * mount a directory of each task's own, which does not exist yet when the step starts.
+ */
+#if SLURM_SINCE(25, 5)
+#define container_mount(step, end) ((step)->container && (step)->container->config ? (step)->container->end : NULL)
+#else
+#define container_mount(step, end) NULL
 #endif
 
 #if SLURM_SINCE(25, 11)
