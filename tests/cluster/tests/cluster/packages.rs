@@ -100,3 +100,50 @@ fn a_fresh_clone_builds_a_deb_that_runs_mpi() {
     fs::remove_dir_all(clone).unwrap();
     cluster.srun("-N2 -n4").program("mpi_exchange", "").run().assert_ok(4);
 }
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn rpmbuild_makes_an_rpm_that_runs_mpi() {
+    let top = env::temp_dir().join(format!("fenceline-rpm-{}", std::process::id()));
+    fs::create_dir_all(top.join("SOURCES")).unwrap();
+    let name = concat!("fenceline-", env!("CARGO_PKG_VERSION"));
+    let mut archive = Command::new("git");
+    archive.current_dir(repository()).args(["archive", &format!("--prefix={name}/"), "HEAD", "-o"]);
+    last_line(archive.arg(top.join(format!("SOURCES/{name}.tar.gz"))));
+
+    let source = slurm_source();
+    let version =
+        last_line(Command::new("awk").arg(r#"$1 == "Version:" { print $2 }"#).arg(source.join("META")));
+    let mut build = Command::new("rpmbuild");
+    // The spec's build requirements have Red Hat's names, and this host's packages are Debian's.
+    build.args(["-bb", "--nodeps"]).arg(repository().join("packaging/fenceline.spec"));
+    for definition in [
+        format!("_topdir {}", top.display()),
+        format!("_dbpath {}/database", top.display()),
+        "_rpmfilename fenceline.rpm".into(),
+        format!("slurm_source {}", source.display()),
+        format!("slurm_version {version}"),
+    ] {
+        build.args(["--define", &definition]);
+    }
+    // The glue is compiled, and the Rust programs are those of `make plugin`. The fresh clone's test compiles them.
+    let cache = repository().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
+    last_line(build.env("CARGO", "true").env("CARGO_TARGET_DIR", cache).env_remove("MAKEFLAGS"));
+
+    let (package, root) = (top.join("RPMS/fenceline.rpm"), top.join("root"));
+    let rpm = |arguments: &[&str]| last_line(Command::new("rpm").arg("--root").arg(&root).args(arguments));
+    rpm(&["--install", "--nodeps", package.to_str().unwrap()]);
+    let query = |format| rpm(&["--query", "--queryformat", format, "fenceline"]);
+    let (requires, provides) = (query("[%{REQUIRENEVRS},]"), query("[%{PROVIDENEVRS},]"));
+    assert!(requires.contains(&format!("slurm = {version},")), "{requires}");
+    // The package must neither offer its private library nor ask another package for it.
+    assert!(!provides.contains(".so") && !requires.contains("fenceline"), "{provides}\n{requires}");
+
+    let plugin = fs::canonicalize(root.join("usr/bin/fenceline")).unwrap().parent().unwrap().to_owned();
+    assert!(plugin.starts_with(&root) && plugin.join("default/mpi_pmix.so").exists(), "{plugin:?}");
+    let cluster = Cluster::builder(2).plugin(&plugin).start();
+    rpm(&["--erase", "fenceline"]);
+    assert!(!plugin.exists(), "the package leaves {plugin:?} behind");
+    fs::remove_dir_all(top).unwrap();
+    cluster.srun("--mpi=pmix_rs -N2 -n4").program("mpi_exchange", "").run().assert_ok(4);
+}
