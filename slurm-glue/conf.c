@@ -28,6 +28,7 @@ static s_p_options_t options[] = {
 	KEY("PMIxRingOrder"),
 	KEY("PMIxLibrary"),
 	KEY("PMIxSpawn"),
+	KEY("PMIxSpawnPrefix"),
 	KEY("PMIxShareThread"),
 	KEY("PMIxDirectStore"),
 	KEY("PMIxDirectConnEarly"),

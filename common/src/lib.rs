@@ -7,7 +7,7 @@ pub mod frame;
 mod names;
 mod report;
 mod request;
-mod spawn;
+pub mod spawn;
 pub mod step;
 
 pub use names::{Client, Lookup, Name, NameId, NameRequest, Persistence, Range};

@@ -1,6 +1,27 @@
 use crate::step::{App, Rank, StepId};
 use serde::{Deserialize, Serialize};
 
+// A program's options travel among its variables, where the last value counts. Open MPI and MPICH pass on no
+// info key that they do not know, so their `env` key is the one way in which a user can give all of these.
+/// The command that the program is to run behind, such as `apptainer exec image.sif`.
+pub const PREFIX_VARIABLE: &str = "SLURM_PMIX_SPAWN_PREFIX";
+/// A binding policy, as Open MPI's `bind_to` takes it.
+pub const BIND_VARIABLE: &str = "SLURM_PMIX_SPAWN_BIND";
+/// Whether each line of output starts with its rank.
+pub const LABEL_VARIABLE: &str = "SLURM_PMIX_SPAWN_LABEL";
+
+/// The value of srun's `--cpu-bind` for a policy such as `core:overload-allowed`.
+pub fn cpu_bind(policy: &str) -> Option<&'static str> {
+    match policy.split(':').next()?.trim().to_ascii_lowercase().as_str() {
+        "none" => Some("none"),
+        "hwthread" => Some("threads"),
+        "core" => Some("cores"),
+        "socket" | "package" => Some("sockets"),
+        "numa" => Some("ldoms"),
+        _ => None,
+    }
+}
+
 /// One application to start. Its texts are bytes, which reach the child unchanged.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Program {
@@ -13,6 +34,15 @@ pub struct Program {
     pub count: u32,
     /// Nodes to choose from, each perhaps with `:slots`. Empty for all.
     pub hosts: String,
+}
+
+impl Program {
+    /// The last value that the program's own variables give to `name`. An empty one counts as none.
+    pub fn variable(&self, name: &str) -> Option<&[u8]> {
+        let pairs = self.environment.iter().rev();
+        let mut values = pairs.filter_map(|pair| pair.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+        values.find(|value| !value.trim_ascii().is_empty())
+    }
 }
 
 /// What a spawned step is told of itself.

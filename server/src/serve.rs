@@ -79,7 +79,9 @@ fn start_up(
     let mut acceptor = Acceptor::new(listener.into(), socket_owners, config)
         .map_err(|error| format!("cannot listen for ranks: {error}"))?;
     let (clients, process_map) = (acceptor.clients(), process_map::of(&step.layout));
-    let config = setup::Config { step, directory, topology, share_topology, survives_losses, clients };
+    let spawn_prefix = settings.spawn_prefix;
+    let config =
+        setup::Config { step, directory, topology, share_topology, survives_losses, spawn_prefix, clients };
     let server = Server::start(libpmix, config)?;
     let mut environments = server.environments()?;
     for (name, value) in environments.iter_mut().flatten() {

@@ -29,8 +29,15 @@ pub fn try_library(path: Option<&Path>) -> Result<(), String> {
         scratch: directory.clone(),
     };
     let clients = Arc::new(Clients::new(false).map_err(|error| error.to_string())?);
-    let config =
-        Config { step, directory, topology: None, share_topology: false, survives_losses: false, clients };
+    let config = Config {
+        step,
+        directory,
+        topology: None,
+        share_topology: false,
+        survives_losses: false,
+        spawn_prefix: None,
+        clients,
+    };
     Server::start(libpmix, config)?.environments()?;
     let seen = if libpmix.version.is_seen() { "seen" } else { "unseen" };
     let owners = if owner::is_supported() { "owners" } else { "none" };

@@ -5,6 +5,7 @@
 mod cause;
 mod placement;
 mod printer;
+mod spawn_options;
 mod spawner;
 mod srun_server;
 mod summary;

@@ -1,7 +1,11 @@
 //! Where spawned tasks go. A job has one slot for each CPU.
 
-use crate::step::{hostlist, limits, text::counted, text::one_line};
-use std::collections::HashMap;
+use crate::step::{hostlist, text::counted, text::one_line};
+use std::collections::{HashMap, HashSet};
+
+/// Slurm is given a node's name for each task. The time that srun and the controller take to sort out such a list
+/// grows with the square of its length, and the controller serves nobody else meanwhile.
+const MOST_TASKS: u64 = 65_536;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unplaced {
@@ -9,16 +13,24 @@ pub enum Unplaced {
     UnknownHost(String),
     #[error("it asks for {}, and {free} of the {slots} slots on {nodes} are free", counted(*.wanted as usize, "task"))]
     NoRoom { wanted: u32, free: u32, slots: u32, nodes: String },
+    #[error("it asks for {0} tasks, and one spawn may have at most {MOST_TASKS}")]
+    TooMany(u64),
 }
 
-/// Each task's node, for programs of (tasks, host hint), filling nodes in order.
+/// Takes each program's number of tasks.
+pub fn check_size(counts: impl Iterator<Item = u32>) -> Result<(), Unplaced> {
+    let total = counts.map(u64::from).sum();
+    if total > MOST_TASKS { Err(Unplaced::TooMany(total)) } else { Ok(()) }
+}
+
+/// Each task's node, for programs of (tasks, host hint) that have passed [`check_size`], filling nodes in order.
 pub fn place<'a>(
     allocation: &[(String, u32)],
     mut busy: HashMap<String, u32>,
     programs: impl IntoIterator<Item = (u32, &'a str)>,
     oversubscribe: bool,
 ) -> Result<Vec<String>, Unplaced> {
-    let mut placement = Vec::new();
+    let mut placement = Vec::<String>::new();
     for (wanted, hint) in programs {
         let candidates = candidates(allocation, hint)?;
         let start = placement.len();
@@ -29,14 +41,15 @@ pub fn place<'a>(
             placement.extend(std::iter::repeat_n(node.to_owned(), taken as usize));
         }
         let free = (placement.len() - start) as u32;
-        if free < wanted && (!oversubscribe || wanted > limits::RANKS) {
+        if free < wanted && !oversubscribe {
             let (slots, nodes) = (
                 candidates.iter().map(|host| host.1).sum(),
                 hostlist::fold(candidates.iter().map(|host| host.0)),
             );
             // The caller knows of one request, so its earlier programs count too.
-            let is_candidate = |node: &&String| candidates.iter().any(|host| host.0 == *node);
-            let earlier = placement[..start].iter().filter(is_candidate).count() as u32;
+            let names: HashSet<_> = candidates.iter().map(|host| host.0).collect();
+            let earlier =
+                placement[..start].iter().filter(|node| names.contains(node.as_str())).count() as u32;
             let (wanted, free) = (wanted.saturating_add(earlier), free + earlier);
             return Err(Unplaced::NoRoom { wanted, free, slots, nodes });
         }
@@ -52,13 +65,14 @@ fn candidates<'a>(allocation: &'a [(String, u32)], hint: &str) -> Result<Vec<(&'
     if names.is_empty() {
         return Ok(allocation.iter().map(|(node, slots)| (node.as_str(), *slots, u32::MAX)).collect());
     }
+    let by_name: HashMap<_, _> = allocation.iter().map(|entry| (entry.0.as_str(), entry)).collect();
     let candidate = |item: String| {
         let (host, most) = item
             .rsplit_once(':')
             .and_then(|(host, most)| Some((host, most.parse().ok()?)))
             .unwrap_or((&item, u32::MAX));
         // MPI_Get_processor_name may give the domain too.
-        let named = |host: &str| allocation.iter().find(|(node, _)| node == host);
+        let named = |host: &str| by_name.get(host).copied();
         let found = named(host).or_else(|| named(host.split('.').next()?));
         found.map(|(node, slots)| (node.as_str(), *slots, most)).ok_or(Unplaced::UnknownHost(host.into()))
     };
@@ -80,6 +94,13 @@ mod tests {
         assert_eq!(placed(&[(2, ""), (2, "")], false).unwrap(), "n0 n1 n1 n2");
         assert_eq!(placed(&[(2, "n1:1,n2.cluster")], false).unwrap(), "n1 n2");
         assert_eq!(placed(&[(3, "n2")], true).unwrap(), "n2 n2 n2");
+    }
+
+    #[test]
+    fn the_limit_is_on_all_programs_together() {
+        assert_eq!(check_size([65_535, 1].into_iter()), Ok(()));
+        assert_eq!(check_size([65_535, 2].into_iter()), Err(Unplaced::TooMany(65_537)));
+        assert_eq!(check_size([u32::MAX, 1].into_iter()), Err(Unplaced::TooMany(1 << 32)));
     }
 
     #[test]

@@ -1,19 +1,23 @@
 //! Starts the steps that ranks spawn. It runs in srun, as the job's user, and starts another srun for
 //! each. The two talk over the child's standard input, so a rank's arguments are on no command line.
 
-use super::placement;
+use super::spawn_options::{self, StepOptions};
+use super::{placement, printer::Printer};
 use crate::durations::{SPAWN_ROOM_POLL_INTERVAL, SPAWN_ROOM_WAIT, SPAWN_START_TIMEOUT};
 use crate::slurm::Slurm;
 use crate::step::text::one_line;
-use crate::wire::{self, SpawnPlan, Spawned};
+use crate::wire::{self, Report, SpawnPlan, Spawned};
+use fenceline_common::spawn::PREFIX_VARIABLE;
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::{
     collections::HashMap,
     env,
+    fs::File,
     io::{self, Read, Write},
     net::Shutdown,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
     os::unix::net::UnixStream,
     process::{Child, Command},
     sync::{
@@ -73,24 +77,38 @@ pub struct Spawner {
     has_spawned: bool,
     parent_has_ended: Arc<AtomicBool>,
     worst_code: Option<u8>,
+    printer: Printer,
 }
 
 impl Spawner {
     pub fn new(job: u32, slurm: Arc<dyn Slurm>, parent_has_ended: Arc<AtomicBool>) -> Self {
-        Self { job, slurm, children: Vec::new(), has_spawned: false, parent_has_ended, worst_code: None }
+        Self {
+            job,
+            slurm,
+            children: Vec::new(),
+            has_spawned: false,
+            parent_has_ended,
+            worst_code: None,
+            printer: Printer::default(),
+        }
     }
 
     /// Blocks until the new step's tasks have found their programs.
     pub fn spawn(&mut self, plan: &SpawnPlan, asked_at: Instant) -> io::Result<Spawned> {
         self.reap(false);
+        placement::check_size(plan.programs.iter().map(|program| program.count)).map_err(io::Error::other)?;
+        let childs_plan = spawn_options::behind_prefixes(plan).map_err(io::Error::other)?;
+        let options = StepOptions::of(plan, |name| env::var(name).ok(), self.slurm.binds_tasks());
+        for complaint in &options.complaints {
+            self.printer.print(&Report::once(complaint));
+        }
         let nodes = self.place(plan, asked_at + SPAWN_ROOM_WAIT).map_err(io::Error::other)?;
         let (socket, childs_end) = UnixStream::pair()?;
         let mut child = self
-            .srun(plan, &nodes)
-            .and_then(|mut srun| srun.stdin(OwnedFd::from(childs_end)).spawn())
+            .start_srun(plan, &options, &nodes, childs_end)
             .map_err(|error| io::Error::other(format!("cannot run srun: {error}")))?;
         let mut answer = Vec::new();
-        let timed_out = send_plan(&socket, plan, &mut answer)
+        let timed_out = send_plan(&socket, &childs_plan, &mut answer)
             .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
         let reason = match wire::decode(&answer) {
             Ok(Ok(spawned)) => {
@@ -139,7 +157,18 @@ impl Spawner {
         }
     }
 
-    fn srun(&self, plan: &SpawnPlan, nodes: &[String]) -> io::Result<Command> {
+    fn start_srun(
+        &self,
+        plan: &SpawnPlan,
+        options: &StepOptions,
+        nodes: &[String],
+        channel: UnixStream,
+    ) -> io::Result<Child> {
+        // The list has a name for each task, which soon passes Linux's 128 KiB for an argument or a variable. So it
+        // goes in a file that the child inherits.
+        let mut host_file = File::from(memfd_create("fenceline-hosts", MFdFlags::empty())?);
+        host_file.write_all(host_file_text(nodes).as_bytes())?;
+
         let mut srun = Command::new(env::current_exe()?);
         for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
             let is_option =
@@ -148,14 +177,19 @@ impl Spawner {
                 srun.env_remove(name);
             }
         }
+        if options.label.is_some() {
+            srun.env_remove("SLURM_LABELIO");
+        }
         let command = String::from_utf8_lossy(plan.programs.first().map_or(&[], |program| &program.command));
 
         srun.env(SPAWNED_VARIABLE, "1")
-            .arg(format!("--mpi={}", env::var("SLURM_MPI_TYPE").unwrap_or_else(|_| "pmix".into())))
+            .envs(options.prefix.as_ref().map(|prefix| (PREFIX_VARIABLE, prefix)))
+            // The site may have given the name `pmix` back to Slurm's own plugin since the parent started.
+            .arg("--mpi=pmix_rs")
             .arg(format!("--jobid={}", self.job))
             .arg(format!("--job-name={}", one_line(command.rsplit('/').next().unwrap_or_default(), 64)))
             .arg(format!("--ntasks={}", nodes.len()))
-            .arg(format!("--nodelist={}", nodes.join(",")))
+            .arg(format!("--nodelist=/proc/self/fd/{}", host_file.as_raw_fd()))
             // The parent holds all its nodes' CPUs, and which of them it uses is not known here.
             .args([
                 "--distribution=arbitrary",
@@ -168,11 +202,12 @@ impl Spawner {
                 "--open-mode=append",
             ])
             .args(env::var_os("SLURM_HET_SIZE").map(|_| "--het-group=0"))
-            // srun complains of this option at a site that has no task plugin.
-            .args(self.slurm.binds_tasks().then_some("--cpu-bind=none"))
+            .args(options.cpu_bind.map(|binding| format!("--cpu-bind={binding}")))
+            .args((options.label == Some(true)).then_some("--label"))
             // Each forked task replaces this with its own program, from the plan.
-            .arg("/bin/false");
-        Ok(srun)
+            .arg("/bin/false")
+            .stdin(OwnedFd::from(channel))
+            .spawn()
     }
 
     /// Notes the exit codes of the children that have ended, or with `wait` of all.
@@ -193,6 +228,12 @@ impl Spawner {
         self.reap(true);
         self.worst_code
     }
+}
+
+/// srun folds the names into a buffer that is only as long as the file's lines, and fails if they outgrow it, as
+/// a thousand names without a final number do. The commas, which it skips, make room for separators and brackets.
+fn host_file_text(nodes: &[String]) -> String {
+    nodes.iter().flat_map(|node| [node, ",,\n"]).collect()
 }
 
 /// Gives the child's srun its plan, and reads its answer.
@@ -221,5 +262,20 @@ impl ParentChannel {
 
     pub fn answer(mut self, result: &Result<Spawned, String>) {
         let _ = self.0.write_all(&wire::encode(result)).and_then(|()| self.0.shutdown(Shutdown::Write));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::step::hostlist;
+
+    #[test]
+    fn the_host_files_lines_are_as_long_as_the_folded_list() {
+        for names in [&["alpha", "alpha"][..], &["r1n1", "r2n1"], &["a1", "a1", "b1", "b1"]] {
+            let nodes: Vec<_> = names.repeat(1000).into_iter().map(String::from).collect();
+            let room: usize = host_file_text(&nodes).lines().map(str::len).sum();
+            assert!(room >= hostlist::fold(nodes.iter().map(String::as_str)).len(), "{names:?}");
+        }
     }
 }

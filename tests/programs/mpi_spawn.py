@@ -25,6 +25,14 @@ def info(**hints):
     return made
 
 
+def parse_hints(hints):
+    """Open MPI 5 warns that the `env` key is old, and Open MPI 4 knows no other."""
+    pairs = dict(hint.split("=", 1) for hint in hints)
+    if "env" in pairs and MPI.get_vendor()[1] >= (5,):
+        pairs["PMIX_ENVAR"] = pairs.pop("env")
+    return info(**pairs)
+
+
 def meet(count):
     return PARENT if IS_CHILD else WORLD.Spawn(SELF, sys.argv[1:], int(count))
 
@@ -71,11 +79,36 @@ def applications(*arguments):
 def refused(command, count, *hints):
     """The first application is sound, and must not outlive the refusal. A later spawn works."""
     try:
-        hints = info(**dict(hint.split("=") for hint in hints))
+        hints = parse_hints(hints)
         WORLD.Spawn_multiple(["sleep", command], [["600"], []], [1, int(count)], [info(), hints])
     except MPI.Exception:
         return generations("1")
     raise AssertionError("the spawn succeeded")
+
+
+def hinted(command, count, *hints):
+    """Spawns `command`, which leads to this program, with the hints. The children say how they find themselves."""
+    add_up(WORLD.Spawn(command, ["describe", *AWKWARD], int(count), parse_hints(hints)), False)
+
+
+def describe(*arguments):
+    assert list(arguments) == AWKWARD, arguments
+    cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+    say(f"child {WORLD.rank} of image <{os.environ.get('IMAGE', '')}> in <{os.getcwd()}> on CPUs <{cpus}>")
+    if "SPAWN_AGAIN" in os.environ:
+        hinted(SELF, 1, "wdir=/")
+    add_up(PARENT, True)
+
+
+def resident(name):
+    """Runs until the file NAME.end appears. Each time that NAME.spawn does, it spawns and removes that file."""
+    say(f"rank {WORLD.rank} waits")
+    while not WORLD.bcast(os.path.exists(f"{name}.end")):
+        if WORLD.bcast(os.path.exists(f"{name}.spawn")):
+            add_up(WORLD.Spawn(SELF, ["generations"], 2, info(host="n0:1,n1:1")), False)
+            if WORLD.rank == 0:
+                os.remove(f"{name}.spawn")
+        time.sleep(0.2)
 
 
 def other(command, count):

@@ -6,7 +6,7 @@ use super::{callbacks::release, library::Libpmix, namespace};
 use crate::channel::{send, try_send};
 use crate::{clients::Clients, sys};
 use fenceline_common::channel::{LocalStep, Notice};
-use fenceline_common::step::{Proc, ProcList, Rank, StepId};
+use fenceline_common::step::{Proc, ProcList, Rank, StepId, settings::SpawnPrefix};
 use fenceline_common::{Request, fault};
 use std::{
     collections::{HashMap, HashSet},
@@ -28,6 +28,7 @@ pub struct Server {
     pub(super) libpmix: &'static Libpmix,
     pub(super) step: LocalStep,
     pub(super) survives_losses: bool,
+    pub(super) spawn_prefix: Option<SpawnPrefix>,
     pub(super) clients: Arc<Clients>,
     pub(super) tickets: Tickets,
     /// For each rank that has connected, a digest of the data that slurmstepd has been sent for it, if any.

@@ -5,7 +5,7 @@ use super::server::{SERVER, Server};
 use super::{describe, environment, library::Libpmix, namespace, tickets::Tickets, upcalls, workarounds};
 use crate::{channel::send, clients::Clients, sys, topology};
 use fenceline_common::channel::{LocalStep, Notice, OtherStep};
-use fenceline_common::step::Rank;
+use fenceline_common::step::{Rank, settings::SpawnPrefix};
 use std::{
     collections::HashMap,
     path::PathBuf,
@@ -19,17 +19,20 @@ pub struct Config {
     pub topology: Option<String>,
     pub share_topology: bool,
     pub survives_losses: bool,
+    pub spawn_prefix: Option<SpawnPrefix>,
     pub clients: Arc<Clients>,
 }
 
 impl Server {
     pub fn start(libpmix: &'static Libpmix, config: Config) -> Result<&'static Self, String> {
-        let Config { step, directory, topology, share_topology, survives_losses, clients } = config;
+        let Config { step, directory, topology, share_topology, survives_losses, spawn_prefix, clients } =
+            config;
         environment::configure(libpmix.version, step.layout.size(), &directory);
         let server = SERVER.get_or_init(|| Self {
             libpmix,
             step,
             survives_losses,
+            spawn_prefix,
             clients,
             tickets: Tickets::new(),
             saves: Mutex::default(),

@@ -3,8 +3,8 @@
 mod table;
 mod values;
 
-pub use table::{LONGEST_KILL_GRACE, Setting, TABLE};
-pub use values::{Origin, Settings};
+pub use table::{LONGEST_KILL_GRACE, Setting, TABLE, switch};
+pub use values::{Origin, Settings, SpawnPrefix};
 
 use super::text::one_line;
 

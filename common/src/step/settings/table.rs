@@ -1,4 +1,5 @@
-use super::values::{Origin, Settings};
+use super::values::{Origin, Settings, SpawnPrefix};
+use crate::spawn::PREFIX_VARIABLE;
 use crate::step::{Algorithm, hostlist};
 use std::{ops::RangeInclusive, path::PathBuf, time::Duration};
 
@@ -83,6 +84,11 @@ pub static TABLE: &[Setting] = &[
         |s, value, _| paths(value).map(|paths| s.libraries = paths)),
     row("PMIxSpawn", "", YES_OR_NO, "yes",
         |s, value, _| switch(value).map(|on| s.spawn = on)),
+    row("PMIxSpawnPrefix", PREFIX_VARIABLE, "a command with its arguments, or none", "",
+        |s, value, origin| {
+            s.spawn_prefix = Some(SpawnPrefix { text: value.into(), is_forced: origin == Origin::SiteEnv });
+            Some(())
+        }),
     row("PMIxShareThread", "SLURM_PMIX_SHARE_THREAD", YES_OR_NO, "yes", |_, value, _| switch(value).map(drop)),
     row("PMIxDirectStore", "", YES_OR_NO, "yes", |_, value, _| switch(value).map(drop)),
     idle_switch("PMIxDirectConnEarly", "SLURM_PMIX_DIRECT_CONN_EARLY"),
@@ -94,7 +100,7 @@ pub static TABLE: &[Setting] = &[
 ];
 
 /// `up` and `down` are Slurm's own spellings in configuration files.
-fn switch(value: &str) -> Option<bool> {
+pub fn switch(value: &str) -> Option<bool> {
     match value.to_ascii_lowercase().as_str() {
         "1" | "true" | "yes" | "on" | "up" => Some(true),
         "0" | "false" | "no" | "off" | "down" => Some(false),

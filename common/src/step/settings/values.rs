@@ -56,6 +56,15 @@ pub struct Settings {
     /// The leading numbers of the version that the job wants among those.
     pub library_version: Option<Vec<u16>>,
     pub spawn: bool,
+    pub spawn_prefix: Option<SpawnPrefix>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SpawnPrefix {
+    /// It is srun that splits this into words, so that root need not.
+    pub text: String,
+    /// It comes from `PMIxEnv`, so it also overrules a spawn's own.
+    pub is_forced: bool,
 }
 
 impl Settings {

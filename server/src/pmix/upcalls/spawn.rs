@@ -3,8 +3,8 @@
 use crate::pmix::info::{self, Directives};
 use crate::pmix::{server::with_server, tickets::Callback};
 use crate::sys;
-use fenceline_common::Program;
-use fenceline_common::Request;
+use fenceline_common::spawn::{BIND_VARIABLE, LABEL_VARIABLE, PREFIX_VARIABLE, cpu_bind};
+use fenceline_common::{Program, Request};
 use std::ffi::{CStr, c_void};
 
 const KNOWN: &[&CStr] = &[
@@ -14,7 +14,10 @@ const KNOWN: &[&CStr] = &[
     sys::PMIX_PERSONALITY,
     sys::PMIX_FWD_STDOUT,
     sys::PMIX_FWD_STDERR,
+    sys::PMIX_EXEC_AGENT,
 ];
+/// Each of these asks for labelled output. Slurm has one form of label, the rank.
+const LABEL_KEYS: &[&CStr] = &[sys::PMIX_IOF_TAG_OUTPUT, sys::PMIX_IOF_RANK_OUTPUT, sys::PMIX_TAG_OUTPUT];
 
 pub unsafe extern "C" fn spawn(
     proc: *const sys::pmix_proc_t,
@@ -43,12 +46,18 @@ pub unsafe extern "C" fn spawn(
                     info::c_strs(app.env),
                 )
             };
-            let text_of = |key| own.get(key).or(job.get(key)).and_then(|entry| entry.text());
+            let entry_of = |key| own.get(key).or(job.get(key));
+            let text_of = |key| entry_of(key).and_then(|entry| entry.text());
             let policy = text_of(sys::PMIX_MAPBY).unwrap_or_default().to_string_lossy().to_ascii_lowercase();
             oversubscribe |= policy.split(':').any(|word| word == "oversubscribe");
-            let honoured =
-                if policy.trim_start_matches(':') == "oversubscribe" { &[sys::PMIX_MAPBY][..] } else { &[] };
-            let known = [KNOWN, honoured].concat();
+            let mut known = [KNOWN, LABEL_KEYS].concat();
+            if policy.trim_start_matches(':') == "oversubscribe" {
+                known.push(sys::PMIX_MAPBY);
+            }
+            let binding = text_of(sys::PMIX_BINDTO);
+            if binding.is_some_and(|policy| cpu_bind(&policy.to_string_lossy()).is_some()) {
+                known.push(sys::PMIX_BINDTO);
+            }
             if job.require_more_than(&known) || own.require_more_than(&known) {
                 return sys::PMIX_ERR_NOT_SUPPORTED;
             }
@@ -58,6 +67,20 @@ pub unsafe extern "C" fn spawn(
                 .chain(own.iter())
                 .filter(|entry| entry.key() == sys::PMIX_SET_ENVAR)
                 .filter_map(|entry| entry.assignment());
+            let mut environment: Vec<_> = environment.into_iter().map(bytes).chain(assigned).collect();
+            let label = LABEL_KEYS.iter().filter_map(|key| Some(entry_of(key)?.flag())).max();
+            for (name, value) in [
+                (PREFIX_VARIABLE, text_of(sys::PMIX_EXEC_AGENT)),
+                (BIND_VARIABLE, binding),
+                (LABEL_VARIABLE, label.map(|on| if on { c"yes" } else { c"no" })),
+            ] {
+                environment.extend(value.map(|value| assignment(name, value.to_bytes())));
+            }
+            if let Some(prefix) = &server.spawn_prefix {
+                // The last value of a variable counts.
+                let place = if prefix.is_forced { environment.len() } else { 0 };
+                environment.insert(place, assignment(PREFIX_VARIABLE, prefix.text.as_bytes()));
+            }
             let wdir = text_of(sys::PMIX_WDIR).map_or(&[][..], CStr::to_bytes);
             let is_relative =
                 !wdir.starts_with(b"/") && !directory.is_empty() && wdir != directory.to_bytes();
@@ -68,7 +91,7 @@ pub unsafe extern "C" fn spawn(
                     command
                 }),
                 argv: argv.into_iter().map(bytes).collect(),
-                environment: environment.into_iter().map(bytes).chain(assigned).collect(),
+                environment,
                 directory: if is_relative {
                     [directory.to_bytes(), b"/", wdir].concat()
                 } else {
@@ -82,4 +105,8 @@ pub unsafe extern "C" fn spawn(
         let Some(rank) = rank.filter(|_| !programs.is_empty()) else { return sys::PMIX_ERR_BAD_PARAM };
         server.request(Callback::Spawn(callback), context, Request::Spawn { rank, programs, oversubscribe })
     })
+}
+
+fn assignment(name: &str, value: &[u8]) -> Vec<u8> {
+    [name.as_bytes(), b"=", value].concat()
 }

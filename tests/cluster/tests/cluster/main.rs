@@ -40,6 +40,7 @@ mod several_steps;
 mod site_policy;
 mod sockets;
 mod spawn;
+mod spawn_options;
 mod spool;
 mod stall;
 mod status;

@@ -137,6 +137,29 @@ fn a_refusal_names_its_cause_and_leaves_nothing() {
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_huge_spawn_reaches_slurm_whole_and_one_past_the_limit_is_refused() {
+    let cluster = small_cluster();
+    let refused = |count: u32| {
+        let outcome =
+            parent(&cluster, "-N1 -n1", &format!("refused true {count} map_by=:oversubscribe")).run();
+        outcome.assert_code(0).assert_ranks_ok([0]);
+        outcome
+    };
+    // The tasks' node names take more than Linux allows one argument. No machine that runs tests could hold so
+    // many tasks, so `MaxTasksPerNode` stops them, once the controller has counted them.
+    refused(49_999).assert_report(&["srun did not start the step"]);
+    let log = cluster.on("head", &format!("cat {}/slurmctld.log", cluster.dir().display()));
+    assert!(log.contains("invalid task count: 50000 max is 1536"), "{log}");
+
+    for count in [65_536, i32::MAX as u32] {
+        let cause = format!("it asks for {} tasks, and one spawn may have at most 65536", count + 1);
+        refused(count).assert_report(&[&cause]);
+    }
+    cluster.assert_clean();
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn srun_waits_for_the_children_and_takes_their_exit_code() {
     let cluster = small_cluster();
     for code in [0, 5] {
