@@ -31,6 +31,7 @@ mod other_users;
 mod packages;
 mod query;
 mod recovery;
+mod rollout;
 mod root;
 mod scale;
 mod server_faults;
