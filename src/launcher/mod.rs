@@ -6,6 +6,7 @@ mod cancel_check;
 mod cause;
 mod placement;
 mod printer;
+mod spawn_options;
 mod spawner;
 mod srun_server;
 mod summary;
