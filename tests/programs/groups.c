@@ -160,12 +160,44 @@ static void within_a_node(void)
 	}
 }
 
+static int is_complete;
+
+static void on_group_event(size_t id, pmix_status_t code, const pmix_proc_t *source, pmix_info_t *infos, size_t count,
+			   pmix_info_t *results, size_t result_count, pmix_event_notification_cbfunc_fn_t done, void *context)
+{
+	(void)id, (void)infos, (void)count, (void)results, (void)result_count;
+	if (code == PMIX_GROUP_CONSTRUCT_COMPLETE)
+		__atomic_store_n(&is_complete, 1, __ATOMIC_SEQ_CST);
+	else if (me.rank != 0)
+		CHECK(PMIx_Group_join_nb("invited", source, PMIX_GROUP_ACCEPT, NULL, 0, NULL, NULL));
+	done(PMIX_EVENT_ACTION_COMPLETE, NULL, 0, NULL, NULL, context);
+}
+
+/* libpmix makes this group with events alone, so the host first hears of it at the destruct. */
+static void invite(void)
+{
+	struct set all = ranks_from(0, 1);
+	pmix_status_t codes[] = {PMIX_GROUP_INVITED, PMIX_GROUP_CONSTRUCT_COMPLETE};
+	pmix_info_t *results;
+	size_t count;
+
+	ENSURE(PMIx_Register_event_handler(codes, 2, NULL, 0, on_group_event, NULL, NULL) >= 0);
+	barrier();
+	if (me.rank == 0)
+		CHECK(PMIx_Group_invite("invited", all.procs, all.count, NULL, 0, &results, &count));
+	while (me.rank != 0 && !__atomic_load_n(&is_complete, __ATOMIC_SEQ_CST))
+		usleep(10000);
+	CHECK(PMIx_Group_destruct("invited", NULL, 0));
+	EXPECT(PMIX_ERR_NOT_FOUND, PMIx_Group_destruct("invited", NULL, 0));
+	barrier();
+}
+
 int main(int argc, char **argv)
 {
 	static const struct mode modes[] = {
 		{"ids", ids}, {"data", member_data}, {"info", group_info}, {"ranks", group_ranks},
 		{"overlap", overlap}, {"cycles", cycles}, {"run-out", run_out}, {"twice", destruct_twice},
-		{"disagree", disagree}, {"local", within_a_node}, {0},
+		{"disagree", disagree}, {"local", within_a_node}, {"invite", invite}, {0},
 	};
 	return run_mode(argc, argv, modes);
 }

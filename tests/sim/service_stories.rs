@@ -84,14 +84,12 @@ fn a_million_groups_share_one_context_id_slot() {
 }
 
 #[test]
-fn a_second_destruct_finds_no_group() {
+fn a_group_that_libpmix_made_alone_is_destructed() {
     let mut plan = Plan::new(3, 1);
-    [construct("a", 0..3), destruct("a", 0..3), destruct("a", 0..3)]
-        .into_iter()
-        .for_each(|fence| plan.fence(fence));
+    plan.fence(destruct("invited", 0..3));
     let history = run(&plan);
-    assert_lines(&history, &[&["destruction of group \"a\"", "there is no such group"]]);
-    assert_eq!(failures(&history), vec![Failure::NoSuchGroup; 3]);
+    assert_lines(&history, &[]);
+    assert_eq!(failures(&history), []);
 }
 
 #[test]

@@ -70,6 +70,7 @@ pub enum Failure {
     /// The caller requires a directive that is not offered.
     Unsupported,
     NotFound,
+    /// Only a root of an earlier release gives this.
     NoSuchGroup,
     /// This node leads as many live groups as it may.
     OutOfContextIds(Peer),

@@ -26,20 +26,16 @@ impl Groups {
     }
 
     /// The root's part in a group's construction or destruction. Returns a new group's context id.
-    pub fn decide(
-        &mut self,
-        signature: &Signature,
-        root: Peer,
-        nodes: usize,
-        most: usize,
-    ) -> Result<Option<u64>, Failure> {
+    pub fn decide(&mut self, signature: &Signature, root: Peer, most: usize) -> Result<Option<u64>, Failure> {
         let (Kind::Construct(name) | Kind::Destruct(name)) = &signature.kind else { return Ok(None) };
         let group = (name.clone(), signature.set.clone());
-        let existed = self.live.remove(&group).is_some_and(|number| self.numbers_in_use.remove(&number));
+        if let Some(number) = self.live.remove(&group) {
+            self.numbers_in_use.remove(&number);
+        }
         match signature.kind {
-            // libpmix 4 constructs a group within one node without telling its host.
-            Kind::Destruct(_) if existed || nodes == 1 => return Ok(None),
-            Kind::Destruct(_) => return Err(Failure::NoSuchGroup),
+            // libpmix makes some groups without its host: those of `PMIx_Group_invite`, and in version 4 those within
+            // one node. It knows them all, and itself refuses to destruct one that does not exist.
+            Kind::Destruct(_) => return Ok(None),
             _ if self.live.len() >= most => return Err(Failure::OutOfContextIds(root)),
             _ => {}
         }

@@ -236,7 +236,7 @@ impl Collectives {
                 Err(Failure::CollectMismatch { collecting, not_collecting })
             }
             _ if bytes > limits::COLLECTIVE_BYTES => Err(Failure::TooLarge { bytes }),
-            _ => self.groups.decide(signature, cx.me, tree.members.peers().len(), cx.settings.max_groups),
+            _ => self.groups.decide(signature, cx.me, cx.settings.max_groups),
         };
         let context_id = match checked {
             Ok(context_id) => context_id.filter(|_| all.wants_context_id),
