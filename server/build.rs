@@ -6,9 +6,9 @@ use std::{env, error::Error, path::PathBuf};
 const PMIX_FUNCTIONS: &str = "PMIx_(Get_version|Error_string|Store_internal|Register_event_handler|Notify_event\
     |Data_(pack|unpack)|Value_destruct|Parse_cpuset_string\
     |server_(init|register_(nspace|client|resources)|deregister_(nspace|client)|setup_fork|dmodex_request\
-    |generate_locality_string))";
+    |generate_locality_string|define_process_set))";
 const HWLOC_FUNCTIONS: &str = "hwloc_(bitmap_free\
-    |topology_(init|destroy|load|allow|set_flags|set_io_types_filter|set_xmlbuffer|export_xmlbuffer))";
+    |topology_(init|destroy|load|allow|set_flags|set_components|set_io_types_filter|set_xmlbuffer|export_xmlbuffer))";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
@@ -27,7 +27,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .allowlist_function(PMIX_FUNCTIONS)
         .allowlist_function(HWLOC_FUNCTIONS)
         .allowlist_type(
-            "pmix_(server_module|pdata|app|query|proc_info|envar)_t|hwloc_(topology_flags|allow_flags)_e",
+            "pmix_(server_module|pdata|app|query|proc_info|envar)_t|hwloc_(topology_flags|topology_components_flag|allow_flags)_e",
         )
         .allowlist_var("PMIX_.*")
         .default_macro_constant_type(bindgen::MacroTypeVariation::Signed)

@@ -26,8 +26,8 @@ pub enum Command {
         /// Inherited: a `sock_diag` socket in that namespace, if the kernel has them.
         socket_owners: Option<RawFd>,
     },
-    /// Each local rank's CPUs, as a list such as `0-3,8`. No rank is admitted before this.
-    Bindings(Vec<(Rank, String)>),
+    /// Each local rank's CPUs. No rank is admitted before this.
+    Bindings(Vec<(Rank, Affinity)>),
     Answer(Ticket, Result<Reply, Failure>),
     /// Read what a local rank has committed. Unless `last_chance`, wait for its first commit.
     ReadLocal {
@@ -47,6 +47,15 @@ pub enum Command {
     Probe {
         exited: Vec<Rank>,
     },
+}
+
+/// The CPUs on which a task may run.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Affinity {
+    /// A list such as `0-3,8`.
+    pub cpus: String,
+    /// Whether they were chosen for this task, and are not just all that its step may use.
+    pub is_bound: bool,
 }
 
 /// From the server to slurmstepd, which trusts it no more than the job's owner.

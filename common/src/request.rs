@@ -57,6 +57,8 @@ pub enum Request {
         programs: Vec<Program>,
         oversubscribe: bool,
     },
+    /// Is answered once the server has been given that step's description, or the step is known to be gone.
+    FindStep(StepId),
     /// The second half of a spawn. Only the engine makes it.
     #[serde(skip)]
     Adopt(Spawned),
@@ -67,9 +69,9 @@ impl Request {
     pub fn steps(&self) -> SmallVec<[StepId; 2]> {
         match self {
             Self::Collective(collective) => collective.procs.steps().collect(),
-            Self::Fetch { proc: Proc { step, .. }, .. } | Self::Adopt(Spawned { step, .. }) => {
-                smallvec![*step]
-            }
+            Self::Fetch { proc: Proc { step, .. }, .. }
+            | Self::FindStep(step)
+            | Self::Adopt(Spawned { step, .. }) => smallvec![*step],
             _ => SmallVec::new(),
         }
     }

@@ -27,26 +27,33 @@ pub fn serve() -> Result<(), String> {
         .unwrap_or_else(|reason| channel::fail(reason));
     let mut unstarted_acceptor = Some(acceptor);
     let mut has_bindings = false;
+    let mut parent_request = None;
     loop {
         // libpmix gives a rank the step's description only when it connects, so no rank is accepted before the
         // CPU bindings are in it. The acceptor's thread starts with the first connection, which spares a step
-        // that does not use PMIx the cost.
+        // that does not use PMIx the cost. A spawned rank also waits for its parent's description, because from
+        // libpmix 5 on a get of a job-level key fails at once if the server does not know the step.
         if has_bindings
+            && parent_request.is_none()
             && let Some(acceptor) =
                 unstarted_acceptor.take_if(|acceptor| commands.wait_unless_readable(acceptor.listener()))
-            && let Err(error) = acceptor.start()
         {
-            channel::fail(format!("it cannot accept ranks: {error}"));
+            server.define_process_sets();
+            if let Err(error) = acceptor.start() {
+                channel::fail(format!("it cannot accept ranks: {error}"));
+            }
         }
         match commands.receive() {
             Command::Start { .. } => channel::fail("it was started twice".into()),
             Command::Bindings(cpus) => {
                 server.set_bindings(&cpus);
                 has_bindings = true;
+                parent_request = server.ask_for_parent();
             }
+            Command::Answer(ticket, _) if Some(ticket) == parent_request => parent_request = None,
             Command::Answer(ticket, result) => server.answer(ticket, result),
             Command::ReadLocal { id, rank, last_chance } => server.read_local(id, rank, last_chance),
-            Command::Describe(other) => server.describe_step(&other),
+            Command::Describe(other) => server.describe_step(other),
             Command::Forget(step, namespace) => server.forget_step(step, namespace),
             Command::Raise(event) => server.raise(&event),
             Command::Lost(namespace, ranks) => server.announce_losses(&namespace, &ranks),

@@ -210,6 +210,7 @@ impl Engine {
             Request::Notify { event, whole_job } => self.events.notify(cx, ticket, event, whole_job),
             Request::Tasks { local_only } => self.diagnosis.proc_tables.query(cx, ticket, local_only),
             Request::Namespaces => cx.answer(ticket, Ok(Reply::Namespaces(cx.steps.namespaces()))),
+            Request::FindStep(_) => cx.answer(ticket, Ok(Reply::Done)),
             Request::TimeLeft => cx.output(Output::AskTimeLeft(ticket)),
             Request::Spawn { rank, programs, oversubscribe } => {
                 self.steps.spawn(cx, ticket, rank, programs, oversubscribe)

@@ -3,16 +3,17 @@
 //! A rank's end is learnt twice, in either order: from the kernel, and from libpmix. [`Tasks`] holds the first
 //! back until the second has come or cannot come, so that the engine gets one consistent account.
 
+use super::topology::affinity_of;
 use crate::durations::{TASK_EXIT_WAIT, TASK_POLL_INTERVAL, TASK_RELEASE_TIMEOUT, TASK_STATUS_DELAY};
 use crate::engine::{RankEvent, Timers};
 use crate::slurm::Slurm;
 use crate::step::{Exit, Rank, RankSet};
 use crate::sys::Pidfd;
 use crate::threads::fresh_token;
+use fenceline_common::channel::Affinity;
 use mio::{Interest, Registry, Token, unix::SourceFd};
 use std::{
     collections::{BTreeMap, HashMap},
-    fs,
     io::{self, Read, Write},
     mem,
     net::Shutdown,
@@ -171,7 +172,7 @@ impl Tasks {
 
     /// Reads what tasks have written to the gate. The first time, it starts to watch and releases every task,
     /// and returns the CPUs to which each is bound.
-    pub fn read_gate(&mut self, registry: &Registry, now: Instant) -> Option<Vec<(Rank, String)>> {
+    pub fn read_gate(&mut self, registry: &Registry, now: Instant) -> Option<Vec<(Rank, Affinity)>> {
         let _ = (&self.gate).read_to_end(&mut self.ready_messages);
         if self.is_watching {
             return None;
@@ -191,7 +192,7 @@ impl Tasks {
                     self.by_token.insert(token, rank);
                 }
                 self.events.push((rank, RankEvent::Forked { pid }));
-                bindings.extend(allowed_cpus(pid).map(|cpus| (rank, cpus)));
+                bindings.extend(affinity_of(pid).map(|affinity| (rank, affinity)));
             }
             if task.pidfd.is_none() {
                 self.timers.set(TaskTimer::Poll(rank), now);
@@ -405,11 +406,4 @@ impl Tasks {
             pidfd.kill();
         }
     }
-}
-
-fn allowed_cpus(pid: i32) -> Option<String> {
-    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-    String::from_utf8_lossy(&status)
-        .lines()
-        .find_map(|line| Some(line.strip_prefix("Cpus_allowed_list:")?.trim().to_owned()))
 }

@@ -1,9 +1,12 @@
-//! The node's hardware topology. Discovering it is most of a launch's cost, so it is cached in the spool
-//! directory, where only root can write. The file holds a digest of the node's fingerprint and the XML, and
-//! then the XML, which is empty after a failed discovery.
+//! The node's hardware topology, and where in it a task runs.
+//!
+//! Discovering the topology is most of a launch's cost, so it is cached in the spool directory, where only root
+//! can write. The file holds a digest of the node's fingerprint and the XML, and then the XML, which is empty
+//! after a failed discovery.
 
 use super::programs::{self, Programs};
 use crate::durations::{TOPOLOGY_FAILURE_KEPT, TOPOLOGY_TIMEOUT};
+use fenceline_common::channel::Affinity;
 use sha2::{Digest, Sha256};
 use std::{
     fs,
@@ -14,6 +17,35 @@ use std::{
 
 const CACHE_FILE: &str = "fenceline.topology";
 const DIGEST_BYTES: usize = 32;
+/// Goes up when `fenceline-topology` comes to describe the same node differently.
+const CACHE_VERSION: u8 = 2;
+
+/// A task that Slurm has not bound keeps slurmstepd's CPUs, or has all those of its cgroup.
+pub fn affinity_of(pid: i32) -> Option<Affinity> {
+    let cpus = allowed_cpus(&pid.to_string())?;
+    let is_bound = [allowed_cpus("self"), cgroup_cpus(pid)].iter().flatten().all(|all| *all != cpus);
+    Some(Affinity { cpus, is_bound })
+}
+
+fn allowed_cpus(process: &str) -> Option<String> {
+    let status = fs::read(format!("/proc/{process}/status")).ok()?;
+    String::from_utf8_lossy(&status)
+        .lines()
+        .find_map(|line| Some(line.strip_prefix("Cpus_allowed_list:")?.trim().to_owned()))
+}
+
+fn cgroup_cpus(pid: i32) -> Option<String> {
+    let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+    let path_after = |marker| cgroups.lines().find_map(|line| Some(Path::new(line.split_once(marker)?.1)));
+    let (root, path, file) = match path_after(":cpuset:/") {
+        Some(of_v1) => ("/sys/fs/cgroup/cpuset", of_v1, "cpuset.effective_cpus"),
+        None => ("/sys/fs/cgroup", path_after("0::/")?, "cpuset.cpus.effective"),
+    };
+    // A cgroup without the cpuset controller has the CPUs of its nearest ancestor with it.
+    let cpus =
+        path.ancestors().find_map(|path| fs::read_to_string(Path::new(root).join(path).join(file)).ok())?;
+    Some(cpus.trim().to_owned())
+}
 
 /// `library` is the site's default libpmix, whose hwloc is used. `None` if discovery has failed.
 pub fn cached_topology(programs: &Programs, spool: &Path, library: Option<&Path>) -> Option<String> {
@@ -75,6 +107,7 @@ fn replace(cache: &Path, contents: &[u8]) -> io::Result<()> {
 /// with the site's library.
 fn fingerprint(programs: &Programs, library: Option<&Path>) -> Sha256 {
     let mut digest = Sha256::new_with_prefix(library.unwrap_or(Path::new("")).as_os_str().as_bytes());
+    digest.update([CACHE_VERSION]);
     digest.update(
         library.and_then(|library| fs::metadata(library).ok()).map_or(0, |file| file.mtime()).to_be_bytes(),
     );

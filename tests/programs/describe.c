@@ -26,6 +26,8 @@ static void print_value(pmix_rank_t rank, const char *key, pmix_data_type_t type
 		printf("?type%d", value->type);
 	else if (type == PMIX_STRING)
 		printf("%s", value->data.string);
+	else if (type == PMIX_BOOL)
+		printf("%s", value->data.flag ? "true" : "false");
 	else if (type == PMIX_UINT16)
 		printf("%u", value->data.uint16);
 	else if (type == PMIX_DATA_ARRAY)
@@ -54,11 +56,39 @@ static void show_application(void)
 
 	show("apps", PMIX_RANK_WILDCARD, PMIX_JOB_NUM_APPS, PMIX_UINT32);
 	show("appnum", me.rank, PMIX_APPNUM, PMIX_UINT32);
+	show("pset_name", me.rank, PMIX_PSET_NAME, PMIX_STRING);
 	show("app_rank", me.rank, PMIX_APP_RANK, PMIX_PROC_RANK);
 	printf("\tapp_size=");
 	print_value(PMIX_RANK_WILDCARD, PMIX_APP_SIZE, PMIX_UINT32, mine, 3);
 	printf("\tapp_leader=");
 	print_value(PMIX_RANK_WILDCARD, PMIX_APPLDR, PMIX_PROC_RANK, mine, 3);
+	printf("\tapp_max_procs=");
+	print_value(PMIX_RANK_WILDCARD, PMIX_MAX_PROCS, PMIX_UINT32, mine, 3);
+	printf("\tapp_directory=");
+	print_value(PMIX_RANK_WILDCARD, PMIX_WDIR, PMIX_STRING, mine, 3);
+	printf("\tapp_argv=");
+	print_value(PMIX_RANK_WILDCARD, PMIX_APP_ARGV, PMIX_STRING, mine, 3);
+}
+
+/* The next rank, and its node. */
+static void show_next(void)
+{
+	pmix_proc_t next = peer((me.rank + 1) % job_size);
+	pmix_value_t *host;
+
+	show("next_spawned", next.rank, PMIX_SPAWNED, PMIX_BOOL);
+	show("next_reincarnation", next.rank, PMIX_REINCARNATION, PMIX_UINT32);
+	show("next_local_rank", next.rank, PMIX_LOCAL_RANK, PMIX_UINT16);
+	show("next_node", next.rank, PMIX_NODEID, PMIX_UINT32);
+
+	CHECK(PMIx_Get(&next, PMIX_HOSTNAME, NULL, 0, &host));
+	pmix_info_t node[] = {flag(PMIX_IMMEDIATE), flag(PMIX_NODE_INFO), info(PMIX_HOSTNAME, host->data.string, PMIX_STRING)};
+	printf("\tnext_node_size=");
+	print_value(PMIX_RANK_WILDCARD, PMIX_NODE_SIZE, PMIX_UINT32, node, 3);
+	printf("\tnext_local_size=");
+	print_value(PMIX_RANK_WILDCARD, PMIX_LOCAL_SIZE, PMIX_UINT32, node, 3);
+	printf("\tnext_local_leader=");
+	print_value(PMIX_RANK_WILDCARD, PMIX_LOCALLDR, PMIX_PROC_RANK, node, 3);
 }
 
 static void show_maps(const char *host)
@@ -80,12 +110,14 @@ static void show_maps(const char *host)
 	print_procs(peers, count);
 }
 
-static const char *usability(const char *key)
+static const char *usability(pmix_rank_t rank, const char *key)
 {
-	pmix_proc_t job = peer(PMIX_RANK_WILDCARD);
+	pmix_proc_t owner = peer(rank);
+	pmix_info_t optional = flag(PMIX_OPTIONAL);
 	pmix_value_t *path;
 
-	CHECK(PMIx_Get(&job, key, NULL, 0, &path));
+	if (PMIx_Get(&owner, key, &optional, 1, &path) != PMIX_SUCCESS)
+		return "unnamed";
 	return access(path->data.string, W_OK | X_OK) ? "no" : "yes";
 }
 
@@ -110,13 +142,23 @@ int main(void)
 	show("local_leader", job, PMIX_LOCALLDR, PMIX_PROC_RANK);
 	show("tmpdir", job, PMIX_TMPDIR, PMIX_STRING);
 	show("nsdir", job, PMIX_NSDIR, PMIX_STRING);
-	printf("\tnsdir_usable=%s", usability(PMIX_NSDIR));
+	printf("\ttmpdir_usable=%s\tnsdir_usable=%s", usability(job, PMIX_TMPDIR), usability(job, PMIX_NSDIR));
+	printf("\tprocdir_usable=%s", usability(me.rank, PMIX_PROCDIR));
+	show("session", job, PMIX_SESSION_ID, PMIX_UINT32);
+	show("job_id", job, PMIX_JOBID, PMIX_STRING);
+	show("job_namespace", job, PMIX_NSPACE, PMIX_STRING);
+	show("server_namespace", job, PMIX_SERVER_NSPACE, PMIX_STRING);
+	show("server_rank", job, PMIX_SERVER_RANK, PMIX_PROC_RANK);
+	show("aliases", job, PMIX_HOSTNAME_ALIASES, PMIX_STRING);
+	show("node_size", job, PMIX_NODE_SIZE, PMIX_UINT32);
+	show("oversubscribed", job, PMIX_NODE_OVERSUBSCRIBED, PMIX_BOOL);
 	show("host", me.rank, PMIX_HOSTNAME, PMIX_STRING);
 	show("node", me.rank, PMIX_NODEID, PMIX_UINT32);
 	show("local_rank", me.rank, PMIX_LOCAL_RANK, PMIX_UINT16);
 	show("node_rank", me.rank, PMIX_NODE_RANK, PMIX_UINT16);
 	show("global_rank", me.rank, PMIX_GLOBAL_RANK, PMIX_PROC_RANK);
 	show_application();
+	show_next();
 	show_maps(host);
 	printf("\n");
 

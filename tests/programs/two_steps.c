@@ -1,5 +1,5 @@
 /* One of two steps that find each other by name. Usage: two_steps MY_NAME OTHER_NAME ACTION... */
-#include "rank.h"
+#include "other_step.h"
 
 #define SIZE 3000
 #define GREETING (PMIX_EXTERNAL_ERR_BASE - 7)
@@ -82,6 +82,16 @@ static void act(const char *action)
 		CHECK(PMIx_Get(&both[round_of(&other)], PMIX_JOB_SIZE, NULL, 0, &value));
 		if (value->data.uint32 != other_size)
 			FAIL("the other step has %u ranks, not %u", other_size, value->data.uint32);
+	} else if (!strcmp(action, "resolve")) {
+		print_placement("others", other.nspace);
+		expect_size_of(other.nspace, other_size);
+	} else if (!strcmp(action, "resolve-nobody")) {
+		char misspelt[PMIX_MAX_NSLEN + 1];
+
+		snprintf(misspelt, sizeof misspelt, "%.200s0", other.nspace);
+		expect_unknown(misspelt);
+		snprintf(misspelt, sizeof misspelt, "slurm.pmix.%u.999", env_number("SLURM_JOB_ID"));
+		expect_unknown(misspelt);
 	} else if (!strcmp(action, "disconnect")) {
 		CHECK(PMIx_Disconnect(both, 2, NULL, 0));
 	} else if (!strcmp(action, "fence")) {

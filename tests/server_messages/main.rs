@@ -87,6 +87,7 @@ fn request() -> impl Strategy<Value = Request> {
                 programs: vec![Program { count: number, ..Program::default() }],
                 oversubscribe: true,
             },
+            _ if number % 2 == 0 => Request::FindStep(StepId(number)),
             _ => Request::Namespaces,
         },
     );

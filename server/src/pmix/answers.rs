@@ -56,7 +56,7 @@ impl Server {
         match callback {
             Callback::Modex(callback) => answer_modex(callback, context, status, data_of(result)),
             Callback::OtherStep(callback, namespace) => {
-                if result.is_err() {
+                if !matches!(result, Ok(Reply::Data(_))) {
                     self.mark_as_remote(&namespace);
                 }
                 answer_modex(callback, context, status, data_of(result));

@@ -6,6 +6,7 @@ use crate::sys;
 use crate::version::Version;
 use fenceline_common::channel::{LocalStep, OtherStep};
 use fenceline_common::step::{App, Layout, NodeId, Rank, StepId};
+use std::fs;
 
 fn path(path: &std::path::Path) -> Value {
     Value::Text(path.to_string_lossy().into())
@@ -22,15 +23,17 @@ fn joined(ranks: &[Rank]) -> String {
 
 /// Another step of the job. None of its ranks is this server's, even on this node.
 ///
-/// It gets no `PMIX_NODE_MAP` or `PMIX_PROC_MAP`, because their node ids would clash with this step's.
+/// It gets no `PMIX_NODE_MAP` or `PMIX_PROC_MAP`, because their node ids would clash with this step's. Nor are its
+/// other nodes described: a client before libpmix 5.0.7 that has read one node's peers takes them for its own node's.
 pub(super) fn other_step(own: &LocalStep, other: &OtherStep, version: Version) -> Infos {
     let layout = &other.layout;
-    let mut infos = job_infos(own, other.id, layout);
+    let mut infos = job_infos(own, other.id, &other.namespace, layout)
+        .with(sys::PMIX_NODE_LIST, Value::Text(layout.names().join(",")));
     // Open MPI hangs when ranks disagree on who shares their node. libpmix 4 and 5 would give the other step's
     // local peers only to the rank that spawned it, so with those versions no rank is given them.
     let here = layout.nodes().find(|&node| layout.name(node) == Some(own.node_name()));
     if let Some(here) = here.filter(|_| version.major() >= 6) {
-        infos.add(sys::PMIX_NODE_INFO_ARRAY, Value::Infos(node_infos(own, layout.ranks_on(here))));
+        infos.add(sys::PMIX_NODE_INFO_ARRAY, Value::Infos(node_infos(own, own.node, layout.ranks_on(here))));
     }
     // A client of libpmix 7 refuses another step's whole description if it has more than one application.
     if layout.apps().len() == 1 || version.major() <= 6 {
@@ -38,27 +41,41 @@ pub(super) fn other_step(own: &LocalStep, other: &OtherStep, version: Version) -
             infos.add(sys::PMIX_APP_INFO_ARRAY, Value::Infos(app_infos(app, number)));
         }
     }
-    add_ranks(&mut infos, layout, None, |_| {});
+    add_ranks(&mut infos, layout, None, |_, _| {});
     infos
 }
 
-/// This node, with the ranks that one step has on it.
-fn node_infos(own: &LocalStep, ranks: &[Rank]) -> Infos {
+/// A node of this step, with the ranks that it or another step has there.
+fn node_infos(own: &LocalStep, node: NodeId, ranks: &[Rank]) -> Infos {
     Infos::default()
-        .with(sys::PMIX_NODEID, Value::U32(own.node.0))
-        .with(sys::PMIX_HOSTNAME, Value::Text(own.node_name().into()))
+        .with(sys::PMIX_NODEID, Value::U32(node.0))
+        .with(sys::PMIX_HOSTNAME, Value::Text(own.layout.name(node).unwrap_or_default().into()))
         .with(sys::PMIX_LOCAL_SIZE, Value::U32(ranks.len() as u32))
         .with(sys::PMIX_LOCALLDR, Value::Rank(ranks[0].0))
         .with(sys::PMIX_LOCAL_PEERS, Value::Text(joined(ranks)))
+}
+
+/// This node's name in Slurm, and its host name if that is another. Several nodes can share a host, whose name
+/// then stands only for the node that has it.
+fn aliases(step: &LocalStep) -> String {
+    let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    match host.trim() {
+        host if host.is_empty() || step.layout.names().iter().any(|name| name == host) => {
+            step.node_name().into()
+        }
+        host => format!("{},{host}", step.node_name()),
+    }
 }
 
 pub(super) fn own_step(step: &LocalStep) -> Infos {
     let (layout, local) = (&step.layout, step.local_ranks());
     let by_node: Vec<_> = layout.nodes().map(|node| joined(layout.ranks_on(node))).collect();
     // The maps are in the plain form, which a client reads without a compression plugin.
-    let mut infos = job_infos(step, step.id, layout)
+    let mut infos = job_infos(step, step.id, &step.namespace, layout)
         .with(sys::PMIX_NODE_MAP, Value::Text(format!("raw:{}", layout.names().join(","))))
         .with(sys::PMIX_PROC_MAP, Value::Text(format!("raw:{}", by_node.join(";"))))
+        .with(sys::PMIX_SERVER_NSPACE, Value::Text(namespace::of_servers(step)))
+        .with(sys::PMIX_SERVER_RANK, Value::Rank(step.node.0))
         .with(sys::PMIX_USERID, Value::U32(step.uid))
         .with(sys::PMIX_GRPID, Value::U32(step.gid))
         .with(sys::PMIX_SPAWNED, Value::Bool(step.parent.is_some()))
@@ -81,26 +98,43 @@ pub(super) fn own_step(step: &LocalStep) -> Infos {
     };
     add_parent(&mut infos);
     let procs = local.iter().map(|rank| namespace::proc(&step.namespace, rank.0)).collect();
-    let node = node_infos(step, local)
-        .with(sys::PMIX_NODE_SIZE, Value::U32(local.len() as u32))
+    let about_node = |node: NodeId| {
+        let ranks = layout.ranks_on(node);
+        node_infos(step, node, ranks).with(sys::PMIX_NODE_SIZE, Value::U32(ranks.len() as u32))
+    };
+    let here = about_node(step.node)
+        .with(sys::PMIX_HOSTNAME_ALIASES, Value::Text(aliases(step)))
         .with(sys::PMIX_LOCAL_PROCS, Value::Procs(procs));
-    infos.add(sys::PMIX_NODE_INFO_ARRAY, Value::Infos(node));
+    infos.add(sys::PMIX_NODE_INFO_ARRAY, Value::Infos(here));
+    if layout.size() <= LARGE_STEP {
+        for node in layout.nodes().filter(|&node| node != step.node) {
+            infos.add(sys::PMIX_NODE_INFO_ARRAY, Value::Infos(about_node(node)));
+        }
+    }
     for (app, number) in layout.apps().iter().zip(0..) {
         let about = app_infos(app, number).with(sys::PMIX_WDIR, Value::Text(step.working_directory.clone()));
         infos.add(sys::PMIX_APP_INFO_ARRAY, Value::Infos(about));
     }
     // Ranks get no `PMIX_PROCDIR`. Without it Open MPI 5 makes its own directories, also where a container hides ours.
-    add_ranks(&mut infos, layout, Some(step.node), |about| {
-        if store_makes_files {
-            add_directories(about);
+    add_ranks(&mut infos, layout, Some(step.node), |about, node| {
+        about.add(sys::PMIX_SPAWNED, Value::Bool(step.parent.is_some()));
+        // Slurm never restarts a task: a requeued job has new steps.
+        about.add(sys::PMIX_REINCARNATION, Value::U32(0));
+        if node == step.node {
+            if store_makes_files {
+                add_directories(about);
+            }
+            add_parent(about);
         }
-        add_parent(about);
     });
     infos
 }
 
-fn job_infos(own: &LocalStep, step: StepId, layout: &Layout) -> Infos {
+fn job_infos(own: &LocalStep, step: StepId, namespace: &str, layout: &Layout) -> Infos {
+    // PMIx's session is Slurm's job. Its id comes first, because libpmix files later keys under it.
     Infos::default()
+        .with(sys::PMIX_SESSION_ID, Value::U32(own.job))
+        .with(sys::PMIX_NSPACE, Value::Text(namespace.into()))
         .with(sys::PMIX_JOBID, Value::Text(format!("{}.{step}", own.job)))
         .with(sys::PMIX_JOB_SIZE, Value::U32(layout.size()))
         .with(sys::PMIX_UNIV_SIZE, Value::U32(own.universe))
@@ -115,6 +149,7 @@ fn app_infos(app: &App, number: u32) -> Infos {
     let mut about = Infos::default()
         .with(sys::PMIX_APPNUM, Value::U32(number))
         .with(sys::PMIX_APP_SIZE, Value::U32(app.ranks.len() as u32))
+        .with(sys::PMIX_MAX_PROCS, Value::U32(app.ranks.len() as u32))
         .with(sys::PMIX_APPLDR, Value::Rank(app.ranks.first().map_or(0, |rank| rank.0)));
     if let Some(command) = &app.command {
         about.add(sys::PMIX_APP_ARGV, Value::Text(command.clone()));
@@ -122,8 +157,13 @@ fn app_infos(app: &App, number: u32) -> Infos {
     about
 }
 
-/// `add_local` adds what only the ranks of `this_node` are told.
-fn add_ranks(infos: &mut Infos, layout: &Layout, this_node: Option<NodeId>, add_local: impl Fn(&mut Infos)) {
+/// In a large step only the ranks of `this_node` are described. `add_more` is given each rank's entries and node.
+fn add_ranks(
+    infos: &mut Infos,
+    layout: &Layout,
+    this_node: Option<NodeId>,
+    add_more: impl Fn(&mut Infos, NodeId),
+) {
     for (app, number) in layout.apps().iter().zip(0..) {
         for (rank, app_rank) in app.ranks.iter().zip(0..) {
             let Some(node) = layout.node_of(rank) else { continue };
@@ -131,20 +171,18 @@ fn add_ranks(infos: &mut Infos, layout: &Layout, this_node: Option<NodeId>, add_
                 continue;
             }
             let local_rank = layout.ranks_on(node).partition_point(|&other| other < rank) as u16;
-            // libpmix wants the rank first.
+            // libpmix wants the rank first. There is no `PMIX_PSET_NAME`: if Open MPI 5 finds one, it takes the name's
+            // length for a count of members, and writes past the end of its group.
             let mut about = Infos::default()
                 .with(sys::PMIX_RANK, Value::Rank(rank.0))
                 .with(sys::PMIX_GLOBAL_RANK, Value::Rank(rank.0))
                 .with(sys::PMIX_APPNUM, Value::U32(number))
-                .with(sys::PMIX_PSET_NAME, Value::Text(pset_name(number as usize)))
                 .with(sys::PMIX_APP_RANK, Value::Rank(app_rank))
                 .with(sys::PMIX_LOCAL_RANK, Value::U16(local_rank))
                 .with(sys::PMIX_NODE_RANK, Value::U16(local_rank))
                 .with(sys::PMIX_NODEID, Value::U32(node.0))
                 .with(sys::PMIX_HOSTNAME, Value::Text(layout.name(node).unwrap_or_default().into()));
-            if Some(node) == this_node {
-                add_local(&mut about);
-            }
+            add_more(&mut about, node);
             infos.add(sys::PMIX_PROC_DATA, Value::Infos(about));
         }
     }

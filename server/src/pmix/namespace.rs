@@ -2,6 +2,7 @@
 
 use super::info;
 use crate::sys;
+use fenceline_common::channel::LocalStep;
 use fenceline_common::step::{Rank, StepId};
 use std::ffi::CStr;
 
@@ -12,6 +13,12 @@ pub(super) fn step_of(job: u32, namespace: &CStr) -> Option<StepId> {
         return None;
     }
     parts.next()?.parse().ok().map(StepId)
+}
+
+/// The step's servers are a namespace too, in which each has its node's number for a rank. The name has no dot,
+/// because one parts it from the rank in a server's URI.
+pub(super) fn of_servers(step: &LocalStep) -> String {
+    format!("fenceline-{}-{}", step.job, step.id)
 }
 
 pub(super) fn proc(namespace: &str, rank: u32) -> sys::pmix_proc_t {

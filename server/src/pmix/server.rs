@@ -5,11 +5,11 @@ use super::tickets::{Callback, CallbackData, Tickets};
 use super::{callbacks::release, library::Libpmix, namespace};
 use crate::channel::{send, try_send};
 use crate::{clients::Clients, sys};
-use fenceline_common::channel::{LocalStep, Notice};
+use fenceline_common::channel::{LocalStep, Notice, OtherStep};
 use fenceline_common::step::{Proc, ProcList, Rank, StepId};
 use fenceline_common::{Request, fault};
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     ffi::c_void,
     ptr,
     sync::{Arc, Mutex, OnceLock},
@@ -32,6 +32,8 @@ pub struct Server {
     pub(super) tickets: Tickets,
     /// For each rank that has connected, a digest of the data that slurmstepd has been sent for it, if any.
     pub(super) saves: Mutex<HashMap<Rank, Option<u64>>>,
+    /// The job's other steps that slurmstepd has described, until they end.
+    pub(super) other_steps: Mutex<BTreeMap<StepId, OtherStep>>,
     /// Steps that libpmix has been told to forget.
     pub(super) forgotten_steps: Mutex<HashSet<StepId>>,
 }

@@ -4,8 +4,9 @@ use super::info::{self, Infos, MallocText, Value};
 use super::server::{SERVER, Server};
 use super::{describe, environment, library::Libpmix, namespace, tickets::Tickets, upcalls, workarounds};
 use crate::{channel::send, clients::Clients, sys, topology};
-use fenceline_common::channel::{LocalStep, Notice, OtherStep};
+use fenceline_common::channel::{Affinity, LocalStep, Notice, OtherStep};
 use fenceline_common::step::Rank;
+use fenceline_common::{Request, Ticket};
 use std::{
     collections::HashMap,
     path::PathBuf,
@@ -33,11 +34,14 @@ impl Server {
             clients,
             tickets: Tickets::new(),
             saves: Mutex::default(),
+            other_steps: Mutex::default(),
             forgotten_steps: Mutex::default(),
         });
         let (loaded, xml) = topology::load(libpmix, topology)?;
         let path = || Value::Text(directory.to_string_lossy().into());
         let mut infos = Infos::default()
+            .with(sys::PMIX_SERVER_NSPACE, Value::Text(namespace::of_servers(&server.step)))
+            .with(sys::PMIX_SERVER_RANK, Value::Rank(server.step.node.0))
             .with(sys::PMIX_SERVER_TMPDIR, path())
             .with(sys::PMIX_SYSTEM_TMPDIR, path())
             .with(sys::PMIX_HOSTNAME, Value::Text(server.step.node_name().into()))
@@ -62,6 +66,11 @@ impl Server {
             workarounds::absent_rank::register(server, description)?;
         } else {
             server.register(description)?;
+        }
+        // Registration files the session's id where a rank's `PMIx_Get` does not look for it.
+        if environment::store_is_hash() {
+            let session = Infos::default().with(sys::PMIX_SESSION_ID, Value::U32(server.step.job));
+            server.store(sys::RANK_WILDCARD, session)?;
         }
         Ok(server)
     }
@@ -130,24 +139,77 @@ impl Server {
         });
     }
 
-    pub fn describe_step(&self, other: &OtherStep) {
-        self.register_other(&other.namespace, describe::other_step(&self.step, other, self.libpmix.version));
+    pub fn describe_step(&self, other: OtherStep) {
+        self.register_other(&other.namespace, describe::other_step(&self.step, &other, self.libpmix.version));
+        // An upcall that finds the step here relies on libpmix having it, so this goes behind the registration.
+        self.on_progress_thread(move |server| _ = server.other_steps.lock().unwrap().insert(other.id, other));
+    }
+
+    /// Asks slurmstepd to describe the step that spawned this one, if one did. Returns the request's ticket.
+    pub fn ask_for_parent(&self) -> Option<Ticket> {
+        let (name, _) = self.step.parent.as_ref()?;
+        let parent = namespace::step_of(self.step.job, &info::c_string(name.as_str()))?;
+        let ticket = self.tickets.issue();
+        send(Notice::Request(ticket, Request::FindStep(parent)));
+        Some(ticket)
+    }
+
+    /// MPICH learns of process sets only from the event that libpmix raises here, and keeps for ranks that ask later.
+    /// The event lists the members, at 260 bytes each for every rank that listens. So it is left out where the set
+    /// is the whole step or has no member on this node, and in large steps.
+    pub fn define_process_sets(&self) {
+        let (step, apps) = (&self.step, self.step.layout.apps());
+        if apps.len() == 1 || step.layout.size() > environment::LARGE_STEP {
+            return;
+        }
+        for (number, app) in apps.iter().enumerate() {
+            if !step.local_ranks().iter().any(|&rank| app.ranks.contains(rank)) {
+                continue;
+            }
+            let members =
+                Vec::from_iter(app.ranks.iter().map(|rank| namespace::proc(&step.namespace, rank.0)));
+            let name = info::c_string(describe::pset_name(number));
+            // libpmix returns a status that it has never set.
+            // SAFETY: the call blocks, and copies its arguments.
+            unsafe {
+                self.libpmix.PMIx_server_define_process_set(
+                    members.as_ptr(),
+                    members.len(),
+                    name.as_ptr().cast_mut(),
+                )
+            };
+        }
     }
 
     /// Adds each rank's CPU binding to the step's description, which libpmix hands to a rank when it connects.
-    pub fn set_bindings(&self, cpus: &[(Rank, String)]) {
-        let mut ranks_in_package = HashMap::<String, u16>::new();
-        for (rank, cpus) in cpus {
-            let Some(binding) = topology::binding(self.libpmix, cpus) else { continue };
-            let package_rank = ranks_in_package.entry(binding.packages).or_default();
-            let infos = Infos::default()
-                .with(sys::PMIX_CPUSET, Value::Text(binding.cpuset))
-                .with(sys::PMIX_LOCALITY_STRING, Value::Text(binding.locality))
-                .with(sys::PMIX_PACKAGE_RANK, Value::U16(*package_rank));
-            *package_rank += 1;
-            if let Err(error) = self.store(rank.0, infos) {
+    pub fn set_bindings(&self, affinities: &[(Rank, Affinity)]) {
+        let store = |rank, infos| {
+            if let Err(error) = self.store(rank, infos) {
                 eprintln!("{error}");
             }
+        };
+        let mut ranks_in_package = HashMap::<String, u16>::new();
+        for (rank, affinity) in affinities {
+            let Some(binding) = topology::binding(self.libpmix, &affinity.cpus) else { continue };
+            let mut infos = Infos::default();
+            if affinity.is_bound || !binding.spans_packages() {
+                let package_rank = ranks_in_package.entry(binding.packages).or_default();
+                infos.add(sys::PMIX_PACKAGE_RANK, Value::U16(*package_rank));
+                *package_rank += 1;
+            }
+            // With a locality, unbound ranks would seem to share every core and cache with each other.
+            if affinity.is_bound {
+                infos.add(sys::PMIX_CPUSET, Value::Text(binding.cpuset));
+                infos.add(sys::PMIX_LOCALITY_STRING, Value::Text(binding.locality));
+            }
+            store(rank.0, infos);
+        }
+        // Open MPI takes the mere presence of this key for true.
+        if topology::count_cpus(affinities.iter().map(|(_, affinity)| &*affinity.cpus)) < affinities.len() {
+            let node = Infos::default()
+                .with(sys::PMIX_HOSTNAME, Value::Text(self.step.node_name().into()))
+                .with(sys::PMIX_NODE_OVERSUBSCRIBED, Value::Bool(true));
+            store(sys::RANK_WILDCARD, Infos::default().with(sys::PMIX_NODE_INFO_ARRAY, Value::Infos(node)));
         }
     }
 }

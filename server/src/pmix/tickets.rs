@@ -34,10 +34,12 @@ pub enum Callback {
     Spawn(sys::pmix_spawn_cbfunc_t),
 }
 
-/// One key of a query, with the process set that it asks about, if any.
+/// One key of a query, with the process set, the namespace and the node that it asks about, if any.
 pub struct QueryKey {
     pub key: CString,
     pub pset: Option<CString>,
+    pub namespace: Option<CString>,
+    pub node: Option<CString>,
 }
 
 /// A query whose keys are answered one after the other.

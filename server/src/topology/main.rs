@@ -1,6 +1,6 @@
 //! `fenceline-topology [LIBRARY]` prints the node's hardware as XML, with the hwloc that this libpmix uses.
 //!
-//! It is a program of its own because hwloc's plugins open GPUs and never close them, and because all
+//! It is a program of its own because hwloc's plugins load libraries that may hang or keep devices open, and because all
 //! jobs of the node share its result, so no job's environment may influence it.
 
 use fenceline_server::{Libpmix, discover_as_xml};

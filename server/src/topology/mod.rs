@@ -3,9 +3,11 @@
 use crate::pmix::info::{self, MallocText, c_string};
 use crate::pmix::library::Libpmix;
 use crate::sys;
-use std::{ffi::CStr, fs, ptr};
+use std::{collections::HashSet, ffi::CStr, ptr};
 
-const ONLINE_CPUS: &str = "/sys/devices/system/cpu/online";
+/// hwloc's components that ask a GPU's driver. Those see only the GPUs of the job in whose cgroup they run, and number
+/// them from 0, while all the node's jobs share the result. Every GPU is still there as a PCI device, from sysfs.
+const GPU_COMPONENTS: [&CStr; 6] = [c"cuda", c"nvml", c"rsmi", c"levelzero", c"opencl", c"gl"];
 /// The topology is the whole node's, however narrow this step's cgroup is.
 const WHOLE_NODE: u32 = sys::HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED | sys::HWLOC_TOPOLOGY_FLAG_IS_THISSYSTEM;
 const CANNOT_DISCOVER: &str = "hwloc cannot discover this node's topology";
@@ -45,6 +47,14 @@ fn open(libpmix: &Libpmix, xml: Option<&[u8]>) -> Option<sys::hwloc_topology_t> 
         if libpmix.hwloc_topology_init(&mut topology) != 0 {
             return None;
         }
+        for name in GPU_COMPONENTS {
+            // This fails only for a component that is not installed.
+            libpmix.hwloc_topology_set_components(
+                topology,
+                sys::HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST.into(),
+                name.as_ptr(),
+            );
+        }
         let loaded = xml.is_none_or(|xml| {
             libpmix.hwloc_topology_set_xmlbuffer(topology, xml.as_ptr().cast(), xml.len() as i32) == 0
         }) && libpmix
@@ -72,8 +82,22 @@ pub(crate) struct Binding {
     pub packages: String,
 }
 
-/// `cpus` is a list such as `0-3,8`. Returns `None` if the rank may run anywhere on a node of several packages,
-/// because a binding would make it seem to share a socket with every other rank.
+impl Binding {
+    pub fn spans_packages(&self) -> bool {
+        self.packages.contains(['-', ','])
+    }
+}
+
+/// How many CPUs the lists, such as `0-3,8`, have between them.
+pub(crate) fn count_cpus<'a>(lists: impl Iterator<Item = &'a str>) -> usize {
+    let cpus_in = |run: &str| {
+        let (first, last) = run.split_once('-').unwrap_or((run, run));
+        Some(first.parse::<u32>().ok()?..=last.parse().ok()?)
+    };
+    HashSet::<u32>::from_iter(lists.flat_map(|list| list.split(',')).filter_map(cpus_in).flatten()).len()
+}
+
+/// `cpus` is a list such as `0-3,8`.
 pub(crate) fn binding(libpmix: &Libpmix, cpus: &str) -> Option<Binding> {
     let cpuset = format!("hwloc:{cpus}");
     let (mut parsed, mut locality) = (sys::pmix_cpuset_t::default(), ptr::null_mut());
@@ -88,7 +112,5 @@ pub(crate) fn binding(libpmix: &Libpmix, cpus: &str) -> Option<Binding> {
     }?;
     let locality = CStr::to_string_lossy(locality.as_c_str()).into_owned();
     let packages = locality.split(':').find(|level| level.starts_with("SK")).unwrap_or_default().to_owned();
-    let is_unbound = packages.contains(['-', ','])
-        && fs::read_to_string(ONLINE_CPUS).is_ok_and(|online| online.trim() == cpus);
-    (!is_unbound).then_some(Binding { cpuset, locality, packages })
+    Some(Binding { cpuset, locality, packages })
 }

@@ -3,6 +3,9 @@
 //! A node learns of a step when a request or a message first names it, by asking its way up the tree. The
 //! head then has Slurm take an introduction to every running step, whose head answers with a welcome. Of any
 //! two steps that both search, the later finds the earlier.
+//!
+//! A rank with libpmix 5 or later can read another step's size only if its node knows that step already. So the
+//! head sends a connected step's descriptor down the tree unasked.
 
 pub mod table;
 #[cfg(test)]
@@ -108,7 +111,10 @@ impl Steps {
             match descriptor.filter(|descriptor| descriptor.id == step) {
                 Some(descriptor) if cx.steps.insert(descriptor.clone()) => {
                     let StepDescriptor { namespace, layout, .. } = (*descriptor).clone();
-                    cx.command(Command::Describe(OtherStep { id: step, namespace, layout }))
+                    cx.command(Command::Describe(OtherStep { id: step, namespace, layout }));
+                    if !cx.is_head() {
+                        tell_children(cx, step);
+                    }
                 }
                 Some(_) => {
                     let limit =
@@ -335,7 +341,11 @@ impl Steps {
 
     pub fn set_connected(&mut self, cx: &mut Context, step: StepId, connected: bool) {
         match (connected, cx.steps.gone.get(&step)) {
-            (true, None) => _ = self.connected.insert(step),
+            (true, None) => {
+                if self.connected.insert(step) {
+                    tell_children(cx, step);
+                }
+            }
             // A child that ends at once may have left Slurm's list, and still be about to introduce itself.
             (true, Some(Gone::NotFound { clean: false })) => {
                 self.connected.insert(step);
@@ -431,6 +441,14 @@ impl Steps {
         }
         cx.command(Command::Forget(step, descriptor.namespace.clone()));
         self.resume(cx, step);
+    }
+}
+
+fn tell_children(cx: &mut Context, step: StepId) {
+    let Some(descriptor) = cx.steps.descriptor(step).cloned() else { return };
+    let parent = cx.tree.parent();
+    for child in cx.tree.neighbours().into_iter().filter(|&peer| Some(peer) != parent) {
+        cx.send(child, Message::StepFound(step, Some(descriptor.clone())));
     }
 }
 

@@ -19,6 +19,21 @@ fn a_node_asks_its_parent_once_and_resumes_all_that_it_held() {
 }
 
 #[test]
+fn a_connected_step_is_described_down_the_tree_and_no_other_is() {
+    let found = Message::StepFound(OTHER, Some(descriptor(OTHER)));
+    let (mut steps, mut cx) = (Steps::default(), context(0, &[]));
+    steps.introduced(&mut cx, Introduction { job: 1, head: OTHER_HEAD, descriptor: descriptor(OTHER) });
+    assert_eq!(cx.take_sent(), []);
+    steps.set_connected(&mut cx, OTHER, true);
+    assert_eq!(cx.take_sent(), [(1, found.clone()), (4, found.clone())]);
+
+    let (mut steps, mut cx) = (Steps::default(), context(1, &[]));
+    steps.found(&mut cx, OTHER, Some(descriptor(OTHER)));
+    steps.found(&mut cx, OTHER, Some(descriptor(OTHER)));
+    assert_eq!(cx.take_sent(), [(2, found.clone()), (3, found)]);
+}
+
+#[test]
 fn a_step_that_a_search_misses_is_gone_until_it_introduces_itself() {
     let (mut steps, mut cx) = (Steps::default(), context(0, &[]));
     hold(&mut steps, &mut cx);

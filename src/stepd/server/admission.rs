@@ -103,6 +103,7 @@ impl Admission {
                 (None, sizes.sum::<usize>() <= limits::EVENT_BYTES)
             }
             Request::Tasks { .. } | Request::Namespaces | Request::TimeLeft => (None, true),
+            Request::FindStep(_) => (None, true),
             Request::Adopt(_) => (None, false),
         };
         caller.map_or(Ok(()), |rank| self.check_rank(rank))?;

@@ -20,20 +20,27 @@ pub unsafe extern "C" fn direct_modex(
     with_server(|server| {
         // SAFETY: libpmix's arguments are valid during the call.
         let (owner, directives) = unsafe { (proc.as_ref(), Directives::new(info, info_count)) };
-        // A get of job-level data is not passed on, since libpmix already holds all that is known of that.
-        let Some((owner, proc)) = owner.and_then(|owner| Some((owner, server.proc(owner)?))) else {
-            return sys::PMIX_ERR_NOT_FOUND;
-        };
-        let callback = if proc.step == server.step.id {
+        let Some(owner) = owner else { return sys::PMIX_ERR_NOT_FOUND };
+        let name = info::text_in(&owner.nspace);
+        let Some(step) = namespace::step_of(server.step.job, name) else { return sys::PMIX_ERR_NOT_FOUND };
+        let callback = if step == server.step.id {
             Callback::Modex(callback)
-        } else if server.forgotten_steps.lock().unwrap().contains(&proc.step) {
+        } else if server.forgotten_steps.lock().unwrap().contains(&step) {
             return sys::PMIX_ERR_NOT_FOUND;
         } else if server.tickets.holds(context) {
             // When a step is registered, libpmix repeats the gets that wait for it. It frees each at its first
             // answer, so the repeat must get none.
             return sys::PMIX_SUCCESS;
         } else {
-            Callback::OtherStep(callback, info::text_in(&owner.nspace).to_string_lossy().into())
+            Callback::OtherStep(callback, name.to_string_lossy().into())
+        };
+        // What belongs to no single rank is part of a step's description. libpmix holds all that is known of that,
+        // unless the step is new to this node.
+        let Some(proc) = server.proc(owner) else {
+            if step == server.step.id || server.other_steps.lock().unwrap().contains_key(&step) {
+                return sys::PMIX_ERR_NOT_FOUND;
+            }
+            return server.request(callback, context, Request::FindStep(step));
         };
         let packed_key = directives
             .get(sys::PMIX_REQUIRED_KEY)
@@ -51,6 +58,7 @@ impl Server {
         unsafe extern "C" fn forgotten(_: sys::pmix_status_t, _: *mut c_void) {}
         self.on_progress_thread(move |_| {
             self.forgotten_steps.lock().unwrap().insert(step);
+            self.other_steps.lock().unwrap().remove(&step);
             for (callback, context) in self.tickets.take_gets_from(&name) {
                 answer_modex(callback, context, sys::PMIX_ERR_UNREACH, Bytes::new());
             }

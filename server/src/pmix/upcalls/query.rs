@@ -5,24 +5,28 @@ use crate::pmix::server::{Server, with_server};
 use crate::pmix::tickets::{Callback, CallbackData, PendingQuery, QueryKey};
 use crate::pmix::{callbacks::answer_infos, describe::pset_name, namespace};
 use crate::sys;
-use fenceline_common::step::{Exit, Loss, Rank};
+use fenceline_common::step::{Exit, Layout, Loss, Rank, StepId};
 use fenceline_common::{RankState, TaskInfo};
 use fenceline_common::{Reply, Request};
 use std::{
-    collections::VecDeque,
+    collections::{HashSet, VecDeque},
     ffi::{CStr, CString, c_void},
 };
 
+/// From 5.0.7, libpmix passes `PMIx_Resolve_nodes` and `PMIx_Resolve_peers` on as these queries.
+const RESOLVE_NODES: &CStr = c"pmix.qry.node";
+const RESOLVE_PEERS: &CStr = c"pmix.qry.peers";
 const QUALIFIERS: &[&CStr] = &[
     sys::PMIX_QUERY_REFRESH_CACHE,
     sys::PMIX_NSPACE,
     sys::PMIX_PSET_NAME,
+    sys::PMIX_HOSTNAME,
     sys::PMIX_PROCID,
     sys::PMIX_RANK,
     sys::PMIX_USERID,
     sys::PMIX_GRPID,
 ];
-const OFFERED: [&CStr; 8] = [
+const OFFERED: [&CStr; 10] = [
     sys::PMIX_QUERY_SUPPORTED_KEYS,
     sys::PMIX_QUERY_NAMESPACES,
     sys::PMIX_QUERY_NUM_PSETS,
@@ -31,6 +35,8 @@ const OFFERED: [&CStr; 8] = [
     sys::PMIX_QUERY_PROC_TABLE,
     sys::PMIX_QUERY_LOCAL_PROC_TABLE,
     sys::PMIX_TIME_REMAINING,
+    RESOLVE_NODES,
+    RESOLVE_PEERS,
 ];
 
 pub unsafe extern "C" fn query(
@@ -63,9 +69,10 @@ pub unsafe extern "C" fn query(
             pending.unanswered.extend(offered.map(|key| QueryKey {
                 key: key.into(),
                 pset: text_of(sys::PMIX_PSET_NAME).map(CString::from),
+                namespace: text_of(sys::PMIX_NSPACE).filter(|name| !name.is_empty()).map(CString::from),
+                node: text_of(sys::PMIX_HOSTNAME).map(CString::from),
             }));
         }
-        // On an immediate error libpmix answers what it can by itself, such as `PMIx_Resolve_peers`.
         if pending.unanswered.is_empty() {
             return sys::PMIX_ERR_NOT_SUPPORTED;
         }
@@ -89,16 +96,18 @@ impl Server {
     fn advance_query(&'static self, mut pending: PendingQuery, context: CallbackData) {
         while let Some(query_key) = pending.unanswered.front() {
             let request = match &*query_key.key {
-                key if key == sys::PMIX_QUERY_NAMESPACES => Request::Namespaces,
-                key if key == sys::PMIX_QUERY_PROC_TABLE => Request::Tasks { local_only: false },
-                key if key == sys::PMIX_QUERY_LOCAL_PROC_TABLE => Request::Tasks { local_only: true },
-                key if key == sys::PMIX_TIME_REMAINING => Request::TimeLeft,
-                _ => {
-                    pending
-                        .answered
-                        .extend(pending.unanswered.pop_front().map(|query_key| (query_key, None)));
-                    continue;
+                key if key == sys::PMIX_QUERY_NAMESPACES => Some(Request::Namespaces),
+                key if key == sys::PMIX_QUERY_PROC_TABLE => Some(Request::Tasks { local_only: false }),
+                key if key == sys::PMIX_QUERY_LOCAL_PROC_TABLE => Some(Request::Tasks { local_only: true }),
+                key if key == sys::PMIX_TIME_REMAINING => Some(Request::TimeLeft),
+                key if key == RESOLVE_NODES || key == RESOLVE_PEERS => {
+                    self.unknown_step_in(query_key).map(Request::FindStep)
                 }
+                _ => None,
+            };
+            let Some(request) = request else {
+                pending.answered.extend(pending.unanswered.pop_front().map(|query_key| (query_key, None)));
+                continue;
             };
             self.request(Callback::Query(pending), context.0, request);
             return;
@@ -144,8 +153,47 @@ impl Server {
                     apps[number].ranks.iter().map(|rank| namespace::proc(&step.namespace, rank.0)).collect(),
                 )
             }
+            _ if key == RESOLVE_NODES => Value::Text(self.nodes_of(query_key)?),
+            _ if key == RESOLVE_PEERS => Value::Procs(self.peers_of(query_key)?),
             _ => return None,
         })
+    }
+
+    fn unknown_step_in(&self, query_key: &QueryKey) -> Option<StepId> {
+        let step = namespace::step_of(self.step.job, query_key.namespace.as_ref()?)?;
+        (step != self.step.id && !self.other_steps.lock().unwrap().contains_key(&step)).then_some(step)
+    }
+
+    /// Visits the step that a query names. A query that names none is about every step that this node knows.
+    fn for_each_step(&self, query_key: &QueryKey, mut visit: impl FnMut(&str, &Layout)) {
+        let others = self.other_steps.lock().unwrap();
+        let others = others.values().map(|other| (&other.namespace, &other.layout));
+        for (name, layout) in [(&self.step.namespace, &self.step.layout)].into_iter().chain(others) {
+            if query_key.namespace.as_ref().is_none_or(|wanted| wanted.to_bytes() == name.as_bytes()) {
+                visit(name, layout);
+            }
+        }
+    }
+
+    fn nodes_of(&self, query_key: &QueryKey) -> Option<String> {
+        let (mut nodes, mut seen) = (Vec::new(), HashSet::new());
+        self.for_each_step(query_key, |_, layout| {
+            nodes.extend(layout.names().iter().filter(|&name| seen.insert(name.clone())).cloned());
+        });
+        (!nodes.is_empty()).then(|| nodes.join(","))
+    }
+
+    /// Without an answer libpmix looks in its own store, where it also finds a node by an alias.
+    fn peers_of(&self, query_key: &QueryKey) -> Option<Vec<sys::pmix_proc_t>> {
+        let wanted =
+            query_key.node.as_ref().map_or(self.step.node_name().into(), |node| node.to_string_lossy());
+        let mut peers = Vec::new();
+        self.for_each_step(query_key, |name, layout| {
+            if let Some(node) = layout.nodes().find(|&node| layout.name(node) == Some(&wanted)) {
+                peers.extend(layout.ranks_on(node).iter().map(|rank| namespace::proc(name, rank.0)));
+            }
+        });
+        (!peers.is_empty()).then_some(peers)
     }
 
     fn task_row(&self, task: &TaskInfo) -> info::TaskRow {

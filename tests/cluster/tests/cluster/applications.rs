@@ -17,6 +17,8 @@ fn assert_applications(job: Job, applications: &[usize]) {
         view.expect("app_rank", members.binary_search(&rank).unwrap());
         view.expect("app_size", members.len());
         view.expect("app_leader", members[0]);
+        // Open MPI 5 overruns its memory if it finds this key.
+        view.expect("pset_name", "?");
     }
     assert_layout(&views);
 }

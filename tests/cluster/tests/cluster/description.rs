@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::iter::repeat_n;
 
-use fenceline_cluster_tests::{Cluster, Job};
+use fenceline_cluster_tests::{Cluster, Job, Suite};
 
 use crate::variant::list;
 use crate::view::View;
@@ -143,4 +143,72 @@ fn the_universe_has_no_cpus_that_nobody_asked_for() {
     ] {
         View::all(&job.program("describe", "").run(), 2)[0].expect("universe", universe);
     }
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn the_keys_that_the_standard_requires_of_a_host_are_there() {
+    let cluster = Cluster::start(2);
+    let program = cluster.program("describe");
+    let conf = cluster.write("two.conf", &format!("0 {program} one\n1-2 {program} two\n"));
+    let views = View::all(&cluster.srun("-N2 -n3 -m block --multi-prog").arg(&conf).run(), 3);
+    let (nodes, apps) = ([0, 0, 1], [("one", 1), ("two", 2), ("two", 2)]);
+    // A client of libpmix 4.2.2 cannot read the id of a session or of another node.
+    let reads_ids = Suite::current() != Suite::Bookworm;
+    for (rank, view) in views.iter().enumerate() {
+        view.expect("session", if reads_ids { "1" } else { "?" });
+        view.expect("job_id", view.get("slurm_step"));
+        view.expect("job_namespace", view.get("namespace"));
+        view.expect("server_namespace", "fenceline-1-0");
+        view.expect("server_rank", nodes[rank]);
+
+        view.expect("app_max_procs", apps[rank].1);
+        view.expect("app_argv", format!("{program} {}", apps[rank].0));
+        view.expect("app_directory", cluster.work().display());
+
+        view.expect("aliases", view.get("slurm_host"));
+        view.expect("node_size", view.get("local_size"));
+        let next = &views[(rank + 1) % 3];
+        let is_local = next.get("node") == view.get("node");
+        view.expect("next_node", if reads_ids || is_local { next.get("node") } else { "?" });
+        for name in ["node_size", "local_size", "local_leader", "local_rank"] {
+            view.expect(&format!("next_{name}"), next.get(name));
+        }
+        view.expect("next_spawned", false);
+        view.expect("next_reincarnation", 0);
+    }
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_node_is_oversubscribed_only_with_more_ranks_than_cpus() {
+    let cluster = Cluster::builder(1).cpus(2).slurm_conf("TaskPlugin=task/affinity").start();
+    for (cpus, oversubscribed) in [("0,1", "?"), ("0,0", "true")] {
+        let job = cluster.srun(&format!("-n2 --cpu-bind=map_cpu:{cpus}")).program("describe", "");
+        for view in View::all(&job.run(), 2) {
+            view.expect("oversubscribed", oversubscribed);
+        }
+    }
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn every_directory_that_is_named_exists() {
+    let cluster = Cluster::start(2);
+    for view in View::all(&cluster.srun("-N2 -n4").program("describe", "").run(), 4) {
+        view.expect("tmpdir_usable", "yes");
+        view.expect("nsdir_usable", "yes");
+        view.expect("procdir_usable", "unnamed");
+    }
+}
+
+/// Open MPI keeps the shared file pointer in the scratch directory. Version 5 makes that directory only if it is
+/// given no `PMIX_PROCDIR`.
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn open_mpi_shares_a_file_pointer_where_a_container_hides_the_scratch_directory() {
+    let cluster = Cluster::start(1);
+    let hide = r#"mount -t tmpfs none /tmp && exec "$0" shared-file"#;
+    let job = cluster.srun("-n1 unshare -rm sh -c").arg(hide).program("mpi_shared_file", "");
+    job.env("OMPI_MCA_sharedfp", "sm").run().assert_ok(1);
 }

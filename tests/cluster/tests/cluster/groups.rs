@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fenceline_cluster_tests::{Cluster, Outcome};
+use fenceline_cluster_tests::{Cluster, Libpmix, Outcome, Suite};
 
 /// Asserts that all members of a group printed the same context id, and that no other group has that id.
 #[track_caller]
@@ -55,6 +55,50 @@ fn ids_return_and_each_misuse_has_its_own_error() {
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+#[cfg_attr(suite = "trixie", ignore = "libpmix 5 keeps no record of a group that is made by invitation")]
+fn a_group_made_by_invitation_is_destructed_once() {
+    Cluster::start(2).srun("-N2 --ntasks-per-node=2").program("groups", "invite").run().assert_ok(4);
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_group_made_by_invitation_is_destructed_once_with_libpmix_6() {
+    let cluster = Cluster::builder(2).libpmix(Libpmix::Conda("6.1.0")).start();
+    let enter = format!("env LD_PRELOAD={}", cluster.libpmix(Libpmix::Conda("6.1.0")));
+    let outcome = cluster.srun("-N2 --ntasks-per-node=2").args(&enter).program("groups", "invite").run();
+    // libpmix prints a line at the second destruct.
+    outcome.assert_code(0).assert_unreported().assert_ranks_ok(0..4);
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_rank_that_listens_as_mpich_does_hears_of_its_applications_process_set() {
+    let cluster = Cluster::start(2);
+    let program = cluster.program("process_sets");
+    let conf = cluster.write("two.conf", &format!("0,3 {program}\n1-2,4 {program}\n"));
+    let outcome = cluster.srun("-N2 -n5 --multi-prog").arg(&conf).run();
+    outcome.assert_ok(5);
+    for (rank, app) in [0, 1, 1, 0, 1].into_iter().enumerate() {
+        outcome.assert_line(&[&format!("rank {rank} is in slurm://app/{app}: {}.", ["0 3", "1 2 4"][app])]);
+    }
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+#[cfg_attr(suite = "bookworm", ignore = "Open MPI 4 has no Sessions")]
+fn every_process_set_that_open_mpi_lists_makes_a_communicator() {
+    let cluster = Cluster::start(2);
+    let program = cluster.program("mpi_listed_sets");
+    let conf = cluster.write("two.conf", &format!("0-1 {program}\n2 {program}\n"));
+    let outcome = cluster.srun("-N2 -n3 --multi-prog").arg(&conf).run();
+    outcome.assert_ok(3).assert_line(&["rank 0: mpi://WORLD has 3"]);
+    // Open MPI 5 cannot read the number of the host's sets, and would overrun its memory with their members.
+    let lists_applications = outcome.stdout.contains("rank 0: slurm://app/0 has 2");
+    assert_eq!(lists_applications, Suite::current() == Suite::Forky, "{outcome}");
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 #[cfg_attr(suite = "bookworm", ignore = "Open MPI 4 has no Sessions")]
 fn mpi_sessions_make_communicators() {
     let cluster = Cluster::start(3);
@@ -66,7 +110,7 @@ fn mpi_sessions_make_communicators() {
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 #[cfg_attr(suite = "bookworm", ignore = "Open MPI 4 has no Sessions")]
-#[cfg_attr(suite = "trixie", ignore = "Open MPI 5.0.7 miscounts the members of a process set")]
+#[cfg_attr(suite = "trixie", ignore = "Open MPI 5 cannot use a host's process sets")]
 fn mpi_sessions_see_each_application_as_a_process_set() {
     let cluster = Cluster::start(3);
     let program = cluster.program("mpi_sessions");

@@ -73,6 +73,35 @@ fn a_rank_that_may_run_on_every_socket_is_not_bound() {
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn ranks_that_only_inherit_slurmds_cpus_are_not_bound() {
+    let cluster = Cluster::builder(1).mpi_conf(TWO_SOCKETS).start();
+    cluster.on("n0", "taskset --all-tasks --cpu-list --pid 1 $(pgrep -x slurmd)");
+    let outcome = cluster.srun("-n2").program("locality", "").run();
+    outcome.assert_ok(2).assert_line(&["rank 1: cpuset none, package rank 1, locality none, next none"]);
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn the_cached_topology_has_no_jobs_view_of_the_gpus() {
+    let cluster = Cluster::builder(1).mpi_conf("PMIxEnv=\"HWLOC_PLUGINS_PATH=/run/hwloc\"").start();
+    let source = cluster.program("hwloc_plugin.c");
+    cluster.on(
+        "n0",
+        &format!(
+            "mkdir /run/hwloc; for name in cuda nvml rsmi fabric; do
+                gcc -shared -fPIC -DNAME=$name -o /run/hwloc/hwloc_$name.so {source} -lhwloc
+            done"
+        ),
+    );
+    cluster.srun("-n1").program("locality", "").run().assert_ok(1);
+    let cache = fs::read(cluster.spool("n0").join("fenceline.topology")).unwrap();
+    let cache = String::from_utf8_lossy(&cache);
+    let plugins = Vec::from_iter(cache.lines().filter(|line| line.contains("SeenBy")));
+    assert!(matches!(plugins[..], [only] if only.contains("fabric")), "{plugins:?}");
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_topology_is_cached_until_it_is_stale_or_damaged() {
     let cluster = Cluster::start(1);
     let cache = cluster.spool("n0").join("fenceline.topology");

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use fenceline_cluster_tests::{Cluster, Job, Running, wait_for};
+use fenceline_cluster_tests::{Cluster, Job, Libpmix, Outcome, Running, Suite, wait_for};
 
 use crate::paused_job::{PausedJob, firewall};
 use crate::spawn::yield_when_idle;
@@ -190,4 +190,73 @@ fn a_head_calls_slurm_only_once_its_ids_have_stopped_changing() {
         b.assert_ok(3);
     }
     cluster.assert_clean();
+}
+
+/// Whether `PMIx_Resolve_peers` finds another step's ranks, which takes libpmix 5.0.7 in both server and rank.
+#[derive(Clone, Copy, PartialEq)]
+enum Peers {
+    Found,
+    Unknown,
+}
+
+impl Peers {
+    fn of_suite() -> Self {
+        if Suite::current() == Suite::Bookworm { Self::Unknown } else { Self::Found }
+    }
+
+    /// Asserts that each of the `askers` has printed another step's `placement`: its nodes, each with its ranks.
+    #[track_caller]
+    fn assert_resolved(self, outcome: &Outcome, who: &str, askers: usize, placement: &[(&str, &str)]) {
+        let entry =
+            |&(node, ranks): &(_, _)| format!("{node}={}", if self == Self::Found { ranks } else { "?" });
+        let seen = Vec::from_iter(placement.iter().map(entry)).join(" ");
+        for rank in 0..askers {
+            outcome.assert_line(&[&format!("{who} of {rank}: {seen}.")]);
+        }
+    }
+}
+
+/// The ranks run with the libpmix in `preload`, if that names one.
+fn parents_and_children_resolve_each_other(cluster: &Cluster, preload: &str, peers: Peers) {
+    let parents = cluster.srun("-N4 -n4").within("-N4 --exclusive").env("SLURM_PMIX_TREE_WIDTH", "2");
+    let running = parents.args(&format!("env LD_PRELOAD={preload}")).program("family", "n2:1,n3 3").spawn();
+    running.wait_for_lines(7, " of ");
+    cluster.write("go", "");
+    let outcome = running.wait();
+    outcome.assert_ok(4);
+    peers.assert_resolved(&outcome, "children", 4, &[("n2", "0"), ("n3", "1,2")]);
+    let of_parents = [("n0", "0"), ("n1", "1"), ("n2", "2"), ("n3", "3")];
+    peers.assert_resolved(&outcome, "parents", 3, &of_parents);
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn every_parent_and_child_resolves_the_other_step() {
+    let cluster = Cluster::builder(4).scrambling_freed_memory().start();
+    parents_and_children_resolve_each_other(&cluster, "", Peers::of_suite());
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn parents_and_children_resolve_each_other_with_other_versions_of_libpmix() {
+    for (server, ranks, peers) in [
+        ("5.0.6", "5.0.6", Peers::Unknown),
+        ("5.0.8", "5.0.6", Peers::Unknown),
+        ("6.1.0", "6.1.0", Peers::Found),
+    ] {
+        let cluster = Cluster::builder(4).libpmix(Libpmix::Conda(server)).start();
+        parents_and_children_resolve_each_other(&cluster, &cluster.libpmix(Libpmix::Conda(ranks)), peers);
+    }
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn steps_resolve_each_other_before_and_after_they_connect() {
+    let cluster = Cluster::builder(4).scrambling_freed_memory().start();
+    let (job, peers) = (Allocation::new(&cluster), Peers::of_suite());
+    for actions in ["resolve fence", "resolve-nobody resolve fence", "connect resolve disconnect"] {
+        let [a, b] = job.pair(SHARED, [actions; 2]).map(|step| step.wait());
+        peers.assert_resolved(a.assert_ok(4), "others", 4, &[("n1", "0,1"), ("n2", "2")]);
+        peers.assert_resolved(b.assert_ok(3), "others", 3, &[("n0", "0,1"), ("n1", "2,3")]);
+    }
 }

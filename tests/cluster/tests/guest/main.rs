@@ -4,6 +4,7 @@
 mod ending;
 mod failed_launch;
 mod jobs;
+mod locality;
 mod private_tmp;
 mod server;
 mod signals;
