@@ -1,5 +1,6 @@
 //! What the kernel's files say of the step's processes.
 
+use fenceline_common::channel::Affinity;
 use std::{fs, path::Path};
 
 /// The value of the line that starts with `name`.
@@ -8,8 +9,28 @@ fn field(file: impl AsRef<Path>, name: &str) -> Option<String> {
     String::from_utf8_lossy(&text).lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
 }
 
-pub fn allowed_cpus(pid: i32) -> Option<String> {
-    field(format!("/proc/{pid}/status"), "Cpus_allowed_list:")
+/// A task that Slurm has not bound keeps slurmstepd's CPUs, or has all those of its cgroup.
+pub fn affinity_of(pid: i32) -> Option<Affinity> {
+    let cpus = allowed_cpus(&pid.to_string())?;
+    let is_bound = [allowed_cpus("self"), cgroup_cpus(pid)].iter().flatten().all(|all| *all != cpus);
+    Some(Affinity { cpus, is_bound })
+}
+
+fn allowed_cpus(process: &str) -> Option<String> {
+    field(format!("/proc/{process}/status"), "Cpus_allowed_list:")
+}
+
+fn cgroup_cpus(pid: i32) -> Option<String> {
+    let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+    let path_after = |marker| cgroups.lines().find_map(|line| Some(Path::new(line.split_once(marker)?.1)));
+    let (root, path, file) = match path_after(":cpuset:/") {
+        Some(of_v1) => ("/sys/fs/cgroup/cpuset", of_v1, "cpuset.effective_cpus"),
+        None => ("/sys/fs/cgroup", path_after("0::/")?, "cpuset.cpus.effective"),
+    };
+    // A cgroup without the cpuset controller has the CPUs of its nearest ancestor with it.
+    let cpus =
+        path.ancestors().find_map(|path| fs::read_to_string(Path::new(root).join(path).join(file)).ok())?;
+    Some(cpus.trim().to_owned())
 }
 
 /// Whether the process has been sent SIGKILL. It may be stuck in the kernel all the same.

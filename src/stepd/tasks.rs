@@ -10,6 +10,7 @@ use crate::slurm::Slurm;
 use crate::step::{Exit, Rank, RankSet};
 use crate::sys::Pidfd;
 use crate::threads::fresh_token;
+use fenceline_common::channel::Affinity;
 use mio::{Interest, Registry, Token, unix::SourceFd};
 use std::{
     collections::{BTreeMap, HashMap},
@@ -175,7 +176,7 @@ impl Tasks {
 
     /// Reads what tasks have written to the gate. The first time, it starts to watch and releases every task,
     /// and returns the CPUs to which each is bound.
-    pub fn read_gate(&mut self, registry: &Registry, now: Instant) -> Option<Vec<(Rank, String)>> {
+    pub fn read_gate(&mut self, registry: &Registry, now: Instant) -> Option<Vec<(Rank, Affinity)>> {
         let _ = (&self.gate).read_to_end(&mut self.ready_messages);
         if self.is_watching {
             return None;
@@ -195,7 +196,7 @@ impl Tasks {
                     self.by_token.insert(token, rank);
                 }
                 self.events.push((rank, RankEvent::Forked { pid }));
-                bindings.extend(proc_fs::allowed_cpus(pid).map(|cpus| (rank, cpus)));
+                bindings.extend(proc_fs::affinity_of(pid).map(|affinity| (rank, affinity)));
             }
             if task.pidfd.is_none() {
                 self.timers.set(TaskTimer::Poll(rank), now);

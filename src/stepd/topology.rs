@@ -1,6 +1,8 @@
-//! The node's hardware topology. Discovering it is most of a launch's cost, so it is cached in the spool
-//! directory, where only root can write. The file holds a digest of the node's fingerprint and the XML, and
-//! then the XML, which is empty after a failed discovery.
+//! The node's hardware topology, and where in it a task runs.
+//!
+//! Discovering the topology is most of a launch's cost, so it is cached in the spool directory, where only root
+//! can write. The file holds a digest of the node's fingerprint and the XML, and then the XML, which is empty
+//! after a failed discovery.
 
 use super::programs::{self, Programs};
 use crate::durations::{TOPOLOGY_FAILURE_KEPT, TOPOLOGY_TIMEOUT};
@@ -14,6 +16,8 @@ use std::{
 
 const CACHE_FILE: &str = "fenceline.topology";
 const DIGEST_BYTES: usize = 32;
+/// Goes up when `fenceline-topology` comes to describe the same node differently.
+const CACHE_VERSION: u8 = 2;
 
 /// `library` is the site's default libpmix, whose hwloc is used. `None` if discovery has failed.
 pub fn cached_topology(programs: &Programs, spool: &Path, library: Option<&Path>) -> Option<String> {
@@ -75,6 +79,7 @@ fn replace(cache: &Path, contents: &[u8]) -> io::Result<()> {
 /// with the site's library.
 fn fingerprint(programs: &Programs, library: Option<&Path>) -> Sha256 {
     let mut digest = Sha256::new_with_prefix(library.unwrap_or(Path::new("")).as_os_str().as_bytes());
+    digest.update([CACHE_VERSION]);
     digest.update(
         library.and_then(|library| fs::metadata(library).ok()).map_or(0, |file| file.mtime()).to_be_bytes(),
     );
