@@ -17,7 +17,7 @@ WORKS = {
     "members": [(100, 20), (100, 200)],
 }
 SIZES = [Subject("usual", "pmix_rs"), Subject("tenfold", "pmix_rs")]
-CALLS = "REQUEST_(?:JOB_STEP_INFO|JOB_INFO_SINGLE|JOB_ALLOCATION_INFO|CANCEL_JOB_STEP)"
+CALLS = "REQUEST_(?:JOB_STEP_INFO|JOB_INFO_SINGLE|CANCEL_JOB_STEP)"
 LIMIT = 240
 
 

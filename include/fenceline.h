@@ -71,6 +71,8 @@ typedef struct {
 	bool (*tasks_are_over)(void);
 	/* Whether Slurm has suspended the job. It does not block. */
 	bool (*is_suspended)(void);
+	/* Like step_is_over, but false if the step is over only because its tasks have ended by themselves. */
+	bool (*step_is_cancelled)(void);
 } fenceline_host;
 
 /* An environment that the library may change. A NULL value removes the variable. */

@@ -114,28 +114,48 @@ static bool killed_by_slurm(const stepd_step_task_info_t *task)
 	       (WIFSIGNALED(task->estatus) && WTERMSIG(task->estatus) == SIGKILL);
 }
 
-static bool step_is_over(void)
+enum step_state { STEP_RUNNING, STEP_COMPLETE, STEP_CANCELLED };
+
+static enum step_state step_state(void)
 {
 	job_step_info_response_msg_t *steps = NULL;
 	job_info_msg_t *jobs = NULL;
-	bool running = false;
+	bool running = false, cancelled = false, signalled = false;
 
-	/* The controller lists a cancelled step as running until its last node is done. */
-	for (uint32_t i = 0; i < served->node_tasks; i++)
+	/* The controller lists a cancelled step as running until its last node is done, and then not at all. */
+	for (uint32_t i = 0; i < served->node_tasks; i++) {
 		if (killed_by_slurm(served->task[i]))
-			return true;
-	if (get_job_steps(served->step_id.job_id, served->step_id.step_id, &steps) != SLURM_SUCCESS)
-		return errno == ESLURM_INVALID_JOB_ID;
-	for (uint32_t i = 0; i < steps->job_step_count; i++)
-		running |= (steps->job_steps[i].state & JOB_STATE_BASE) < JOB_COMPLETE;
-	slurm_free_job_step_info_response_msg(steps);
-	if (running && load_job(served->step_id.job_id, &jobs) == SLURM_SUCCESS) {
-		running = false;
+			return STEP_CANCELLED;
+		signalled |= __atomic_load_n(&served->task[i]->killed_by_cmd, __ATOMIC_ACQUIRE);
+	}
+	if (get_job_steps(served->step_id.job_id, served->step_id.step_id, &steps) == SLURM_SUCCESS) {
+		for (uint32_t i = 0; i < steps->job_step_count; i++) {
+			running |= (steps->job_steps[i].state & JOB_STATE_BASE) < JOB_COMPLETE;
+			cancelled |= (steps->job_steps[i].state & JOB_STATE_BASE) > JOB_COMPLETE;
+		}
+		slurm_free_job_step_info_response_msg(steps);
+	} else if (errno != ESLURM_INVALID_JOB_ID) {
+		return STEP_RUNNING;
+	}
+	if (!running && (cancelled || signalled))
+		return STEP_CANCELLED;
+	if (load_job(served->step_id.job_id, &jobs) == SLURM_SUCCESS) {
+		cancelled = true;
 		for (uint32_t i = 0; i < jobs->record_count; i++)
-			running |= (jobs->job_array[i].job_state & JOB_STATE_BASE) < JOB_COMPLETE;
+			cancelled &= (jobs->job_array[i].job_state & JOB_STATE_BASE) >= JOB_COMPLETE;
 		slurm_free_job_info_msg(jobs);
 	}
-	return !running;
+	return cancelled ? STEP_CANCELLED : running ? STEP_RUNNING : STEP_COMPLETE;
+}
+
+static bool step_is_over(void)
+{
+	return step_state() != STEP_RUNNING;
+}
+
+static bool step_is_cancelled(void)
+{
+	return step_state() == STEP_CANCELLED;
 }
 
 static int64_t time_left(void)
@@ -247,4 +267,5 @@ const fenceline_host slurm_host = {
 	.tasks_are_over = tasks_are_over,
 	/* slurmstepd keeps its own flag private, but sets this one with it, whatever accounting there is. */
 	.is_suspended = acct_gather_suspend_test,
+	.step_is_cancelled = step_is_cancelled,
 };

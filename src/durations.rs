@@ -91,6 +91,8 @@ pub const RELAY_PAUSE_LONGEST: Duration = seconds(4);
 /// Frames also go through a third node when a peer has left a ping unanswered for this long, and through another one
 /// if the first brings no answer in this time. A live peer answers sooner, and timeouts of a few seconds leave room.
 pub const DETOUR_DELAY: Duration = seconds(1);
+/// The wait for that answer doubles up to this, since a frozen peer gives none.
+pub const DETOUR_PAUSE_LONGEST: Duration = seconds(8);
 /// A peer is gone if its host refuses dials for this long, and Slurm cannot reach it either. A firewall that is being
 /// reloaded looks the same for a few seconds. A host that does not answer at all is left to the failure detector.
 pub const GONE_WHEN_REFUSING: Duration = seconds(10);

@@ -55,6 +55,8 @@ pub trait Slurm: Send + Sync {
     fn kill_step(&self);
     /// Whether Slurm has ended the step or is ending it.
     fn step_is_over(&self) -> bool;
+    /// The same, but false if the step is over only because its tasks have ended by themselves.
+    fn step_is_cancelled(&self) -> bool;
     /// The time until the job's limit, or `None` if the controller does not say.
     fn time_left(&self) -> Option<Duration>;
     /// Whether the site has a task plugin, which may bind tasks to CPUs.

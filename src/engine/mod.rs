@@ -360,6 +360,7 @@ impl Engine {
             Timer::Descriptor => self.steps.check_held(cx),
             Timer::StepExit { step, clean } => self.steps.declare_ended(cx, step, clean),
             Timer::LingeringAbort => self.lifecycle.end_lingering_abort(cx),
+            Timer::Unfinalized => self.lifecycle.judge_unfinalized_exit(cx),
             Timer::NeverConnected => self.lifecycle.announce_never_connected(cx),
             Timer::StallCheck(signature) => stalls.check(cx, self.collectives.registry(), signature),
             Timer::StallProbe(signature) => stalls.close_probe(cx, signature),

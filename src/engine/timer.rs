@@ -25,6 +25,7 @@ pub enum Timer {
     },
     Snapshots,
     NeverConnected,
+    Unfinalized,
     StartUp,
     LingeringAbort,
     /// The step's state has lasted its time.

@@ -193,6 +193,11 @@ impl Slurm for Host {
             .then_some(nodes)
     }
 
+    fn step_is_cancelled(&self) -> bool {
+        // SAFETY: the functions have no conditions. The first release's glue has only the second.
+        self.0.step_is_cancelled.or(self.0.step_is_over).is_some_and(|is_cancelled| unsafe { is_cancelled() })
+    }
+
     fn step_is_over(&self) -> bool {
         // SAFETY: the function has no conditions.
         self.0.step_is_over.is_some_and(|is_over| unsafe { is_over() })

@@ -317,7 +317,7 @@ impl Node {
             Output::Spawn { ticket, rank, plan } => self.rpc.spawn(ticket, rank, plan),
             Output::Introduce { descriptor, known } => self.rpc.introduce(descriptor, known),
             Output::End { report, code, unless_cancelled } => {
-                self.rpc.report_end(report, code, unless_cancelled, self.supervisor.tasks.ranks())
+                self.rpc.report_end(report, code, unless_cancelled)
             }
             Output::KillStep => self.rpc.kill_step(),
             Output::KillTasks => self.supervisor.tasks.kill_all(),

@@ -114,11 +114,10 @@ impl RpcWorkers {
         });
     }
 
-    /// `ranks` are this node's.
-    pub fn report_end(&mut self, report: Report, code: u8, unless_cancelled: bool, ranks: Vec<Rank>) {
-        let (slurm, srun, job) = (self.slurm.clone(), self.srun.clone(), self.identity.job);
+    pub fn report_end(&mut self, report: Report, code: u8, unless_cancelled: bool) {
+        let (slurm, srun) = (self.slurm.clone(), self.srun.clone());
         self.reports.run(move |mailbox| {
-            if unless_cancelled && is_cancelled(&srun, slurm, job, ranks) {
+            if unless_cancelled && is_cancelled(&srun, slurm) {
                 return mailbox.post(Input::EndReported(EndOutcome::Cancelled));
             }
             log::info!("{}", report.text);
@@ -244,17 +243,12 @@ fn kill_step(srun: &Mutex<SrunClient>, slurm: &DeferredSlurm) {
 }
 
 /// False too if the controller does not answer in time. srun has only one node ask it.
-fn is_cancelled(srun: &Mutex<SrunClient>, slurm: Arc<DeferredSlurm>, job: u32, ranks: Vec<Rank>) -> bool {
+fn is_cancelled(srun: &Mutex<SrunClient>, slurm: Arc<DeferredSlurm>) -> bool {
     if let Some(LauncherReply::Cancelled(is_cancelled)) = lock(srun).call(&LauncherRequest::AskCancelled) {
         return is_cancelled;
     }
     let (sender, receiver) = mpsc::channel();
-    let _ = thread::Builder::new().spawn(move || {
-        let slurm = slurm.rpc();
-        // A step whose ranks have all died is over too. Then Slurm has signalled none, and the job goes on.
-        let is_signalled = || ranks.iter().any(|&rank| slurm.task(rank).signalled);
-        sender.send(slurm.step_is_over() && (is_signalled() || slurm.allocation(job).is_none()))
-    });
+    let _ = thread::Builder::new().spawn(move || sender.send(slurm.rpc().step_is_cancelled()));
     let is_cancelled = receiver.recv_timeout(CANCEL_CHECK_TIMEOUT).unwrap_or(false);
     lock(srun).call(&LauncherRequest::TellCancelled(is_cancelled));
     is_cancelled
@@ -294,6 +288,9 @@ mod tests {
             unreachable!()
         }
         fn step_is_over(&self) -> bool {
+            unreachable!()
+        }
+        fn step_is_cancelled(&self) -> bool {
             unreachable!()
         }
         fn tasks_are_over(&self) -> bool {

@@ -91,9 +91,10 @@ impl Supervisor {
     fn pass_on_rank_events(&mut self, now: Instant, engine: &mut Engine) {
         for (rank, event) in self.tasks.events.drain(..) {
             crate::fault::panic_if_asked("loop");
-            // A script whose program was killed exits with a code of its own.
-            let has_failed = matches!(event, RankEvent::Exited(exit) if exit.code() != 0);
-            if (has_failed || event == RankEvent::Disconnected) && proc_fs::step_ran_out_of_memory() {
+            // A script whose program was killed exits with the same code, or runs on.
+            let is_killed =
+                matches!(event, RankEvent::Exited(exit) if i32::from(exit.code()) == 128 + libc::SIGKILL);
+            if (is_killed || event == RankEvent::Disconnected) && proc_fs::step_ran_out_of_memory() {
                 engine.handle(now, Input::OutOfMemory);
             }
             engine.handle(now, Input::Rank(rank, event));
@@ -168,7 +169,7 @@ impl Supervisor {
             self.pass_on_rank_events(now, engine);
         }
         if ranks_outlived_it {
-            if proc_fs::step_ran_out_of_memory() {
+            if failure == ServerFailure::Killed && proc_fs::step_ran_out_of_memory() {
                 engine.handle(now, Input::OutOfMemory);
             }
             engine.handle(now, Input::ServerFailed { line, maybe_cancelled });

@@ -141,10 +141,6 @@ impl Tasks {
         self.tasks.len()
     }
 
-    pub fn ranks(&self) -> Vec<Rank> {
-        self.tasks.keys().copied().collect()
-    }
-
     pub fn have_all_exited(&self) -> bool {
         self.running == 0
     }

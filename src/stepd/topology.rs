@@ -1,4 +1,4 @@
-//! The node's hardware topology, and where in it a task runs.
+//! The node's hardware topology.
 //!
 //! Discovering the topology is most of a launch's cost, so it is cached in the spool directory, where only root
 //! can write. The file holds a digest of the node's fingerprint and the XML, and then the XML, which is empty

@@ -1,4 +1,7 @@
-/* together SIGNAL   All ranks die by that signal as they leave a fence. */
+/*
+ * together SIGNAL [SECONDS]   All ranks die by that signal as they leave a fence, or that long after it.
+ *                             With 0 they exit with that code, and without finalizing.
+ */
 #include "rank.h"
 
 #include <signal.h>
@@ -6,10 +9,12 @@
 
 int main(int argc, char **argv)
 {
-	if (argc != 2)
+	if (argc < 2)
 		FAIL("bad arguments");
 	setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
 	start();
 	barrier();
+	if (argc > 2)
+		sleep(atoi(argv[2]));
 	return raise(atoi(argv[1]));
 }

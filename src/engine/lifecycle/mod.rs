@@ -38,6 +38,8 @@ pub struct Lifecycle {
     deferred: Option<Failure>,
     /// The same for a fault.
     deferred_fault: Option<String>,
+    /// The first rank that has exited with code 0 and without finalizing, until that is judged.
+    unfinalized: Option<Failure>,
     pub is_out_of_memory: bool,
     heard_never_connected: bool,
     /// The step is ending because libpmix dropped a rank from this collective. The next exit may tell which.
@@ -134,6 +136,10 @@ impl Lifecycle {
                 }
                 self.deferred = Some(failure.clone());
             }
+            Consequence::Postponed => {
+                self.unfinalized.get_or_insert(failure.clone());
+                cx.timers.set_by(Timer::Unfinalized, cx.now + GRACE_PERIOD);
+            }
             Consequence::Reported => {
                 cx.report(report(cx));
                 if let Failure::RankLost(proc, loss) = failure {
@@ -153,6 +159,21 @@ impl Lifecycle {
             } else {
                 cx.emit(Event::RoundRefused(signature, failure));
             }
+        }
+    }
+
+    pub fn judge_unfinalized_exit(&mut self, cx: &mut Context) {
+        let Some(failure) = self.unfinalized.take() else { return };
+        let report = cx.words().loss(&failure, None);
+        match cx.status.state {
+            StepState::Running if !cx.ranks.any_running() => cx.report(Report::on(
+                "an exit without finalizing",
+                format!("{}; the step goes on", report.text),
+            )),
+            StepState::Running | StepState::GracePeriod { is_vague: true, .. } => {
+                report_end(cx, report, 1, true)
+            }
+            _ => {}
         }
     }
 
@@ -449,6 +470,8 @@ fn kill_step_after(cx: &mut Context, time: Duration) {
 }
 
 fn kill_step(cx: &mut Context) {
-    cx.output(Output::KillStep);
+    if !cx.status.all_tasks_ended {
+        cx.output(Output::KillStep);
+    }
     cx.broadcast(Broadcast::Abort);
 }

@@ -14,6 +14,8 @@ pub enum Consequence {
     Nothing,
     /// It matters only if a rank on this node comes to use PMIx.
     Deferred,
+    /// The step ends if other tasks of this node outlive the grace period.
+    Postponed,
     /// The step goes on, and the user and the other nodes are told.
     Reported,
     /// The step ends with this code, unless the grace period shows a cancel or a better reason.
@@ -53,6 +55,10 @@ pub fn consequence(cx: &Context, failure: &Failure, is_needed: bool) -> Conseque
     if matches!(state, StepState::GracePeriod { is_vague: false, .. }) {
         return Consequence::Nothing;
     }
+    // Many programs never finalize. Slurm's own plugin lets them go, unless the node's server is still in use.
+    if matches!(failure, Failure::RankLost(_, Loss::Unfinalized(Exit::Code(0)))) && !is_needed {
+        return Consequence::Postponed;
+    }
     let code = exit.map_or(1, |exit| exit.code().max(1));
     // libpmix does not say which rank it dropped from a collective, but that rank's exit soon will.
     let is_vague = matches!(failure, Failure::Incomplete(_));
@@ -79,6 +85,7 @@ impl std::fmt::Display for Consequence {
         f.write_str(match self {
             Self::Nothing => "nothing more is done about it",
             Self::Deferred => "that matters only if a rank here uses PMIx",
+            Self::Postponed => "the step ends if other tasks here run on",
             Self::Reported => "the step goes on",
             Self::GracePeriod { .. } | Self::End { .. } => "the step ends, unless Slurm has cancelled it",
         })

@@ -105,3 +105,28 @@ fn a_cancel_that_reaches_the_server_before_the_ranks() {
     job.running.wait().assert_failed().assert_unreported();
     cluster.assert_clean();
 }
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_steps_time_limit_that_reaches_one_node_late() {
+    let cluster = Cluster::start(2);
+    let job = PausedJob::start(&cluster, cluster.srun("-N2 -n2 --time=1").within("-N2 -n2"), 2);
+    let task = |rank| format!("$(cut -d ' ' -f 1 /proc/{0}/task/{0}/children)", job.stepd(rank));
+    let (slurmd, dead) =
+        (format!("$(cat {}/n0/slurmd.pid)", cluster.dir().display()), cluster.work().join("dead"));
+    let in_background = |node, script: String| cluster.on(node, &format!("({script}) >/dev/null 2>&1 &"));
+    // Rank 0 fails because rank 1 has gone, before Slurm's signal reaches its node.
+    let dead = dead.display();
+    in_background("n1", format!("task={}; while kill -0 $task; do sleep 0.05; done; touch {dead}", task(1)));
+    in_background(
+        "n0",
+        format!(
+            "sleep 55; kill -STOP {slurmd}; until [ -e {dead} ]; do sleep 0.05; done
+             kill -USR1 {}; sleep 1; kill -CONT {slurmd}",
+            task(0)
+        ),
+    );
+    let outcome = job.running.wait();
+    assert!(outcome.assert_failed().reports().is_empty(), "{outcome}");
+    assert!(outcome.stderr.contains("User defined signal 1"), "{outcome}");
+}
