@@ -39,6 +39,9 @@ pub const PROC_TABLE_TIME: Duration = seconds(5);
 pub const NEVER_CONNECTED_DELAY: Duration = millis(500);
 /// `scancel` kills ranks by signal too. If Slurm has ended the step within this time, no rank is blamed.
 pub const GRACE_PERIOD: Duration = millis(500);
+/// After a rank has left without finalizing, its node's tasks get this long to exit or do the same. Slurm's own
+/// plugin gives them a second.
+pub const UNFINALIZED_EXIT_TIME: Duration = millis(1200);
 /// Slurm's signal reaches the nodes one by one, and misses those whose tasks are just starting. Ranks that
 /// outlive it by this much were not cancelled.
 pub const CANCEL_TIME: Duration = seconds(2);

@@ -10,6 +10,9 @@ pub const BIND_VARIABLE: &str = "SLURM_PMIX_SPAWN_BIND";
 /// Whether each line of output starts with its rank.
 pub const LABEL_VARIABLE: &str = "SLURM_PMIX_SPAWN_LABEL";
 
+/// Behind a launch prefix, this word is followed by the program's directory and then its own command line.
+pub const END_OF_PREFIX: &str = "fenceline-spawn";
+
 /// The value of srun's `--cpu-bind` for a policy such as `core:overload-allowed`.
 pub fn cpu_bind(policy: &str) -> Option<&'static str> {
     match policy.split(':').next()?.trim().to_ascii_lowercase().as_str() {
@@ -37,6 +40,14 @@ pub struct Program {
 }
 
 impl Program {
+    /// Without any launch prefix.
+    fn command_line(&self) -> String {
+        let end = self.argv.iter().position(|word| word == END_OF_PREFIX.as_bytes());
+        let own =
+            end.filter(|_| self.variable(PREFIX_VARIABLE).is_some()).and_then(|end| self.argv.get(end + 2..));
+        String::from_utf8_lossy(&own.unwrap_or(&self.argv).join(&b' ')).into()
+    }
+
     /// The last value that the program's own variables give to `name`. An empty one counts as none.
     pub fn variable(&self, name: &str) -> Option<&[u8]> {
         let pairs = self.environment.iter().rev();
@@ -68,10 +79,7 @@ impl SpawnPlan {
         let app = |program: &Program| {
             let ranks = end..end.saturating_add(program.count);
             end = ranks.end;
-            App {
-                ranks: ranks.into(),
-                command: Some(String::from_utf8_lossy(&program.argv.join(&b' ')).into()),
-            }
+            App { ranks: ranks.into(), command: Some(program.command_line()) }
         };
         self.programs.iter().map(app).collect()
     }

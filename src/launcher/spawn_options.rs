@@ -2,7 +2,7 @@
 
 use crate::step::{limits, settings::switch, text::one_line};
 use crate::wire::{self, SpawnPlan};
-use fenceline_common::spawn::{BIND_VARIABLE, LABEL_VARIABLE, PREFIX_VARIABLE, cpu_bind};
+use fenceline_common::spawn::{BIND_VARIABLE, END_OF_PREFIX, LABEL_VARIABLE, PREFIX_VARIABLE, cpu_bind};
 use std::{ffi::OsString, os::unix::ffi::OsStringExt, path::Path};
 
 /// Runs behind the prefix, since the directory and the program may exist only there. Those two and the program's
@@ -42,12 +42,12 @@ pub fn behind_prefixes(plan: &SpawnPlan) -> Result<SpawnPlan, BadPrefix> {
         let Some(first) = words.first().cloned() else { continue };
         // With `./` in front, `cd` neither takes a relative directory for an option nor seeks it in `CDPATH`.
         let directory = Path::new(".").join(OsString::from_vec(program.directory.clone()));
-        words.extend(["/bin/sh", "-c", ENTER_SCRIPT, "spawn"].map(Vec::from));
+        words.extend(["/bin/sh", "-c", ENTER_SCRIPT, END_OF_PREFIX].map(Vec::from));
         words.extend([directory.into_os_string().into_vec(), program.command.clone()]);
         words.extend(program.argv.iter().skip(1).cloned());
         program.command = first;
         program.argv = words;
-        // The prefix starts in srun's directory, so an image's relative path means what it did for the parent.
+        // The prefix starts in srun's directory, since the program's may not exist outside it.
         program.directory = b".".into();
     }
     // The plan has grown since slurmstepd measured it, and Slurm drops a variable that is too long without a word.
@@ -148,6 +148,13 @@ mod tests {
             behind_prefixes(&plan).unwrap().programs.remove(0).command
         };
         assert_eq!(["None", " ", "other"].map(command), ["true", "run", "other"].map(Vec::from));
+    }
+
+    #[test]
+    fn a_child_is_described_without_its_prefix() {
+        let mut plan = plan(&["SLURM_PMIX_SPAWN_PREFIX=run image"]);
+        plan.programs[0].argv = ["true", "one"].map(Vec::from).into();
+        assert_eq!(behind_prefixes(&plan).unwrap().apps()[0].command.as_deref(), Some("true one"));
     }
 
     #[test]

@@ -1,6 +1,6 @@
 /*
- * together SIGNAL [SECONDS]   All ranks die by that signal as they leave a fence, or that long after it.
- *                             With 0 they exit with that code, and without finalizing.
+ * together SIGNAL [MS]   All ranks die by that signal as they leave a fence, or that long after it.
+ *                        With 0 they exit with that code, and without finalizing.
  */
 #include "rank.h"
 
@@ -15,6 +15,6 @@ int main(int argc, char **argv)
 	start();
 	barrier();
 	if (argc > 2)
-		sleep(atoi(argv[2]));
+		usleep(1000 * atoi(argv[2]));
 	return raise(atoi(argv[1]));
 }

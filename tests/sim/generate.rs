@@ -251,7 +251,8 @@ impl Dice {
 
     fn losses(&mut self, plan: &mut Plan) {
         plan.set_for_job("SLURM_PMIX_RECOVER", self.chance(0.5));
-        plan.set_for_job("SLURM_PMIX_END_ON_LOST_RANK", self.chance(0.9));
+        let ends = if self.chance(0.9) { self.pick(&["auto", "yes"]) } else { "no" };
+        plan.set_for_job("SLURM_PMIX_END_ON_LOST_RANK", ends);
         for _ in 0..self.pick(&[1, 1, 2]) {
             let (node, at) = (self.node(plan), self.time(secs(5)));
             let exit = self.pick(&[Exit::Code(0), Exit::Code(3), Exit::Signal(9), Exit::Signal(11)]);

@@ -16,6 +16,7 @@ use super::{
 };
 use crate::durations::{
     ABORT_EXIT_TIME, CANCEL_TIME, GRACE_PERIOD, KILL_TASKS_AFTER, NEVER_CONNECTED_DELAY, PRINT_TIME,
+    UNFINALIZED_EXIT_TIME,
 };
 use crate::step::{
     Exit, Failure, Kind, Loss, Peer, Proc, ProcSet, Rank, RankSet, Signature, StepDescriptor, StepId,
@@ -38,7 +39,7 @@ pub struct Lifecycle {
     deferred: Option<Failure>,
     /// The same for a fault.
     deferred_fault: Option<String>,
-    /// The first rank that has exited with code 0 and without finalizing, until that is judged.
+    /// The first rank that has left without finalizing and with no sign of failure, until that is judged.
     unfinalized: Option<Failure>,
     pub is_out_of_memory: bool,
     heard_never_connected: bool,
@@ -74,6 +75,14 @@ impl Lifecycle {
             return cx.emit(Event::RankExited(proc));
         }
         match event {
+            // A script has outlived its program, and now shows that the program had failed.
+            RankEvent::Exited(exit)
+                if exit.code() != 0 && cx.ranks.loss(rank) == Some(Loss::Disconnected) =>
+            {
+                if self.unfinalized.take().is_some() {
+                    self.act_on_loss(cx, Failure::RankLost(proc, Loss::Unfinalized(exit)), None);
+                }
+            }
             RankEvent::Connected => match self.deferred_fault.take() {
                 Some(text) => self.fault(cx, text),
                 None => self.resume_deferred_loss(cx),
@@ -138,7 +147,7 @@ impl Lifecycle {
             }
             Consequence::Postponed => {
                 self.unfinalized.get_or_insert(failure.clone());
-                cx.timers.set_by(Timer::Unfinalized, cx.now + GRACE_PERIOD);
+                cx.timers.set(Timer::Unfinalized, cx.now + UNFINALIZED_EXIT_TIME);
             }
             Consequence::Reported => {
                 cx.report(report(cx));
@@ -164,9 +173,12 @@ impl Lifecycle {
 
     pub fn judge_unfinalized_exit(&mut self, cx: &mut Context) {
         let Some(failure) = self.unfinalized.take() else { return };
-        let report = cx.words().loss(&failure, None);
+        let mut report = cx.words().loss(&failure, None);
+        if self.is_out_of_memory {
+            report.text += OUT_OF_MEMORY;
+        }
         match cx.status.state {
-            StepState::Running if !cx.ranks.any_running() => cx.report(Report::on(
+            StepState::Running if cx.ranks.all_tasks_have_exited() => cx.report(Report::on(
                 "an exit without finalizing",
                 format!("{}; the step goes on", report.text),
             )),

@@ -14,7 +14,7 @@ pub enum Consequence {
     Nothing,
     /// It matters only if a rank on this node comes to use PMIx.
     Deferred,
-    /// The step ends if other tasks of this node outlive the grace period.
+    /// The step ends unless all tasks of this node soon exit with 0.
     Postponed,
     /// The step goes on, and the user and the other nodes are told.
     Reported,
@@ -55,9 +55,19 @@ pub fn consequence(cx: &Context, failure: &Failure, is_needed: bool) -> Conseque
     if matches!(state, StepState::GracePeriod { is_vague: false, .. }) {
         return Consequence::Nothing;
     }
-    // Many programs never finalize. Slurm's own plugin lets them go, unless the node's server is still in use.
-    if matches!(failure, Failure::RankLost(_, Loss::Unfinalized(Exit::Code(0)))) && !is_needed {
-        return Consequence::Postponed;
+    // Many programs never finalize, and Slurm's own plugin lets them go. It has no other steps, which might wait.
+    let is_alone = matches!(cx.steps.parent(), Parent::None) && cx.steps.other_steps().is_empty();
+    if let Failure::RankLost(_, loss) = *failure
+        && settings.end_on_lost_rank.is_none()
+        && is_alone
+    {
+        match loss {
+            Loss::Unfinalized(Exit::Code(0)) if is_needed => return Consequence::Reported,
+            Loss::Unfinalized(Exit::Code(0)) | Loss::Disconnected if !is_needed => {
+                return Consequence::Postponed;
+            }
+            _ => {}
+        }
     }
     let code = exit.map_or(1, |exit| exit.code().max(1));
     // libpmix does not say which rank it dropped from a collective, but that rank's exit soon will.
@@ -85,7 +95,7 @@ impl std::fmt::Display for Consequence {
         f.write_str(match self {
             Self::Nothing => "nothing more is done about it",
             Self::Deferred => "that matters only if a rank here uses PMIx",
-            Self::Postponed => "the step ends if other tasks here run on",
+            Self::Postponed => "the step ends unless the tasks here soon exit",
             Self::Reported => "the step goes on",
             Self::GracePeriod { .. } | Self::End { .. } => "the step ends, unless Slurm has cancelled it",
         })

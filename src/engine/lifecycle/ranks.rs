@@ -9,16 +9,24 @@ pub struct LocalRanks {
     step: StepId,
     states: BTreeMap<Rank, RankState>,
     pids: BTreeMap<Rank, i32>,
+    /// A task may outlive its rank's connection.
+    exited_tasks: usize,
 }
 
 impl LocalRanks {
     pub fn new(step: StepId, ranks: &[Rank]) -> Self {
-        Self { step, pids: BTreeMap::new(), states: ranks.iter().map(|&rank| (rank, NotConnected)).collect() }
+        Self {
+            step,
+            pids: BTreeMap::new(),
+            exited_tasks: 0,
+            states: ranks.iter().map(|&rank| (rank, NotConnected)).collect(),
+        }
     }
 
     /// Returns the loss if the rank has just gone. Finalizing is not going: the task may start another program.
     pub(super) fn apply(&mut self, rank: Rank, event: RankEvent) -> Option<Loss> {
         let state = self.states.get_mut(&rank)?;
+        self.exited_tasks += usize::from(matches!(event, RankEvent::Exited(_)));
         *state = match (*state, event) {
             (_, RankEvent::Forked { pid }) => {
                 self.pids.insert(rank, pid);
@@ -61,6 +69,10 @@ impl LocalRanks {
 
     pub fn any_running(&self) -> bool {
         self.states.values().any(|state| !matches!(state, Exited(_)))
+    }
+
+    pub fn all_tasks_have_exited(&self) -> bool {
+        self.exited_tasks >= self.states.len()
     }
 
     pub fn first_gone(&self, set: &ProcSet) -> Option<(Proc, Loss)> {

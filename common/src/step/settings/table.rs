@@ -61,8 +61,9 @@ pub static TABLE: &[Setting] = &[
         |s, value, _| number(value, 0..=u32::MAX).map(|seconds| {
             s.stall_report = (seconds > 0).then(|| Duration::from_secs(seconds.into()));
         })),
-    row("PMIxEndOnLostRank", "SLURM_PMIX_END_ON_LOST_RANK", YES_OR_NO, "yes",
-        |s, value, _| switch(value).map(|on| s.end_on_lost_rank = on)),
+    row("PMIxEndOnLostRank", "SLURM_PMIX_END_ON_LOST_RANK", "auto, yes or no", "auto",
+        |s, value, _| if value.eq_ignore_ascii_case("auto") { Some(None) } else { switch(value).map(Some) }
+            .map(|choice| s.end_on_lost_rank = choice)),
     row("PMIxKillGrace", "SLURM_PMIX_KILL_GRACE", "a number of seconds up to 86400, such as 1.5", "1.5",
         |s, value, _| value.parse().ok().filter(|seconds| (0.0..=f64::from(LONGEST_KILL_GRACE)).contains(seconds))
             .map(|seconds| s.kill_grace = Duration::from_secs_f64(seconds))),

@@ -39,7 +39,8 @@ pub struct Settings {
     pub timeout_is_strict: bool,
     pub share_topology: bool,
     pub stall_report: Option<Duration>,
-    pub end_on_lost_rank: bool,
+    /// `None` is yes, except for a rank that only omits to finalize.
+    pub end_on_lost_rank: Option<bool>,
     pub kill_grace: Duration,
     /// The step is one task on a terminal, most likely a shell that runs one program after another. No setting
     /// gives this; Slurm does.
@@ -69,6 +70,6 @@ pub struct SpawnPrefix {
 
 impl Settings {
     pub fn loss_ends_step(&self) -> bool {
-        self.end_on_lost_rank && !self.recover
+        self.end_on_lost_rank != Some(false) && !self.recover
     }
 }

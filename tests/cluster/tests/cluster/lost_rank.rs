@@ -57,7 +57,44 @@ fn an_exit_before_init() {
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn an_exit_without_finalizing() {
-    ends_the_step(&LAYOUTS, &[("unfinalized 0", "exited with code 0 without finalizing", 1)]);
+    ends_the_step(&LAYOUTS, &[("unfinalized 3", "exited with code 3 without finalizing", 3)]);
+    let cluster = Cluster::start(3);
+    for (layout, culprit) in LAYOUTS {
+        let job = cluster.srun(layout).env("SLURM_PMIX_END_ON_LOST_RANK", "yes");
+        let outcome = run_and_assert_prompt_report(job, "unfinalized 0");
+        outcome.assert_report(&[&format!("{culprit} exited with code 0 without finalizing")]).assert_code(1);
+    }
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn an_exit_with_0_is_spared_unless_its_node_runs_on() {
+    let cluster = Cluster::start(3);
+    let program = cluster.program("together");
+    let run = |layout: &str, script: &str| {
+        cluster.srun(layout).args("sh -c").arg(&script.replace("PROGRAM", &program)).run()
+    };
+    for (layout, script) in [
+        ("-N1 -n1", "exec PROGRAM 0"),
+        ("-N3 -n6", "exec PROGRAM 0"),
+        ("-N1 -n4", "exec PROGRAM 0 $((SLURM_PROCID * 600))"),
+        ("-N2 -n2", "PROGRAM 0; sleep 0.6"),
+    ] {
+        let outcome = run(layout, script);
+        assert!(outcome.assert_code(0).reports().iter().all(|line| line.ends_with("goes on")), "{outcome}");
+    }
+    let one_is_slow = "exec PROGRAM 0 $((SLURM_PROCID ? 0 : 6000))";
+    run("-N3 -n3", one_is_slow)
+        .assert_code(0)
+        .assert_report(&["code 0 without finalizing; the step goes on"]);
+    run("-N1 -n2", one_is_slow).assert_code(1).assert_report(&["rank 1 on n0 exited with code 0 without"]);
+    run("-N2 -n2", "PROGRAM 0; sleep 0.6; exit 3")
+        .assert_code(3)
+        .assert_report(&["code 3 without finalizing"]);
+
+    let outcome = cluster.srun("-N3 -n3").program("mishap", "unfinalized 0").run();
+    assert_eq!(outcome.assert_code(0).stdout.matches("failed the fence").count(), 2, "{outcome}");
+    cluster.assert_clean();
 }
 
 #[test]

@@ -19,20 +19,6 @@ fn ranks_that_all_die_together_get_a_line() {
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
-fn ranks_that_all_exit_with_0_and_never_finalize_succeed() {
-    let cluster = Cluster::start(3);
-    for layout in ["-N1 -n1", "-N1 -n4", "-N3 -n6"] {
-        let outcome = cluster.srun(layout).program("together", "0").run();
-        assert!(outcome.assert_code(0).reports().iter().all(|line| line.ends_with("goes on")), "{outcome}");
-    }
-    let script = format!("[ $SLURM_PROCID = 0 ] || exec {0} 0; exec {0} 0 3", cluster.program("together"));
-    let outcome = cluster.srun("-N3 -n3 sh -c").arg(&script).run();
-    outcome.assert_code(0).assert_report(&["exited with code 0 without finalizing; the step goes on"]);
-    cluster.assert_clean();
-}
-
-#[test]
-#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_failure_on_every_node_makes_each_call_to_the_controller_once() {
     let cluster = Cluster::start(6);
     // In the last script the tasks run on, so the step has to be killed.

@@ -208,12 +208,13 @@ fn a_child_that_never_calls_mpi_init_ends_its_parent() {
     let cluster = small_cluster();
     let program = cluster.program("mpi_spawn.py");
     let one_fails = format!("#!/bin/sh\n[ $SLURM_PROCID = 3 ] && exit 3\nexec {program} stay\n");
-    for (child, cause) in [
-        ("false", "exited with code 1 before PMIx_Init"),
-        ("true", "exited with code 0 before PMIx_Init"),
-        (&cluster.write("one-fails", &one_fails), "exited with code 3 before PMIx_Init"),
+    for (child, count, cause) in [
+        ("false", 1, "exited with code 1 before PMIx_Init"),
+        ("false", 4, "exited with code 1 before PMIx_Init"),
+        ("true", 4, "exited with code 0 before PMIx_Init"),
+        (&cluster.write("one-fails", &one_fails), 4, "exited with code 3 before PMIx_Init"),
     ] {
-        let outcome = parent(&cluster, "-N1 -n1", &format!("other {child} 4")).run();
+        let outcome = parent(&cluster, "-N1 -n1", &format!("other {child} {count}")).run();
         assert!(outcome.assert_failed().reports().iter().any(|line| line.contains(cause)), "{outcome}");
     }
     cluster.assert_clean();
@@ -257,4 +258,14 @@ fn a_child_that_ends_before_its_node_has_reported_the_start_is_still_spawned() {
     firewall(&cluster, "head", &format!("{hello} numgen inc mod 3 != 2 drop"));
     let check = format!("-N2 -n2 {}/plugin/fenceline check", cluster.dir().display());
     cluster.srun(&check).run().assert_code(0).assert_line(&["spawn ok"]);
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_child_that_exits_with_0_and_does_not_finalize_is_not_spared() {
+    let cluster = small_cluster();
+    let script = "#!/usr/bin/python3\nimport os\nfrom mpi4py import MPI\nos._exit(0)\n";
+    let outcome = parent(&cluster, "-N1 -n1", &format!("other {} 1", cluster.write("leaves", script))).run();
+    let cause = "exited with code 0 without finalizing";
+    assert!(outcome.assert_failed().reports().iter().any(|line| line.contains(cause)), "{outcome}");
 }
