@@ -77,11 +77,12 @@ impl Lifecycle {
         match event {
             // A script has outlived its program, and now shows that the program had failed.
             RankEvent::Exited(exit)
-                if exit.code() != 0 && cx.ranks.loss(rank) == Some(Loss::Disconnected) =>
+                if exit.code() != 0
+                    && self.unfinalized.is_some()
+                    && cx.ranks.loss(rank) == Some(Loss::Disconnected) =>
             {
-                if self.unfinalized.take().is_some() {
-                    self.act_on_loss(cx, Failure::RankLost(proc, Loss::Unfinalized(exit)), None);
-                }
+                self.unfinalized = None;
+                self.act_on_loss(cx, Failure::RankLost(proc, Loss::Unfinalized(exit)), None);
             }
             RankEvent::Connected => match self.deferred_fault.take() {
                 Some(text) => self.fault(cx, text),
