@@ -181,7 +181,7 @@ impl Engine {
             Input::StepOver => cx.broadcast(Broadcast::Over),
             Input::Fault(text) => cx.emit(Event::Fault(text)),
             Input::FaultIfUsed(text) => self.lifecycle.fault_if_used(cx, text),
-            Input::OutOfMemory => self.lifecycle.is_out_of_memory = true,
+            Input::OutOfMemory => self.lifecycle.ran_out_of_memory(cx),
             Input::Warning(report) => cx.report(report),
             Input::Undelivered(report) => cx.emit(Event::Undelivered(report)),
             Input::EndReported(outcome) => self.lifecycle.end_reported(cx, outcome),

@@ -1,7 +1,7 @@
 //! Prints the nodes' reports on srun's output: each topic once, and only so many of Fenceline's own lines.
 
 use crate::step::text::one_line;
-use crate::wire::{Report, Stream, Topics};
+use crate::wire::{OUT_OF_MEMORY, Report, Stream, Topics};
 use std::io::{self, Write};
 
 const MOST_DIAGNOSES: usize = 100;
@@ -12,6 +12,8 @@ pub struct Printer {
     topics: Topics,
     diagnoses: usize,
     has_ended: bool,
+    /// A node's word that it ran out of memory. Slurm says that too, so it gets no line of its own.
+    out_of_memory: Option<String>,
 }
 
 impl Printer {
@@ -26,7 +28,19 @@ impl Printer {
         self.has_ended = true;
     }
 
+    /// Adds a lack of memory that the report's own node does not know of.
+    pub fn full_text(&mut self, report: &Report) -> String {
+        match self.out_of_memory.take().filter(|_| !report.text.contains(OUT_OF_MEMORY)) {
+            Some(remark) => format!("{}; {remark}", report.text),
+            None => report.text.clone(),
+        }
+    }
+
     pub fn print(&mut self, report: &Report) {
+        if report.stream == Stream::Diagnosis && report.topic.as_deref() == Some(OUT_OF_MEMORY) {
+            self.out_of_memory.get_or_insert_with(|| report.text.clone());
+            return;
+        }
         if !self.topics.is_first(report) {
             return;
         }
@@ -39,10 +53,11 @@ impl Printer {
             Stream::Diagnosis if self.has_ended || self.diagnoses > MOST_DIAGNOSES => {}
             Stream::Diagnosis => {
                 self.diagnoses += 1;
+                let text = self.full_text(report);
                 diagnose(if self.diagnoses > MOST_DIAGNOSES {
                     "further warnings are not shown"
                 } else {
-                    &report.text
+                    &text
                 });
             }
         }
@@ -52,4 +67,23 @@ impl Printer {
 /// Prints one of Fenceline's own lines. It uses one write, so that the line is not torn by the tasks' output.
 pub fn diagnose(text: &str) {
     let _ = io::stderr().write_all(format!("fenceline: {}\n", one_line(text, LONGEST_DIAGNOSIS)).as_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lack_of_memory_is_added_to_one_line_unless_that_names_it() {
+        let remark = Report::on(OUT_OF_MEMORY, "the step ran out of memory on n1");
+        let (plain, whole) =
+            (Report::once("it died"), Report::once("it died; the step ran out of memory there"));
+        let mut printer = Printer::default();
+        printer.print(&remark);
+        assert_eq!(printer.diagnoses, 0);
+        assert_eq!(printer.full_text(&plain), "it died; the step ran out of memory on n1");
+        assert_eq!(printer.full_text(&plain), plain.text);
+        printer.print(&remark);
+        assert_eq!(printer.full_text(&whole), whole.text);
+    }
 }

@@ -163,7 +163,7 @@ impl SrunServer {
         let Some((report, code, waiting)) = self.cause.take_due(now) else { return };
         match self.parent.take() {
             // A spawned step that never started is reported by its parent, as a failed spawn.
-            Some(parent) => parent.answer(&Err(report.text)),
+            Some(parent) => parent.answer(&Err(self.printer.full_text(&report))),
             None => self.printer.print_cause_of_end(&report),
         }
         self.printer.stop_diagnoses();

@@ -9,6 +9,8 @@ use std::time::Duration;
 pub const ABORT_TOPIC: &str = "an abort";
 /// The same for a rank's death by a signal.
 pub const DEATH_TOPIC: &str = "a death";
+/// The topic of a [`LauncherRequest::Report`] that srun adds to its next line, and the words that say it in any line.
+pub const OUT_OF_MEMORY: &str = "the step ran out of memory";
 
 /// One line of the summary.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -20,7 +20,7 @@ pub use fenceline_common::{
     SpawnPlan, Spawned, Stream, TaskInfo,
 };
 pub use frame::{FRAME_PREFIX, Frame, WireError};
-pub use launcher::{ABORT_TOPIC, DEATH_TOPIC, LauncherReply, LauncherRequest, RoundRecord};
+pub use launcher::{ABORT_TOPIC, DEATH_TOPIC, LauncherReply, LauncherRequest, OUT_OF_MEMORY, RoundRecord};
 pub use message::{Broadcast, CancelSign, GetRequest, Message, Release, SlowGet, Snapshot};
 pub use routed::{HeadMessage, Introduction, Notification, Routed};
 pub use stall::{MissingNode, StallReport, Wait};

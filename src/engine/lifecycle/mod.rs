@@ -22,14 +22,13 @@ use crate::step::{
     Exit, Failure, Kind, Loss, Peer, Proc, ProcSet, Rank, RankSet, Signature, StepDescriptor, StepId,
     text::one_line,
 };
-use crate::wire::{ABORT_TOPIC, Broadcast, CancelSign, DEATH_TOPIC, Message, Report, Stream};
+use crate::wire::{ABORT_TOPIC, Broadcast, CancelSign, DEATH_TOPIC, Message, OUT_OF_MEMORY, Report, Stream};
 use fenceline_common::{Ticket, channel::Command};
 use policy::{Consequence, SIGKILL, SIGTERM};
 use state::StepState;
 use std::{collections::BTreeMap, mem, time::Duration};
 
 const LONGEST_ABORT_MESSAGE: usize = 2000;
-const OUT_OF_MEMORY: &str = "; the step ran out of memory on that node";
 
 #[derive(Default)]
 pub struct Lifecycle {
@@ -41,7 +40,8 @@ pub struct Lifecycle {
     deferred_fault: Option<String>,
     /// The first rank that has left without finalizing and with no sign of failure, until that is judged.
     unfinalized: Option<Failure>,
-    pub is_out_of_memory: bool,
+    /// Ends the lines about this node's losses, once the kernel has killed a process here for want of memory.
+    memory_remark: String,
     heard_never_connected: bool,
     /// The step is ending because libpmix dropped a rank from this collective. The next exit may tell which.
     incomplete: Option<Signature>,
@@ -60,6 +60,12 @@ impl Lifecycle {
 
     pub fn set_server_behind(&mut self, cx: &mut Context, is_behind: bool) {
         cx.status.server_is_behind = is_behind;
+    }
+
+    /// srun is told as well, because the line may come from another node, which needs the lost rank.
+    pub fn ran_out_of_memory(&mut self, cx: &mut Context) {
+        self.memory_remark = format!("; {OUT_OF_MEMORY} on that node");
+        cx.report(Report::on(OUT_OF_MEMORY, format!("{OUT_OF_MEMORY} on {}", cx.words().node(cx.me))));
     }
 
     pub fn rank_changed(&mut self, cx: &mut Context, rank: Rank, event: RankEvent) {
@@ -121,7 +127,7 @@ impl Lifecycle {
     /// Every lost rank, node and connected step comes here.
     pub fn act_on_loss(&mut self, cx: &mut Context, failure: Failure, needed_by: Option<Signature>) {
         let is_local = matches!(failure, Failure::RankLost(proc, _) if cx.steps.host_of(proc) == Some(cx.me));
-        let remark = if is_local && self.is_out_of_memory { OUT_OF_MEMORY } else { "" };
+        let remark = if is_local { self.memory_remark.as_str() } else { "" };
         let report = |cx: &Context| {
             let mut report = cx.words().loss(&failure, needed_by.as_ref());
             report.text += remark;
@@ -175,9 +181,7 @@ impl Lifecycle {
     pub fn judge_unfinalized_exit(&mut self, cx: &mut Context) {
         let Some(failure) = self.unfinalized.take() else { return };
         let mut report = cx.words().loss(&failure, None);
-        if self.is_out_of_memory {
-            report.text += OUT_OF_MEMORY;
-        }
+        report.text += &self.memory_remark;
         match cx.status.state {
             StepState::Running if cx.ranks.all_tasks_have_exited() => cx.report(Report::on(
                 "an exit without finalizing",
@@ -323,9 +327,7 @@ impl Lifecycle {
 
     /// Slurm's kill may reach the server before the ranks, which then exit with errors of their own.
     pub fn server_failed(&mut self, cx: &mut Context, mut line: String, maybe_cancelled: bool) {
-        if self.is_out_of_memory {
-            line += OUT_OF_MEMORY;
-        }
+        line += &self.memory_remark;
         if !maybe_cancelled {
             return self.fault(cx, line);
         }

@@ -53,6 +53,33 @@ fn a_rank_over_the_memory_limit_ends_the_step_with_one_line() {
 
 #[test]
 #[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
+fn a_lack_of_memory_is_named_whenever_it_kills_a_rank() {
+    on_site(|cluster| {
+        let program = cluster.program("over_memory");
+        for (command, fate) in [
+            (format!("exec {program} connected"), "was killed by SIGKILL"),
+            (format!("{program} connected; exit $?"), "without finalizing"),
+            (format!("{program} early; exit $?"), "exited with code 137 before PMIx_Init"),
+        ] {
+            let outcome = srun(cluster, "-N2 -n2 --mem=100 sh -c").arg(&command).run();
+            outcome.assert_failed().assert_report(&["rank 1 on n1", fate]);
+            assert_eq!(outcome.reports()[0].matches("ran out of memory").count(), 1, "{outcome}");
+        }
+    });
+}
+
+#[test]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
+fn a_lack_of_memory_gets_no_line_in_a_step_without_pmix() {
+    on_site(|cluster| {
+        let outcome = srun(cluster, "-N1 -n1 --mem=100 tail /dev/zero").run();
+        assert!(outcome.assert_failed().reports().is_empty(), "{outcome}");
+        assert!(outcome.stderr.contains("oom_kill"), "{outcome}");
+    });
+}
+
+#[test]
+#[cfg_attr(not(guest), ignore = "needs a guest: run make guest-test")]
 fn a_killed_server_ends_the_step_with_one_line() {
     on_site(|cluster| {
         let step = PausedStep::start(cluster, "");
