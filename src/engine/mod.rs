@@ -426,6 +426,9 @@ impl Engine {
 
             Event::SearchNeeded => self.steps.search_unless_recent(cx),
             Event::SearchEnded => self.pubsub.head.search_ended(cx),
+            Event::Resumed(Held::Request(ticket, _)) if cx.status.all_tasks_ended() => {
+                cx.answer(ticket, Err(Failure::Ending))
+            }
             Event::Resumed(Held::Request(ticket, request)) => self.serve(ticket, request),
             Event::Resumed(Held::Message(from, message)) => self.receive(from, message),
             Event::WelcomeDue(step) => {

@@ -3,7 +3,7 @@
 use crate::checks::{Verdict, require};
 use crate::rules::{Run, SITE_TIMEOUT};
 use crate::simulator::{Call, Op, history::Said, node_name};
-use fenceline::step::{Failure, NodeId, Rank, StepId, hostlist};
+use fenceline::step::{Failure, Loss, NodeId, Rank, StepId, hostlist};
 use std::time::Duration;
 
 pub fn all(run: &Run) -> Verdict {
@@ -86,6 +86,9 @@ fn is_fair(run: &Run, said: &Said) -> bool {
             |&node: &NodeId| run.waits_indirectly(node, said.at) || run.is_waited_for_in_vain(node, said.at);
         return !named.is_empty() && named.iter().all(is_held_up);
     }
+    if text.contains(" finalized and exited ") && text.ends_with(" needs it") && !named.is_empty() {
+        return named.iter().all(|&node| run.is_waited_for_in_vain(node, said.at));
+    }
     names_a_lost_rank(run, said)
 }
 
@@ -114,9 +117,11 @@ fn has_cause(run: &Run, call: &Call, failure: &Failure, at: Duration) -> bool {
         | (Failure::DuplicateName, Op::Publish { .. }) => true,
         (Failure::Timeout, Op::Fence(fence)) => fence.timeout.is_some_and(|time| call.made_at + time <= at),
         _ if culprits.is_empty() => false,
-        (Failure::RankLost(proc, _), Op::Fence(fence)) => {
+        (Failure::RankLost(proc, loss), Op::Fence(fence)) => {
             let rank = plan.rank(*proc);
-            fence.ranks.contains(rank) && may_be_lost(run, rank, at)
+            let has_left = matches!(loss, Loss::Finished(_))
+                && run.is_waited_for_in_vain(plan.node_of[rank.index()], at);
+            fence.ranks.contains(rank) && (may_be_lost(run, rank, at) || has_left)
         }
         (Failure::StepGone(step), Op::Fence(fence)) => {
             let members: Vec<_> =

@@ -70,12 +70,23 @@ impl<'a> Run<'a> {
         self.history.kills.get(&step).is_some_and(|&killed| killed <= time)
     }
 
+    /// A step whose tasks have all ended is not killed, though it has failed.
+    fn has_failed_by(&self, step: StepId, time: Duration) -> bool {
+        let has_culprit = self.plan.nodes_of(step).any(|node| self.culprits.contains(&node));
+        self.is_killed_by(step, time) || (has_culprit && self.have_tasks_ended(step, time))
+    }
+
+    fn have_tasks_ended(&self, step: StepId, time: Duration) -> bool {
+        self.plan
+            .nodes_of(step)
+            .all(|node| self.history.tasks_ended.get(&node).is_some_and(|&ended| ended <= time))
+    }
+
     /// Whether the step had ended by that time, or a fault of its own gives it cause to.
     pub fn has_ended(&self, step: StepId, time: Duration) -> bool {
-        let has_finished = |node| self.history.tasks_ended.get(&node).is_some_and(|&ended| ended <= time);
         self.is_killed_by(step, time)
             || self.plan.nodes_of(step).any(|node| self.culprits.contains(&node))
-            || self.plan.nodes_of(step).all(has_finished)
+            || self.have_tasks_ended(step, time)
     }
 
     /// The node's calls that were open at some moment of the last `span` before `time`.
@@ -108,8 +119,9 @@ impl<'a> Run<'a> {
         })
     }
 
-    /// Rule "Parted steps" again: the side that has not noticed reports its wait at the site's timeout. The other
-    /// side's call has failed with the end of a step from which it is parted.
+    /// Rule "Parted steps" again: the side that has not noticed reports its wait at the site's timeout, or when
+    /// a rank of the other side finalizes and exits. That side's call has failed with the end of a step from which
+    /// it is parted.
     pub fn is_waited_for_in_vain(&self, node: NodeId, time: Duration) -> bool {
         let is_parted = |failure: &Failure| matches!(*failure, Failure::StepGone(step) if self.are_parted(self.step_of(node), step, time));
         time >= SITE_TIMEOUT
@@ -121,7 +133,7 @@ impl<'a> Run<'a> {
     }
 
     /// Rule "Unannounced end": the news that a step has ended leaves through its head, and passes no frozen node
-    /// of either step. Nor may it leave a step that is killed before it has connected. A node that
+    /// of either step. Nor may it leave a step that fails before it has connected. A node that
     /// misses it finds the ended step's nodes silent.
     pub fn may_miss_end(&self, observer: StepId, ended: StepId, time: Duration) -> bool {
         let is_cut_off = self.are_parted(observer, ended, time)
@@ -132,7 +144,7 @@ impl<'a> Run<'a> {
                 && call.success().is_some()
                 && matches!(&call.op, Op::Fence(fence) if fence.kind == Kind::Connect)
         };
-        let never_met = self.is_killed_by(ended, time) && !self.history.calls.iter().any(connects);
+        let never_met = self.has_failed_by(ended, time) && !self.history.calls.iter().any(connects);
         observer != ended && (is_cut_off || never_met) && self.has_ended(ended, time)
     }
 

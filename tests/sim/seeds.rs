@@ -103,3 +103,8 @@ fn a_seed_always_gives_the_same_run() {
         assert!(transcript() == transcript(), "seed {seed} does not repeat");
     }
 }
+
+#[test]
+fn a_step_that_is_over_does_not_call_another_silent() {
+    assert_eq!(judge(&generate::plan(418803)), Ok(()));
+}

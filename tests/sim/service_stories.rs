@@ -73,6 +73,9 @@ fn a_million_groups_share_one_context_id_slot() {
             refusal: None,
         };
         engine.handle(now, Input::Request(Ticket(ticket), Request::Collective(collective)));
+        if ticket == 0 {
+            assert!(matches!(engine.poll_output(), Some(Output::AllStarted)));
+        }
         match engine.poll_output() {
             Some(Output::Answer(_, Ok(Reply::Collective { context_id, .. }))) => {
                 assert_eq!(context_id.is_some(), constructs)

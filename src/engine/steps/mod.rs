@@ -194,7 +194,8 @@ impl Steps {
                 cx.timers.set_by(Timer::StepExit { step, clean: false }, cx.now + PARENT_TIME);
             }
         }
-        for step in search.awaited.into_iter().flatten() {
+        // Once this step is over nobody looks for names, and the other steps have stopped answering it.
+        for step in search.awaited.filter(|_| !cx.status.all_tasks_ended()).into_iter().flatten() {
             cx.report(Report::once(format!(
                 "step {step} of this job does not answer, so its names are not seen"
             )));

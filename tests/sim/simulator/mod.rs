@@ -34,8 +34,9 @@ use std::{
 pub const STEP: StepId = StepId(0);
 /// Where every node listens.
 const PORT: u16 = 1;
-/// A run that is still busy after this much virtual time, or this many events a node, hangs.
-const LONGEST_RUN: Duration = secs(3 * 3600);
+/// A run that is still busy after this much virtual time, or this many events a node, hangs. A rank may make
+/// dozens of gets from a frozen node, and each takes the site's timeout to fail.
+const LONGEST_RUN: Duration = secs(8 * 3600);
 const MOST_EVENTS_A_NODE: usize = 200_000;
 /// More events than this for each node and call, all waiting at once, are a storm.
 const MOST_BACKLOG: usize = 1000;
