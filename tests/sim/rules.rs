@@ -72,8 +72,11 @@ impl<'a> Run<'a> {
 
     /// A step whose tasks have all ended is not killed, though it has failed.
     fn has_failed_by(&self, step: StepId, time: Duration) -> bool {
-        let has_culprit = self.plan.nodes_of(step).any(|node| self.culprits.contains(&node));
-        self.is_killed_by(step, time) || (has_culprit && self.have_tasks_ended(step, time))
+        self.is_killed_by(step, time) || (self.has_culprit(step) && self.have_tasks_ended(step, time))
+    }
+
+    fn has_culprit(&self, step: StepId) -> bool {
+        self.plan.nodes_of(step).any(|node| self.culprits.contains(&node))
     }
 
     fn have_tasks_ended(&self, step: StepId, time: Duration) -> bool {
@@ -84,9 +87,7 @@ impl<'a> Run<'a> {
 
     /// Whether the step had ended by that time, or a fault of its own gives it cause to.
     pub fn has_ended(&self, step: StepId, time: Duration) -> bool {
-        self.is_killed_by(step, time)
-            || self.plan.nodes_of(step).any(|node| self.culprits.contains(&node))
-            || self.have_tasks_ended(step, time)
+        self.is_killed_by(step, time) || self.has_culprit(step) || self.have_tasks_ended(step, time)
     }
 
     /// The node's calls that were open at some moment of the last `span` before `time`.

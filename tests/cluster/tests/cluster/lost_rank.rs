@@ -32,10 +32,15 @@ fn run_and_assert_prompt_report(job: Job<'_>, mishap: &str) -> Outcome {
 
 /// Each of `mishaps` is the program's arguments, the cause that the report must name, and srun's exit code.
 fn ends_the_step(layouts: &[(&str, &str)], mishaps: &[(&str, &str, i32)]) {
+    ends_the_step_with(&[], layouts, mishaps);
+}
+
+fn ends_the_step_with(variables: &[(&str, &str)], layouts: &[(&str, &str)], mishaps: &[(&str, &str, i32)]) {
     let cluster = Cluster::start(3);
     for (mishap, cause, code) in mishaps {
         for (layout, culprit) in layouts {
-            let outcome = run_and_assert_prompt_report(cluster.srun(layout), mishap);
+            let job = variables.iter().fold(cluster.srun(layout), |job, (name, value)| job.env(name, value));
+            let outcome = run_and_assert_prompt_report(job, mishap);
             outcome.assert_report(&[&format!("{culprit} {cause}")]).assert_code(*code);
         }
     }
@@ -58,12 +63,11 @@ fn an_exit_before_init() {
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn an_exit_without_finalizing() {
     ends_the_step(&LAYOUTS, &[("unfinalized 3", "exited with code 3 without finalizing", 3)]);
-    let cluster = Cluster::start(3);
-    for (layout, culprit) in LAYOUTS {
-        let job = cluster.srun(layout).env("SLURM_PMIX_END_ON_LOST_RANK", "yes");
-        let outcome = run_and_assert_prompt_report(job, "unfinalized 0");
-        outcome.assert_report(&[&format!("{culprit} exited with code 0 without finalizing")]).assert_code(1);
-    }
+    ends_the_step_with(
+        &[("SLURM_PMIX_END_ON_LOST_RANK", "yes")],
+        &LAYOUTS,
+        &[("unfinalized 0", "exited with code 0 without finalizing", 1)],
+    );
 }
 
 #[test]
