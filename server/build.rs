@@ -7,7 +7,7 @@ const PMIX_FUNCTIONS: &str = "PMIx_(Get_version|Error_string|Store_internal|Regi
     |Data_(pack|unpack)|Value_destruct|Parse_cpuset_string\
     |server_(init|register_(nspace|client|resources)|deregister_(nspace|client)|setup_fork|dmodex_request\
     |generate_locality_string|define_process_set))";
-const HWLOC_FUNCTIONS: &str = "hwloc_(bitmap_free\
+const HWLOC_FUNCTIONS: &str = "hwloc_(bitmap_free|shmem_topology_(get_length|write)\
     |topology_(init|destroy|load|allow|set_flags|set_components|set_io_types_filter|set_xmlbuffer|export_xmlbuffer))";
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -22,7 +22,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .generate_comments(false)
         .derive_default(true)
         .prepend_enum_name(false)
-        .header_contents("libraries.h", "#include <pmix.h>\n#include <pmix_server.h>\n#include <hwloc.h>\n")
+        .header_contents("libraries.h", "#include <pmix.h>\n#include <pmix_server.h>\n#include <hwloc/shmem.h>\n")
         .clang_args(pmix.include_paths.iter().map(|path| format!("-I{}", path.display())))
         .allowlist_function(PMIX_FUNCTIONS)
         .allowlist_function(HWLOC_FUNCTIONS)

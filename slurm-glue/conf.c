@@ -16,6 +16,7 @@ static s_p_options_t options[] = {
 	KEY("PMIxDirectConn"),
 	KEY("PMIxTimeout"),
 	KEY("PMIxShareServerTopology"),
+	KEY("PMIxStore"),
 	KEY("PMIxStallReport"),
 	KEY("PMIxEndOnLostRank"),
 	KEY("PMIxKillGrace"),

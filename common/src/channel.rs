@@ -121,6 +121,26 @@ pub struct Start {
     pub container_mount: Option<Mount>,
     /// The node's hardware as hwloc's XML, unless discovery has failed.
     pub topology: Option<String>,
+    /// The directory in `/dev/shm` that the server may make, for what it shares with the ranks.
+    pub shared_directory: PathBuf,
+    pub program: TaskProgram,
+}
+
+/// What Slurm is about to run, from which the server tells whether the ranks can share its memory.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TaskProgram {
+    /// As the user typed it. `None` if the node's tasks may run different programs.
+    pub name: Option<String>,
+    /// Those of the job's variables that [`Self::needs`]. The others include the step's secret.
+    pub variables: Vec<(String, String)>,
+}
+
+impl TaskProgram {
+    pub fn needs(variable: &str) -> bool {
+        ["PATH", "LD_", "PMIX_MCA_gds", "SLURM_CONTAINER", "SLURM_SPANK_", "_SLURM_SPANK_", "PYXIS_"]
+            .iter()
+            .any(|start| variable.starts_with(start))
+    }
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -133,6 +153,8 @@ pub struct Mount {
 pub struct Ready {
     /// For each local rank in turn, the variables by which it finds the server.
     pub environments: Vec<Vec<(String, String)>>,
+    /// Whether those send the ranks to the shared directory for the step's description.
+    pub has_shared_store: bool,
     /// The step's placement in MPICH's notation.
     pub process_map: String,
     /// The kernel's id for libpmix's thread.

@@ -15,13 +15,13 @@ const DEEP_TREE_STACK: usize = 256 << 20;
 /// How deep [`make_removable`] descends.
 const DEEPEST_CHMOD: usize = 64;
 
-/// Removes Open MPI's shared-memory files, the ranks' scratch directory and the server's own directory. If the
-/// user may not write to a directory's parent, the directory is only emptied, and slurmstepd removes it.
-pub fn remove_leftovers(namespace: &str, scratch: &Path, directory: &Path) -> Result<(), String> {
+/// Removes Open MPI's shared-memory files and the step's directories. If the user may not write to a directory's
+/// parent, the directory is only emptied, and slurmstepd removes it.
+pub fn remove_leftovers(namespace: &str, directories: &[&str]) -> Result<(), String> {
     let work = || {
         let segments = open_mpi::segments(namespace, nix::unistd::geteuid().as_raw());
         let files = segments.iter().map(|file| (file.as_path(), fs::remove_file(file)));
-        let trees = [scratch, directory].into_iter().map(|tree| (tree, remove_tree(tree)));
+        let trees = directories.iter().map(Path::new).map(|tree| (tree, remove_tree(tree)));
         let failures = files.chain(trees).filter_map(|(path, removal)| {
             let error = removal.err().filter(|error| error.kind() != io::ErrorKind::NotFound)?;
             Some(format!("cannot remove {}: {error}", path.display()))

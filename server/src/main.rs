@@ -11,7 +11,7 @@ use std::{
 };
 
 const USAGE: &str = "usage: fenceline-server serve RELEASE | version LIBRARY | try [LIBRARY] \
-    | clean NAMESPACE SCRATCH DIRECTORY | send HOST PORT";
+    | clean NAMESPACE DIRECTORY... | send HOST PORT";
 /// `fenceline status` listens before it asks, so an address that does not answer in this time is a wrong one.
 const SEND_TIME: Duration = Duration::from_secs(2);
 
@@ -25,9 +25,7 @@ fn main() -> ExitCode {
         }
         ["try"] => try_library(None),
         ["try", library] => try_library(Some(Path::new(library))),
-        ["clean", namespace, scratch, directory] => {
-            remove_leftovers(namespace, Path::new(scratch), Path::new(directory))
-        }
+        ["clean", namespace, ref directories @ ..] => remove_leftovers(namespace, directories),
         ["send", host, port] => send(host, port).map_err(|error| error.to_string()),
         _ => Err(USAGE.into()),
     };

@@ -3,10 +3,9 @@
 use crate::acceptor::{self, Acceptor};
 use crate::channel::{self, Commands, send};
 use crate::pmix::{library, server::Server, setup, workarounds};
-use crate::{crash, process_map, scratch};
+use crate::{crash, descriptors, process_map, scratch, store::Store};
 use fenceline_common::channel::{Command, Notice, Ready, Start};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::{
     io,
     os::fd::{AsFd, FromRawFd, OwnedFd, RawFd},
@@ -23,7 +22,7 @@ pub fn serve() -> Result<(), String> {
     let Command::Start { start, listener, socket_owners } = commands.receive() else {
         return Err("the step was not described".into());
     };
-    let (server, acceptor) = start_up(*start, inherited(listener), socket_owners.map(inherited))
+    let (server, acceptor, mut warning) = start_up(*start, inherited(listener), socket_owners.map(inherited))
         .unwrap_or_else(|reason| channel::fail(reason));
     let mut unstarted_acceptor = Some(acceptor);
     let mut has_bindings = false;
@@ -38,6 +37,9 @@ pub fn serve() -> Result<(), String> {
             && let Some(acceptor) =
                 unstarted_acceptor.take_if(|acceptor| commands.wait_unless_readable(acceptor.listener()))
         {
+            if let Some(text) = warning.take() {
+                send(Notice::Warning(text));
+            }
             server.define_process_sets();
             if let Err(error) = acceptor.start() {
                 channel::fail(format!("it cannot accept ranks: {error}"));
@@ -62,18 +64,16 @@ pub fn serve() -> Result<(), String> {
     }
 }
 
+/// Also returns a line for the user, which matters only if a rank connects.
 fn start_up(
     start: Start,
     listener: OwnedFd,
     socket_owners: Option<OwnedFd>,
-) -> Result<(&'static Server, Acceptor), String> {
-    let Start { mut step, settings, directory, container_mount, topology } = start;
+) -> Result<(&'static Server, Acceptor, Option<String>), String> {
+    let Start { mut step, settings, directory, container_mount, topology, shared_directory, program } = start;
     let (share_topology, survives_losses) = (settings.share_topology, !settings.loss_ends_step());
     crash::install_handler();
-    // Each rank takes up to four descriptors.
-    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
-    }
+    descriptors::prepare(&listener, step.local_ranks().len());
     scratch::create_for_server(&directory)?;
     scratch::create(&step.scratch)?;
     if let Some(mount) = &container_mount {
@@ -86,14 +86,31 @@ fn start_up(
     let fence_errors_reach_all = workarounds::fence_errors::reach_all(version);
     send(Notice::Loaded { version: [version.0, version.1, version.2], fence_errors_reach_all });
 
+    let (store, warning) = match Store::choose(libpmix, &step, &settings, &program, shared_directory) {
+        Ok(store) => {
+            let advice = store.advice(version, &step, &settings).filter(|_| step.node.0 == 0);
+            (store, advice)
+        }
+        Err(refusal) => (Store::PRIVATE, Some(refusal)),
+    };
+    let has_shared_store = store.shares_description();
+
     let serial_closes = survives_losses && workarounds::serial_closes::are_needed(version, &step);
     let config = acceptor::Config { step: &step, version, serial_closes };
     let mut acceptor = Acceptor::new(listener.into(), socket_owners, config)
         .map_err(|error| format!("cannot listen for ranks: {error}"))?;
     let (clients, process_map) = (acceptor.clients(), process_map::of(&step.layout));
     let spawn_prefix = settings.spawn_prefix;
-    let config =
-        setup::Config { step, directory, topology, share_topology, survives_losses, spawn_prefix, clients };
+    let config = setup::Config {
+        step,
+        directory,
+        store,
+        topology,
+        share_topology,
+        survives_losses,
+        spawn_prefix,
+        clients,
+    };
     let server = Server::start(libpmix, config)?;
     let mut environments = server.environments()?;
     for (name, value) in environments.iter_mut().flatten() {
@@ -103,9 +120,9 @@ fn start_up(
             *value = scratch::in_container(value.as_ref(), mount).to_string_lossy().into();
         }
     }
-    send(Notice::Ready(Ready { environments, process_map, thread: server.thread_id() }));
+    send(Notice::Ready(Ready { environments, has_shared_store, process_map, thread: server.thread_id() }));
     workarounds::timers::warn_of_group_crash(version);
-    Ok((server, acceptor))
+    Ok((server, acceptor, warning))
 }
 
 fn inherited(descriptor: RawFd) -> OwnedFd {

@@ -1,7 +1,7 @@
 //! Tries a library for `fenceline doctor`, by starting its server for a step of one rank.
 
 use crate::pmix::{library::Libpmix, server::Server, setup::Config};
-use crate::{acceptor::owner, clients::Clients};
+use crate::{acceptor::owner, clients::Clients, store::Store};
 use fenceline_common::channel::LocalStep;
 use fenceline_common::step::{App, Layout, NodeId, StepId};
 use std::{env, path::Path, sync::Arc};
@@ -32,6 +32,7 @@ pub fn try_library(path: Option<&Path>) -> Result<(), String> {
     let config = Config {
         step,
         directory,
+        store: Store::PRIVATE,
         topology: None,
         share_topology: false,
         survives_losses: false,

@@ -83,6 +83,8 @@ pub struct Step {
     pub node_name: String,
     /// `None` if the step's list does not have this node.
     pub node: Option<NodeId>,
+    /// `None` under `--multi-prog`.
+    pub program: Option<String>,
     pub job_environment: Vec<(String, String)>,
     pub mpi_conf: Vec<(String, String)>,
     pub working_directory: String,
@@ -130,6 +132,7 @@ impl Step {
                 job: step.job_id,
                 id: StepId(step.step_id),
                 owner: Owner { uid: step.uid, gid: step.gid, groups: numbers(step.groups, step.group_count) },
+                program: texts(step.argv, 1).pop().filter(|_| step.multi_prog.is_null()),
                 job_environment: pairs(texts(step.job_environment, usize::MAX)),
                 mpi_conf: pairs(texts(step.mpi_conf, usize::MAX)),
                 working_directory: text(step.working_directory).unwrap_or_default(),

@@ -17,7 +17,7 @@ use crate::stepd::{tasks::Gate, topology::cached_topology, trace};
 use crate::threads::{guarded, lock};
 use crate::transport::{connection::Identity, socket_name};
 use crate::wire::{self, Bootstrap, LauncherRequest, Report, SpawnPlan};
-use fenceline_common::channel::{LocalStep, Start};
+use fenceline_common::channel::{LocalStep, Start, TaskProgram};
 use sha2::{Digest, Sha256};
 use std::{
     collections::BTreeMap,
@@ -38,6 +38,8 @@ struct Prepared {
     /// If the step was spawned: what its tasks are to run, and the job's `PATH`.
     spawned: Option<(Arc<SpawnPlan>, String)>,
     environments: BTreeMap<Rank, Vec<(CString, CString)>>,
+    /// The directory of the shared store, if the server uses one.
+    shared_store: Option<CString>,
 }
 
 static PREPARED: OnceLock<Prepared> = OnceLock::new();
@@ -148,7 +150,10 @@ fn serve(
     let programs =
         Arc::new(Programs::new(own_directory()?, step.owner, host.job_mounts(), &settings.site_env));
     let container = step.container_mount.as_ref().map(|mount| mount.source.as_path());
-    let places = Places { spool: &spool, tmp_fs: &step.tmp_fs, container };
+    // Any user can make a name in /dev/shm, so this one cannot be guessed. Several nodes may share a host.
+    let unguessable = wire::handshake::sign(&bootstrap.secret, &format!("store {}", node.0), &[]);
+    let shared = PathBuf::from(format!("/dev/shm/pmix.{job}.{id}.{}", hex::encode(&unguessable[..8])));
+    let places = Places { spool: &spool, tmp_fs: &step.tmp_fs, container, shared: &shared };
     let directories = Directories::create(places, &settings, (job, id), &namespace, programs.clone())?;
     log::debug!("the step's directories are made");
     let variable = |name| settings::lookup(&job_environment, name).unwrap_or_default();
@@ -175,6 +180,11 @@ fn serve(
         directory: directories.server.clone(),
         container_mount: step.container_mount,
         topology: cached_topology(&programs, &spool, settings.libraries.first().map(PathBuf::as_path)),
+        shared_directory: shared.clone(),
+        program: TaskProgram {
+            name: step.program,
+            variables: job_environment.iter().filter(|(name, _)| TaskProgram::needs(name)).cloned().collect(),
+        },
     };
     let descriptor = Arc::new(StepDescriptor {
         id,
@@ -211,8 +221,9 @@ fn serve(
         ready.environments.into_iter().map(|variables| variables.into_iter().filter_map(in_c).collect());
     let environments = descriptor.layout.ranks_on(node).iter().copied().zip(environments).collect();
     let spawned = plan.map(|plan| (plan, variable("PATH").to_owned()));
+    let shared_store = CString::new(shared.as_os_str().as_bytes()).ok().filter(|_| ready.has_shared_store);
     PREPARED
-        .set(Prepared { gate, host, spawned, environments })
+        .set(Prepared { gate, host, spawned, environments, shared_store })
         .map_err(|_| io::Error::other("this process has served a step already"))?;
     set_step_variables(
         environment,
@@ -323,6 +334,10 @@ pub unsafe extern "C" fn fenceline_task_start(rank: u32, environment: abi::fence
         // These come last, because a spawning rank may have passed on its own values of them.
         for (name, value) in variables {
             environment.assign(name, Some(value));
+        }
+        // A SPANK plugin may have given the task a /dev/shm of its own by now.
+        if prepared.shared_store.as_deref().is_some_and(|path| nix::sys::stat::stat(path).is_err()) {
+            environment.assign(c"PMIX_GDS_MODULE", Some(c"hash"));
         }
         // A task that lacks its program runs the placeholder, which fails. Refusing it would have Slurm blame the plugin.
         Ok(prepared.gate.wait_for_release(rank, error.as_ref()))

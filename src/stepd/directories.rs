@@ -1,4 +1,4 @@
-//! The step's two directories. Root only makes and removes empty entries where the administrator points.
+//! The step's directories. Root only makes and removes empty entries where the administrator points.
 //! All else is done by `fenceline-server` as the job's user, so a symbolic link gains that user nothing.
 
 use super::programs::{self, Programs};
@@ -23,15 +23,18 @@ pub struct Places<'a> {
     pub tmp_fs: &'a Path,
     /// The directory that `srun --container` mounts in all the step's containers. It belongs to the job's owner.
     pub container: Option<&'a Path>,
+    /// The directory that the server makes if it shares memory with the ranks.
+    pub shared: &'a Path,
 }
 
-/// Removes both directories when dropped, and what Open MPI has left in `/dev/shm`.
+/// Removes the directories when dropped, and what Open MPI has left in `/dev/shm`.
 pub struct Directories {
     /// Where libpmix keeps its own files.
     pub server: PathBuf,
     pub scratch_base: PathBuf,
     /// The ranks' `PMIX_NSDIR`.
     pub scratch: PathBuf,
+    shared: PathBuf,
     /// The job's owner controls the path of `server`, so root does nothing there.
     owner_controls_server: bool,
     /// The same for `scratch`.
@@ -57,6 +60,7 @@ impl Directories {
             server: places.container.unwrap_or(places.spool).join(format!("pmix.{job}.{step}")),
             scratch: scratch_base.join(format!("spmix_appdir_{}_{job}.{step}", programs.owner.uid)),
             scratch_base: scratch_base.to_owned(),
+            shared: places.shared.to_owned(),
             owner_controls_server: places.container.is_some(),
             owner_controls_scratch: places.container.is_some() || settings.scratch_base_from_job,
             namespace: namespace.into(),
@@ -87,7 +91,7 @@ impl Directories {
         fchown(directory, Some(owner.uid), Some(owner.gid))
     }
 
-    /// Returns whether both are gone.
+    /// Returns whether the server's and the scratch directory are gone.
     fn remove_if_empty(&self) -> bool {
         let remove = |path: &Path| {
             fs::remove_dir(path).err().is_none_or(|error| error.kind() == io::ErrorKind::NotFound)
@@ -100,7 +104,7 @@ impl Directories {
     fn clean_up_as_user(&self) -> io::Result<()> {
         for _ in 0..CLEAN_UP_TRIES {
             let mut command = self.programs.as_user();
-            command.args(["clean", &self.namespace]).args([&self.scratch, &self.server]);
+            command.args(["clean", &self.namespace]).args([&self.scratch, &self.server, &self.shared]);
             let finished = programs::run(command, &[], CLEAN_UP_TIMEOUT)?;
             if finished.status.is_none_or(|status| status.signal().is_none()) {
                 return if finished.errors.is_empty() {
@@ -119,6 +123,7 @@ impl Drop for Directories {
         // Mostly nothing is left, and no program need be started.
         if self.remove_if_empty()
             && !self.programs.job_has_own_mounts()
+            && self.shared.symlink_metadata().is_err()
             && open_mpi::segments(&self.namespace, self.programs.owner.uid).is_empty()
         {
             return;

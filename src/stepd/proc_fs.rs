@@ -1,5 +1,6 @@
 //! What the kernel's files say of the step's processes.
 
+use crate::step::Rank;
 use fenceline_common::channel::Affinity;
 use std::{fs, path::Path};
 
@@ -9,11 +10,14 @@ fn field(file: impl AsRef<Path>, name: &str) -> Option<String> {
     String::from_utf8_lossy(&text).lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
 }
 
-/// A task that Slurm has not bound keeps slurmstepd's CPUs, or has all those of its cgroup.
-pub fn affinity_of(pid: i32) -> Option<Affinity> {
-    let cpus = allowed_cpus(&pid.to_string())?;
-    let is_bound = [allowed_cpus("self"), cgroup_cpus(pid)].iter().flatten().all(|all| *all != cpus);
-    Some(Affinity { cpus, is_bound })
+/// The CPUs of each task. One that Slurm has not bound keeps slurmstepd's, or has all those of the step's cgroup.
+pub fn affinities(tasks: &[(Rank, i32)]) -> Vec<(Rank, Affinity)> {
+    let unbound = [allowed_cpus("self"), tasks.iter().find_map(|&(_, pid)| cgroup_cpus(pid))];
+    let affinity = |&(rank, pid): &(Rank, i32)| {
+        let cpus = allowed_cpus(&pid.to_string())?;
+        Some((rank, Affinity { is_bound: unbound.iter().flatten().all(|all| *all != cpus), cpus }))
+    };
+    tasks.iter().filter_map(affinity).collect()
 }
 
 fn allowed_cpus(process: &str) -> Option<String> {

@@ -179,7 +179,7 @@ impl Tasks {
         }
         self.is_watching = true;
         self.timers.cancel(&TaskTimer::CheckLaunch);
-        let mut bindings = Vec::new();
+        let mut pids = Vec::new();
         for (&rank, task) in &mut self.tasks {
             if let Some(pid) = self.slurm.task(rank).pid {
                 let token = fresh_token();
@@ -192,12 +192,13 @@ impl Tasks {
                     self.by_token.insert(token, rank);
                 }
                 self.events.push((rank, RankEvent::Forked { pid }));
-                bindings.extend(proc_fs::affinity_of(pid).map(|affinity| (rank, affinity)));
+                pids.push((rank, pid));
             }
             if task.pidfd.is_none() {
                 self.timers.set(TaskTimer::Poll(rank), now);
             }
         }
+        let bindings = proc_fs::affinities(&pids);
         // Each task reads one byte.
         let _ = (&self.gate).write_all(&vec![0; self.tasks.len()]);
         Some(bindings)

@@ -10,7 +10,8 @@ pub mod owner;
 mod relay;
 
 use crate::channel::{fail, send};
-use crate::clients::Clients;
+use crate::clients::{Clients, ConnectionId};
+use crate::descriptors::{self, HANDOVERS_AT_ONCE};
 use crate::durations::{ACCEPT_PAUSE, HANDSHAKE_TIME, UNKNOWN_HANDSHAKE_TIME};
 use crate::pmix::workarounds::serial_closes::SerialCloses;
 use crate::version::Version;
@@ -21,7 +22,7 @@ use mio::{Events, Interest, Poll, Token, Waker, unix::SourceFd};
 use owner::SocketOwners;
 use relay::Relay;
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, VecDeque},
     io::{self, ErrorKind, Write},
     net::{SocketAddr, TcpListener, TcpStream},
     os::fd::{AsRawFd, OwnedFd},
@@ -58,12 +59,15 @@ pub struct Acceptor {
     node: String,
     ids: (u32, u32),
     version: Version,
-    most_pending: usize,
+    local_ranks: usize,
     clients: Arc<Clients>,
     /// Tokens only increase, so the first entry is the oldest.
     pending: BTreeMap<Token, PendingClient>,
-    /// The local addresses of upstream connections whose ranks' sockets are yet to be handed over.
-    awaiting_handover: HashMap<Token, SocketAddr>,
+    /// Connections whose handshakes have come, and that wait for their turn with libpmix.
+    queued: VecDeque<(Token, PendingClient)>,
+    /// Upstream connections whose ranks' sockets are yet to be handed over. Each is kept open until libpmix has
+    /// closed its end, since closing it here would take that event with it.
+    awaiting_handover: HashMap<Token, (ConnectionId, Arc<TcpStream>)>,
     relays: HashMap<Token, Relay>,
     closes: Option<SerialCloses<Token>>,
     last_token: usize,
@@ -100,9 +104,10 @@ impl Acceptor {
             node: step.node_name().into(),
             ids: (step.uid, step.gid),
             version,
-            most_pending: limits::UNAUTHENTICATED_CONNECTIONS + step.local_ranks().len(),
+            local_ranks: step.local_ranks().len(),
             clients: Arc::new(clients),
             pending: BTreeMap::new(),
+            queued: VecDeque::new(),
             awaiting_handover: HashMap::new(),
             relays: HashMap::new(),
             closes: serial_closes.then(SerialCloses::default),
@@ -130,6 +135,7 @@ impl Acceptor {
     }
 
     pub fn start(mut self) -> io::Result<()> {
+        descriptors::check_limit(self.local_ranks, self.clients.hands_over)?;
         let run = move || {
             let Err(error) = self.run();
             fail(format!("it cannot accept ranks: {error}"))
@@ -155,8 +161,8 @@ impl Acceptor {
                     token if self.relays.contains_key(&token) => self.relay(token),
                     // Whether libpmix refuses the rank or takes its socket, the upstream connection closes.
                     token if event.is_read_closed() => {
-                        if let Some(address) = self.awaiting_handover.remove(&token) {
-                            self.clients.pass_on_refusal(address);
+                        if let Some((id, _)) = self.awaiting_handover.remove(&token) {
+                            self.clients.pass_on_refusal(id);
                         }
                     }
                     _ => {}
@@ -168,7 +174,12 @@ impl Acceptor {
             while let Some((token, _)) =
                 self.next_handshake_deadline().filter(|(_, at)| *at <= Instant::now())
             {
-                self.admit(token);
+                self.enqueue(token);
+            }
+            while self.awaiting_handover.len() < HANDOVERS_AT_ONCE
+                && let Some((token, client)) = self.queued.pop_front()
+            {
+                self.admit(token, client);
             }
             self.close_next();
         }
@@ -211,10 +222,11 @@ impl Acceptor {
             }
             _ => {}
         }
-        if self.pending.len() >= self.most_pending {
+        if self.pending.len() >= limits::UNAUTHENTICATED_CONNECTIONS + self.local_ranks {
             self.pending.pop_first();
             self.refuse("too many callers are silent");
         }
+        let socket = descriptors::move_above_libpmixs(socket, self.local_ranks);
         self.last_token += 1;
         let token = Token(self.last_token);
         let registered =
@@ -240,13 +252,16 @@ impl Acceptor {
         let Some(client) = self.pending.get_mut(&token) else { return };
         match client.handshake.read_from(&client.socket) {
             Progress::Partial => {}
-            Progress::Complete => self.admit(token),
+            Progress::Complete => self.enqueue(token),
             Progress::Closed => drop(self.pending.remove(&token)),
         }
     }
 
-    fn admit(&mut self, token: Token) {
-        let Some(PendingClient { socket, mut handshake, .. }) = self.pending.remove(&token) else { return };
+    fn enqueue(&mut self, token: Token) {
+        self.queued.extend(self.pending.remove_entry(&token));
+    }
+
+    fn admit(&mut self, token: Token, PendingClient { socket, mut handshake, .. }: PendingClient) {
         let client = handshake.authenticate(&self.namespace, self.ids);
         // An unreadable handshake is passed on only to an unknown release of libpmix, and only if the kernel has
         // confirmed the connection's owner.
@@ -285,7 +300,6 @@ impl Acceptor {
         registry.deregister(&mut SourceFd(&client.as_raw_fd()))?;
         self.clients.activity.watch(&client)?;
         let upstream = TcpStream::connect(self.server.ok_or(ErrorKind::AddrNotAvailable)?)?;
-        let address = upstream.local_addr()?;
         upstream.set_nodelay(true)?;
         let client = Arc::new(client);
         let upstream = Arc::new(upstream);
@@ -294,12 +308,13 @@ impl Acceptor {
             token,
             Interest::READABLE | Interest::WRITABLE,
         )?;
-        if let Some(rank) = rank {
-            self.clients.add_pending(rank, client.clone(), upstream.clone(), address);
-        }
-        if self.clients.hands_over {
-            self.awaiting_handover.insert(token, address);
-            return (&*upstream).write_all(handshake);
+        let id = rank.map(|rank| ConnectionId { rank, serial: token.0 });
+        if let Some(id) = id {
+            self.clients.add_pending(id, client.clone(), upstream.clone());
+            if self.clients.hands_over {
+                self.awaiting_handover.insert(token, (id, upstream.clone()));
+                return (&*upstream).write_all(handshake);
+            }
         }
         upstream.set_nonblocking(true)?;
         registry.register(
@@ -307,7 +322,7 @@ impl Acceptor {
             token,
             Interest::READABLE | Interest::WRITABLE,
         )?;
-        self.relays.insert(token, Relay::new(client, upstream, address, handshake));
+        self.relays.insert(token, Relay::new(client, upstream, id, handshake));
         Ok(())
     }
 
@@ -315,7 +330,9 @@ impl Acceptor {
         let Some(relay) = self.relays.get_mut(&token) else { return };
         match (relay.pump(), &mut self.closes) {
             (relay::State::Open, _) => {}
-            (relay::State::RankClosed, Some(closes)) if self.clients.is_connected(relay.address) => {
+            (relay::State::RankClosed, Some(closes))
+                if relay.id.is_some_and(|id| self.clients.is_connected(id)) =>
+            {
                 closes.push(token)
             }
             _ => self.drop_relay(token),
@@ -323,8 +340,8 @@ impl Acceptor {
     }
 
     fn drop_relay(&mut self, token: Token) {
-        if let Some(relay) = self.relays.remove(&token) {
-            self.clients.forget_pending(relay.address);
+        if let Some(id) = self.relays.remove(&token).and_then(|relay| relay.id) {
+            self.clients.forget_pending(id);
         }
     }
 
@@ -332,7 +349,9 @@ impl Acceptor {
     fn close_next(&mut self) {
         while let Some(token) = self.closes.as_ref().and_then(SerialCloses::current) {
             match self.relays.get(&token) {
-                Some(relay) if self.clients.is_connected(relay.address) => return relay.pass_on_close(),
+                Some(relay) if relay.id.is_some_and(|id| self.clients.is_connected(id)) => {
+                    return relay.pass_on_close();
+                }
                 _ => self.drop_relay(token),
             }
             if let Some(closes) = &mut self.closes {

@@ -1,8 +1,9 @@
 //! Copies bytes both ways between a rank and libpmix, without reading them.
 
+use crate::clients::ConnectionId;
 use std::{
     io::{ErrorKind, Read, Write},
-    net::{Shutdown, SocketAddr, TcpStream},
+    net::{Shutdown, TcpStream},
     sync::Arc,
 };
 
@@ -19,8 +20,8 @@ pub enum State {
 pub struct Relay {
     client: Arc<TcpStream>,
     upstream: Arc<TcpStream>,
-    /// The local address of `upstream`, which is the acceptor's connection to libpmix.
-    pub address: SocketAddr,
+    /// `None` with a release of libpmix whose handshake is not known.
+    pub id: Option<ConnectionId>,
     to_server: Vec<u8>,
     to_client: Vec<u8>,
 }
@@ -30,10 +31,10 @@ impl Relay {
     pub fn new(
         client: Arc<TcpStream>,
         upstream: Arc<TcpStream>,
-        address: SocketAddr,
+        id: Option<ConnectionId>,
         handshake: &[u8],
     ) -> Self {
-        Self { client, upstream, address, to_server: handshake.into(), to_client: Vec::new() }
+        Self { client, upstream, id, to_server: handshake.into(), to_client: Vec::new() }
     }
 
     pub fn pump(&mut self) -> State {

@@ -16,32 +16,42 @@ use std::{
     collections::BTreeMap,
     io::{self, Read, Write},
     mem::{self, ManuallyDrop},
-    net::{SocketAddr, TcpStream},
+    net::TcpStream,
+    ops::RangeInclusive,
     os::fd::{AsFd, AsRawFd, FromRawFd, RawFd},
     sync::{Arc, Mutex, OnceLock, Weak},
     time::Duration,
 };
 
 /// libpmix's descriptor for an upstream connection is searched for within this distance of ours. Each was the
-/// lowest free number when it was opened, so the two are usually close.
+/// lowest free number when it was opened, and ranks' sockets are kept elsewhere, so the two are close.
 const SEARCH_DISTANCE: RawFd = 1 << 16;
+
+/// One connection of a rank. Later connections have greater serial numbers.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ConnectionId {
+    pub rank: Rank,
+    pub serial: usize,
+}
+
+impl ConnectionId {
+    fn all_of(rank: Rank) -> RangeInclusive<Self> {
+        Self { rank, serial: 0 }..=Self { rank, serial: usize::MAX }
+    }
+}
 
 /// A rank whose handshake libpmix is reading.
 struct Pending {
-    rank: Rank,
     client: Arc<TcpStream>,
     upstream: Arc<TcpStream>,
-    /// The local address of `upstream`, which identifies the connection.
-    address: SocketAddr,
 }
 
 struct Connected {
     /// A copy of the socket that libpmix reads.
-    socket: TcpStream,
+    socket: Arc<TcpStream>,
     /// The rank's own connection, for as long as a relay holds it.
     relayed: Weak<TcpStream>,
-    /// The local address of the upstream connection that carried the handshake.
-    address: SocketAddr,
+    serial: usize,
 }
 
 /// The pending and the connected ranks. Both stay empty with a release of libpmix that Fenceline does not know,
@@ -50,7 +60,7 @@ pub struct Clients {
     pub activity: Activity,
     /// Whether ranks' sockets are handed over to libpmix, and not relayed.
     pub hands_over: bool,
-    pending: Mutex<Vec<Pending>>,
+    pending: Mutex<BTreeMap<ConnectionId, Pending>>,
     connected: Mutex<BTreeMap<Rank, Connected>>,
     disconnect_waker: Option<mio::Waker>,
     version_mismatch: OnceLock<String>,
@@ -72,28 +82,19 @@ impl Clients {
         self.disconnect_waker = Some(waker);
     }
 
-    pub fn add_pending(
-        &self,
-        rank: Rank,
-        client: Arc<TcpStream>,
-        upstream: Arc<TcpStream>,
-        address: SocketAddr,
-    ) {
-        self.pending.lock().unwrap().push(Pending { rank, client, upstream, address });
+    pub fn add_pending(&self, id: ConnectionId, client: Arc<TcpStream>, upstream: Arc<TcpStream>) {
+        self.pending.lock().unwrap().insert(id, Pending { client, upstream });
     }
 
-    fn take_pending(&self, address: SocketAddr) -> Option<Pending> {
-        self.pending.lock().unwrap().extract_if(.., |pending| pending.address == address).next()
-    }
-
-    pub fn forget_pending(&self, address: SocketAddr) {
-        self.take_pending(address);
+    pub fn forget_pending(&self, id: ConnectionId) {
+        self.pending.lock().unwrap().remove(&id);
     }
 
     /// Call this when libpmix has closed an upstream connection. If the rank is still pending, libpmix has
     /// refused it, and the rank is sent libpmix's answer.
-    pub fn pass_on_refusal(&self, address: SocketAddr) {
-        if let Some(pending) = self.take_pending(address) {
+    pub fn pass_on_refusal(&self, id: ConnectionId) {
+        let pending = self.pending.lock().unwrap().remove(&id);
+        if let Some(pending) = pending {
             pending.pass_on_answer();
         }
     }
@@ -103,14 +104,12 @@ impl Clients {
     pub fn connected(&self, rank: Rank) {
         // A rank may have several pending connections. libpmix reads their handshakes oldest first.
         let mut all = self.pending.lock().unwrap();
-        let mut of_rank = all.iter().enumerate().filter(|(_, pending)| pending.rank == rank);
-        let Some((index, accepted)) =
-            of_rank.find_map(|(index, pending)| Some((index, pending.other_end()?)))
-        else {
+        let mut of_rank = all.range(ConnectionId::all_of(rank));
+        let Some((id, accepted)) = of_rank.find_map(|(&id, pending)| Some((id, pending.other_end()?))) else {
             return;
         };
         // The lock is held to the end, so that `is_live` finds the rank in one table or the other.
-        let pending = all.remove(index);
+        let Some(pending) = all.remove(&id) else { return };
         if self.hands_over {
             let blocks =
                 fcntl(&*accepted, FcntlArg::F_GETFL).is_ok_and(|flags| flags & libc::O_NONBLOCK == 0);
@@ -121,11 +120,11 @@ impl Clients {
             }
             pending.pass_on_answer();
         }
-        if let Ok(socket) = accepted.try_clone() {
-            self.connected.lock().unwrap().insert(
-                rank,
-                Connected { socket, relayed: Arc::downgrade(&pending.client), address: pending.address },
-            );
+        let copy =
+            if self.hands_over { Ok(pending.client.clone()) } else { accepted.try_clone().map(Arc::new) };
+        if let Ok(socket) = copy {
+            let connected = Connected { socket, relayed: Arc::downgrade(&pending.client), serial: id.serial };
+            self.connected.lock().unwrap().insert(rank, connected);
         }
     }
 
@@ -139,7 +138,12 @@ impl Clients {
 
     /// Whether some process has a connection open as this rank, and has not finalized.
     pub fn is_live(&self, rank: Rank) -> bool {
-        if self.pending.lock().unwrap().iter().any(|pending| pending.rank == rank && is_open(&pending.client))
+        if self
+            .pending
+            .lock()
+            .unwrap()
+            .range(ConnectionId::all_of(rank))
+            .any(|(_, pending)| is_open(&pending.client))
         {
             return true;
         }
@@ -152,8 +156,8 @@ impl Clients {
         })
     }
 
-    pub fn is_connected(&self, address: SocketAddr) -> bool {
-        self.connected.lock().unwrap().values().any(|connected| connected.address == address)
+    pub fn is_connected(&self, id: ConnectionId) -> bool {
+        self.connected.lock().unwrap().get(&id.rank).is_some_and(|connected| connected.serial == id.serial)
     }
 
     pub fn has_unread_bytes(&self, rank: Rank) -> bool {
@@ -200,13 +204,12 @@ impl Pending {
     /// The descriptor by which libpmix accepted the upstream connection.
     fn other_end(&self) -> Option<ManuallyDrop<TcpStream>> {
         let ours = self.upstream.as_raw_fd();
-        let server = self.upstream.peer_addr().ok()?;
+        let (address, server) = (self.upstream.local_addr().ok()?, self.upstream.peer_addr().ok()?);
         let nearest_first = (1..SEARCH_DISTANCE).flat_map(|distance| [ours + distance, ours - distance]);
         nearest_first.filter(|&descriptor| descriptor >= 0).find_map(|descriptor| {
             // SAFETY: it is never closed here, and asking a number for its addresses changes nothing.
             let socket = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(descriptor) });
-            (socket.peer_addr().ok()? == self.address && socket.local_addr().ok()? == server)
-                .then_some(socket)
+            (socket.peer_addr().ok()? == address && socket.local_addr().ok()? == server).then_some(socket)
         })
     }
 

@@ -1,12 +1,16 @@
 //! Tells libpmix about a step.
 
 use super::info::{Infos, Value};
-use super::{environment, environment::LARGE_STEP, namespace};
+use super::{environment, namespace};
 use crate::sys;
 use crate::version::Version;
 use fenceline_common::channel::{LocalStep, OtherStep};
 use fenceline_common::step::{App, Layout, NodeId, Rank, StepId};
 use std::fs;
+
+/// Describing a rank in full costs libpmix about 14 µs and 7 kB. In larger steps a rank of another node has only
+/// what libpmix derives from the maps: its host, its node's id, and its place on the node.
+pub(super) const LARGE_STEP: u32 = 4096;
 
 fn path(path: &std::path::Path) -> Value {
     Value::Text(path.to_string_lossy().into())
@@ -41,7 +45,10 @@ pub(super) fn other_step(own: &LocalStep, other: &OtherStep, version: Version) -
             infos.add(sys::PMIX_APP_INFO_ARRAY, Value::Infos(app_infos(app, number)));
         }
     }
-    add_ranks(&mut infos, layout, None, |_, _| {});
+    for (_, node, about) in rank_infos(layout, |_| layout.size() <= LARGE_STEP) {
+        let host = Value::Text(layout.name(node).unwrap_or_default().into());
+        infos.add(sys::PMIX_PROC_DATA, Value::Infos(about.with(sys::PMIX_HOSTNAME, host)));
+    }
     infos
 }
 
@@ -67,7 +74,14 @@ fn aliases(step: &LocalStep) -> String {
     }
 }
 
-pub(super) fn own_step(step: &LocalStep) -> Infos {
+pub(super) struct Description {
+    pub infos: Infos,
+    /// The local ranks of a large step, to be stored once it is registered. If the registration describes even one
+    /// rank, libpmix derives no node ids from the maps, and Open MPI needs them all to reorder ranks.
+    pub later: Vec<(Rank, Infos)>,
+}
+
+pub(super) fn own_step(step: &LocalStep) -> Description {
     let (layout, local) = (&step.layout, step.local_ranks());
     let by_node: Vec<_> = layout.nodes().map(|node| joined(layout.ranks_on(node))).collect();
     // The maps are in the plain form, which a client reads without a compression plugin.
@@ -80,17 +94,12 @@ pub(super) fn own_step(step: &LocalStep) -> Infos {
         .with(sys::PMIX_GRPID, Value::U32(step.gid))
         .with(sys::PMIX_SPAWNED, Value::Bool(step.parent.is_some()))
         .with(sys::PMIX_TDIR_RMCLEAN, Value::Bool(true));
-    let add_directories = |infos: &mut Infos| {
-        infos.add(sys::PMIX_TMPDIR, path(&step.scratch_base));
-        infos.add(sys::PMIX_NSDIR, path(&step.scratch));
-    };
-    // If the job-level data names the scratch directories, libpmix's shared-memory store puts its files there.
-    // They belong in the server's own directory, which is on this node and which container hooks mount. So
-    // with that store the directories are named in each rank's data instead.
-    let store_makes_files = !environment::store_is_hash();
-    if !store_makes_files {
-        add_directories(&mut infos);
-    }
+    infos.add(sys::PMIX_TMPDIR, path(&step.scratch_base));
+    // What is given in this array reaches ranks as any job-level key does, but libpmix does not act on it.
+    let mut only_for_ranks = Infos::default();
+    // libpmix 5 and 6 would put their store in this directory, which may be on a network file system.
+    let holder = if environment::store_is_hash() { &mut infos } else { &mut only_for_ranks };
+    holder.add(sys::PMIX_NSDIR, path(&step.scratch));
     let add_parent = |infos: &mut Infos| {
         if let Some((namespace, rank)) = &step.parent {
             infos.add(sys::PMIX_PARENT_ID, Value::Proc(namespace::proc(namespace, *rank).into()));
@@ -102,10 +111,14 @@ pub(super) fn own_step(step: &LocalStep) -> Infos {
         let ranks = layout.ranks_on(node);
         node_infos(step, node, ranks).with(sys::PMIX_NODE_SIZE, Value::U32(ranks.len() as u32))
     };
-    let here = about_node(step.node)
-        .with(sys::PMIX_HOSTNAME_ALIASES, Value::Text(aliases(step)))
-        .with(sys::PMIX_LOCAL_PROCS, Value::Procs(procs));
+    let mut here = about_node(step.node).with(sys::PMIX_HOSTNAME_ALIASES, Value::Text(aliases(step)));
+    // With `ds21` libpmix copies each node's keys for every client, and this one takes 260 bytes for each rank.
+    let holder = if environment::store_is_ds21() { &mut only_for_ranks } else { &mut here };
+    holder.add(sys::PMIX_LOCAL_PROCS, Value::Procs(procs));
     infos.add(sys::PMIX_NODE_INFO_ARRAY, Value::Infos(here));
+    if !only_for_ranks.entries().is_empty() {
+        infos.add(sys::PMIX_JOB_INFO_ARRAY, Value::Infos(only_for_ranks));
+    }
     if layout.size() <= LARGE_STEP {
         for node in layout.nodes().filter(|&node| node != step.node) {
             infos.add(sys::PMIX_NODE_INFO_ARRAY, Value::Infos(about_node(node)));
@@ -116,18 +129,22 @@ pub(super) fn own_step(step: &LocalStep) -> Infos {
         infos.add(sys::PMIX_APP_INFO_ARRAY, Value::Infos(about));
     }
     // Ranks get no `PMIX_PROCDIR`. Without it Open MPI 5 makes its own directories, also where a container hides ours.
-    add_ranks(&mut infos, layout, Some(step.node), |about, node| {
+    let is_large = layout.size() > LARGE_STEP;
+    let mut later = Vec::new();
+    for (rank, node, mut about) in rank_infos(layout, |node| !is_large || node == step.node) {
         about.add(sys::PMIX_SPAWNED, Value::Bool(step.parent.is_some()));
         // Slurm never restarts a task: a requeued job has new steps.
         about.add(sys::PMIX_REINCARNATION, Value::U32(0));
         if node == step.node {
-            if store_makes_files {
-                add_directories(about);
-            }
-            add_parent(about);
+            add_parent(&mut about);
         }
-    });
-    infos
+        if is_large {
+            later.push((rank, about));
+        } else {
+            infos.add(sys::PMIX_PROC_DATA, Value::Infos(about));
+        }
+    }
+    Description { infos, later }
 }
 
 fn job_infos(own: &LocalStep, step: StepId, namespace: &str, layout: &Layout) -> Infos {
@@ -157,33 +174,25 @@ fn app_infos(app: &App, number: u32) -> Infos {
     about
 }
 
-/// In a large step only the ranks of `this_node` are described. `add_more` is given each rank's entries and node.
-fn add_ranks(
-    infos: &mut Infos,
-    layout: &Layout,
-    this_node: Option<NodeId>,
-    add_more: impl Fn(&mut Infos, NodeId),
-) {
+/// The ranks of the wanted nodes, each with its node and its entries. The host is left to the maps.
+fn rank_infos(layout: &Layout, is_wanted: impl Fn(NodeId) -> bool) -> Vec<(Rank, NodeId, Infos)> {
+    let mut all = Vec::new();
     for (app, number) in layout.apps().iter().zip(0..) {
         for (rank, app_rank) in app.ranks.iter().zip(0..) {
-            let Some(node) = layout.node_of(rank) else { continue };
-            if layout.size() > LARGE_STEP && Some(node) != this_node {
-                continue;
-            }
+            let Some(node) = layout.node_of(rank).filter(|&node| is_wanted(node)) else { continue };
             let local_rank = layout.ranks_on(node).partition_point(|&other| other < rank) as u16;
             // libpmix wants the rank first. There is no `PMIX_PSET_NAME`: if Open MPI 5 finds one, it takes the name's
             // length for a count of members, and writes past the end of its group.
-            let mut about = Infos::default()
+            let about = Infos::default()
                 .with(sys::PMIX_RANK, Value::Rank(rank.0))
                 .with(sys::PMIX_GLOBAL_RANK, Value::Rank(rank.0))
                 .with(sys::PMIX_APPNUM, Value::U32(number))
                 .with(sys::PMIX_APP_RANK, Value::Rank(app_rank))
                 .with(sys::PMIX_LOCAL_RANK, Value::U16(local_rank))
                 .with(sys::PMIX_NODE_RANK, Value::U16(local_rank))
-                .with(sys::PMIX_NODEID, Value::U32(node.0))
-                .with(sys::PMIX_HOSTNAME, Value::Text(layout.name(node).unwrap_or_default().into()));
-            add_more(&mut about, node);
-            infos.add(sys::PMIX_PROC_DATA, Value::Infos(about));
+                .with(sys::PMIX_NODEID, Value::U32(node.0));
+            all.push((rank, node, about));
         }
     }
+    all
 }

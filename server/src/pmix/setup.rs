@@ -3,7 +3,7 @@
 use super::info::{self, Infos, MallocText, Value};
 use super::server::{SERVER, Server};
 use super::{describe, environment, library::Libpmix, namespace, tickets::Tickets, upcalls, workarounds};
-use crate::{channel::send, clients::Clients, sys, topology};
+use crate::{channel::send, clients::Clients, store::Store, sys, topology};
 use fenceline_common::channel::{Affinity, LocalStep, Notice, OtherStep};
 use fenceline_common::step::{Rank, settings::SpawnPrefix};
 use fenceline_common::{Request, Ticket};
@@ -17,6 +17,7 @@ use std::{
 pub struct Config {
     pub step: LocalStep,
     pub directory: PathBuf,
+    pub store: Store,
     pub topology: Option<String>,
     pub share_topology: bool,
     pub survives_losses: bool,
@@ -26,9 +27,17 @@ pub struct Config {
 
 impl Server {
     pub fn start(libpmix: &'static Libpmix, config: Config) -> Result<&'static Self, String> {
-        let Config { step, directory, topology, share_topology, survives_losses, spawn_prefix, clients } =
-            config;
-        environment::configure(libpmix.version, step.layout.size(), &directory);
+        let Config {
+            step,
+            directory,
+            store,
+            topology,
+            share_topology,
+            survives_losses,
+            spawn_prefix,
+            clients,
+        } = config;
+        environment::configure(&store, &directory);
         let server = SERVER.get_or_init(|| Self {
             libpmix,
             step,
@@ -51,6 +60,9 @@ impl Server {
             .with(sys::PMIX_HOSTNAME_KEEP_FQDN, Value::Bool(true))
             .with(sys::PMIX_NODEID, Value::U32(server.step.node.0))
             .with(sys::PMIX_TOPOLOGY2, Value::Topology(loaded));
+        if let Some(shared) = &store.directory {
+            infos.add(sys::PMIX_DSTPATH, Value::Text(shared.to_string_lossy().into()));
+        }
         let (info, count) = infos.raw();
         let mut table = upcalls::table();
         // SAFETY: libpmix copies the table, whose padding covers any later size, and what it needs of the array.
@@ -59,22 +71,29 @@ impl Server {
         })?;
 
         server.watch_connections()?;
-        let mut description = describe::own_step(&server.step);
-        // The topology goes to ranks as XML. With hwloc's shared-memory form, they would print errors in a
-        // container that hides its file.
+        let describe::Description { infos: mut description, later } = describe::own_step(&server.step);
         if let Some(xml) = xml.filter(|_| share_topology) {
+            // A rank whose hwloc cannot map the file falls back to the XML.
             description.add(sys::PMIX_HWLOC_XML_V2, Value::Text(xml));
+            if let Some(file) = store.directory.map(|shared| shared.join("topology"))
+                && let Some((address, length)) = topology::share(libpmix, &loaded, &file)
+            {
+                description.add(sys::PMIX_HWLOC_SHMEM_FILE, Value::Text(file.to_string_lossy().into()));
+                description.add(sys::PMIX_HWLOC_SHMEM_ADDR, Value::Size(address));
+                description.add(sys::PMIX_HWLOC_SHMEM_SIZE, Value::Size(length));
+            }
         }
         if workarounds::absent_rank::is_needed(libpmix.version, &server.step) {
             workarounds::absent_rank::register(server, description)?;
         } else {
             server.register(description)?;
         }
-        // Registration files the session's id where a rank's `PMIx_Get` does not look for it.
-        if environment::store_is_hash() {
-            let session = Infos::default().with(sys::PMIX_SESSION_ID, Value::U32(server.step.job));
-            server.store(sys::RANK_WILDCARD, session)?;
+        for (rank, about) in later {
+            server.store(rank.0, about)?;
         }
+        // Registration files the session's id where a rank's `PMIx_Get` does not look for it.
+        let session = Infos::default().with(sys::PMIX_SESSION_ID, Value::U32(server.step.job));
+        server.store(sys::RANK_WILDCARD, session)?;
         Ok(server)
     }
 
@@ -162,7 +181,7 @@ impl Server {
     /// is the whole step or has no member on this node, and in large steps.
     pub fn define_process_sets(&self) {
         let (step, apps) = (&self.step, self.step.layout.apps());
-        if apps.len() == 1 || step.layout.size() > environment::LARGE_STEP {
+        if apps.len() == 1 || step.layout.size() > describe::LARGE_STEP {
             return;
         }
         for (number, app) in apps.iter().enumerate() {

@@ -3,7 +3,7 @@
 use crate::pmix::info::{self, MallocText, c_string};
 use crate::pmix::library::Libpmix;
 use crate::sys;
-use std::{collections::HashSet, ffi::CStr, ptr};
+use std::{collections::HashSet, ffi::CStr, fs::File, os::fd::AsRawFd, path::Path, ptr};
 
 /// hwloc's components that ask a GPU's driver. Those see only the GPUs of the job in whose cgroup they run, and number
 /// them from 0, while all the node's jobs share the result. Every GPU is still there as a PCI device, from sysfs.
@@ -37,6 +37,26 @@ pub(crate) fn load(
         None => (open(libpmix, None).ok_or(CANNOT_DISCOVER)?, None),
     };
     Ok((sys::pmix_topology_t { source: c"hwloc".as_ptr().cast_mut(), topology: topology.cast() }, xml))
+}
+
+/// Writes the topology to `path` in the form that a process maps and need not parse. Returns the address at which
+/// it must be mapped, and its length.
+pub(crate) fn share(
+    libpmix: &Libpmix,
+    topology: &sys::pmix_topology_t,
+    path: &Path,
+) -> Option<(usize, usize)> {
+    // This is far from a program, its heap and libraries, and the middle of the address space, where libpmix maps
+    // its store. A rank that has something else there reads the XML.
+    const ADDRESS: u64 = 0x2000_0000_0000;
+    let (address, mut length) = (usize::try_from(ADDRESS).ok()?, 0);
+    let (topology, file) = (topology.topology.cast(), File::create_new(path).ok()?);
+    // SAFETY: hwloc maps the file only where nothing else is, and unmaps it again.
+    let is_written = unsafe {
+        libpmix.hwloc_shmem_topology_get_length(topology, &mut length, 0) == 0
+            && libpmix.hwloc_shmem_topology_write(topology, file.as_raw_fd(), 0, address as _, length, 0) == 0
+    };
+    is_written.then_some((address, length))
 }
 
 /// Loads a topology from `xml`, which must end with a NUL. Without `xml`, hwloc discovers it.

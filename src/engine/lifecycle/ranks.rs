@@ -3,11 +3,13 @@
 use crate::engine::io::RankEvent;
 use crate::step::{Loss, Proc, ProcSet, Rank, RankSet, StepId};
 use crate::wire::RankState::{self, Connected, Exited, Finalized, NotConnected};
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, mem};
 
 pub struct LocalRanks {
     step: StepId,
     states: BTreeMap<Rank, RankState>,
+    /// How many ranks are in each state.
+    counts: BTreeMap<RankState, usize>,
     pids: BTreeMap<Rank, i32>,
     /// A task may outlive its rank's connection.
     exited_tasks: usize,
@@ -17,6 +19,7 @@ impl LocalRanks {
     pub fn new(step: StepId, ranks: &[Rank]) -> Self {
         Self {
             step,
+            counts: BTreeMap::from([(NotConnected, ranks.len())]),
             pids: BTreeMap::new(),
             exited_tasks: 0,
             states: ranks.iter().map(|&rank| (rank, NotConnected)).collect(),
@@ -27,7 +30,7 @@ impl LocalRanks {
     pub(super) fn apply(&mut self, rank: Rank, event: RankEvent) -> Option<Loss> {
         let state = self.states.get_mut(&rank)?;
         self.exited_tasks += usize::from(matches!(event, RankEvent::Exited(_)));
-        *state = match (*state, event) {
+        let next = match (*state, event) {
             (_, RankEvent::Forked { pid }) => {
                 self.pids.insert(rank, pid);
                 return None;
@@ -41,6 +44,8 @@ impl LocalRanks {
             (Finalized, RankEvent::Exited(exit)) => Exited(Loss::Finished(exit)),
             (_, RankEvent::Exited(exit)) => Exited(Loss::NeverConnected(exit)),
         };
+        *self.counts.entry(mem::replace(state, next)).or_default() -= 1;
+        *self.counts.entry(next).or_default() += 1;
         self.loss(rank)
     }
 
@@ -60,15 +65,19 @@ impl LocalRanks {
     }
 
     pub fn any_connected(&self) -> bool {
-        self.states.values().any(|state| *state == Connected)
+        self.any_in(Connected)
     }
 
     pub fn any_unconnected(&self) -> bool {
-        self.states.values().any(|state| *state == NotConnected)
+        self.any_in(NotConnected)
     }
 
     pub fn any_running(&self) -> bool {
-        self.states.values().any(|state| !matches!(state, Exited(_)))
+        [NotConnected, Connected, Finalized].into_iter().any(|state| self.any_in(state))
+    }
+
+    fn any_in(&self, state: RankState) -> bool {
+        self.counts.get(&state).is_some_and(|&count| count > 0)
     }
 
     pub fn all_tasks_have_exited(&self) -> bool {

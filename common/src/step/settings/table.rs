@@ -57,6 +57,8 @@ pub static TABLE: &[Setting] = &[
         |s, value, _| number(value, 1..=u32::MAX).map(|seconds| s.timeout = Duration::from_secs(seconds.into()))),
     row("PMIxShareServerTopology", "", YES_OR_NO, "yes",
         |s, value, _| switch(value).map(|on| s.share_topology = on)),
+    row("PMIxStore", "SLURM_PMIX_STORE", "auto, shared or private", "auto",
+        |s, value, _| store(value).map(|choice| s.shared_store = choice)),
     row("PMIxStallReport", "SLURM_PMIX_STALL_REPORT", "a whole number of seconds, or 0 for never", "30",
         |s, value, _| number(value, 0..=u32::MAX).map(|seconds| {
             s.stall_report = (seconds > 0).then(|| Duration::from_secs(seconds.into()));
@@ -122,6 +124,15 @@ fn algorithm(value: &str) -> Option<Option<Algorithm>> {
         "tree" => Some(Some(Algorithm::Tree)),
         "ring" => Some(Some(Algorithm::Ring)),
         "bruck" => Some(Some(Algorithm::Bruck)),
+        _ => None,
+    }
+}
+
+fn store(value: &str) -> Option<Option<bool>> {
+    match value.to_ascii_lowercase().as_str() {
+        "auto" => Some(None),
+        "shared" => Some(Some(true)),
+        "private" => Some(Some(false)),
         _ => None,
     }
 }

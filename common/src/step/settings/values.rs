@@ -38,6 +38,8 @@ pub struct Settings {
     /// The job has chosen a shorter `timeout` than the site's, so it bounds every wait.
     pub timeout_is_strict: bool,
     pub share_topology: bool,
+    /// Whether a node's ranks read one copy of the step's description. `None` leaves that to the server.
+    pub shared_store: Option<bool>,
     pub stall_report: Option<Duration>,
     /// `None` is yes, except for a rank that only omits to finalize.
     pub end_on_lost_rank: Option<bool>,

@@ -39,6 +39,11 @@ impl Drop for Blob {
 }
 
 impl Server {
+    /// libpmix has the data of its own ranks already, and would only store a second copy.
+    fn reaches_other_servers(&self, procs: &ProcList) -> bool {
+        self.step.layout.nodes().len() > 1 || procs.steps().any(|step| step != self.step.id)
+    }
+
     /// Builds the request for any collective, without its data. `known` lists the directives that this kind of
     /// collective understands, beyond those that all do.
     pub(super) fn collective(
@@ -103,7 +108,10 @@ pub unsafe extern "C" fn fence(
         }
         if data_length as u64 > limits::COLLECTIVE_BYTES {
             fence.refusal = Some(Failure::TooLarge { bytes: data_length as u64 });
-        } else if collect && relative_ranks::can_share_data(server, &fence.procs) {
+        } else if collect
+            && server.reaches_other_servers(&fence.procs)
+            && relative_ranks::can_share_data(server, &fence.procs)
+        {
             // libpmix 6 passes a few bytes even for a fence that does not collect. No node needs those.
             fence.data = Bytes::from_owner(blob).into();
         }

@@ -6,7 +6,7 @@
 //! Test: `lost_rank::the_child_of_a_wrapper_that_runs_on`, on trixie.
 
 use crate::pmix::info::{Infos, Value};
-use crate::pmix::{environment, server::Server};
+use crate::pmix::server::Server;
 use crate::sys;
 use crate::version::Version;
 use fenceline_common::channel::LocalStep;
@@ -15,7 +15,6 @@ pub fn is_needed(version: Version, step: &LocalStep) -> bool {
     version.is_among(Version(4, 2, 0), Version(5, 0, 11))
         && step.layout.nodes().len() == 1
         && step.layout.size() > 1
-        && environment::store_is_hash()
 }
 
 /// libpmix counts a collective's members by the registered size, while ranks read the stored one. So the size is
