@@ -20,7 +20,7 @@
 # ONLY           run the cluster tests whose names contain one of these words
 # STOCK=1        run the cluster tests against Slurm's own plugin
 # THREADS        how many cluster tests run at once
-# MODE           for bench: compare, thresholds, hierarchy, model or growth
+# MODE           for bench: full, compare, thresholds, hierarchy, model or growth
 # NODES, ROWS, SUBJECTS, SIZES, REPEATS, BENCH_FLAGS   narrow it; see /usr/bin/python3 -m bench --help
 
 SUITE ?= bookworm
@@ -99,7 +99,7 @@ soak: setup plugin
 bench: setup plugin
 	@scripts/setup bench
 	$(if $(filter model,$(MODE)),$(CARGO) build --release -p fenceline-scale)
-	@/usr/bin/python3 -B -m bench --suite $(SUITE) --mode $(or $(MODE),compare) --nodes $(NODES) --rows $(ROWS) \
+	@/usr/bin/python3 -B -m bench --suite $(SUITE) $(if $(MODE),--mode $(MODE)) --nodes $(NODES) --rows $(ROWS) \
 		--subjects $(SUBJECTS) --sizes $(SIZES) $(if $(REPEATS),--repeats $(REPEATS)) $(BENCH_FLAGS)
 
 bench-scale: setup-build

@@ -5,9 +5,9 @@ import signal
 import sys
 from pathlib import Path
 
-from . import plots, tables
+from . import full, plots, tables
 from .cluster import REPOSITORY, Failure
-from .modes import MODES, ROWS
+from .modes import FULL_ROWS, MODES, ROWS
 from .results import Results, machine, progress
 
 DEFAULT_NODES = {"compare": [4, 16, 64, 200], "thresholds": [4, 16, 64], "hierarchy": [16, 64], "growth": [20]}
@@ -23,11 +23,11 @@ def at_least(least: int, text: str) -> int:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench", description=__doc__)
     add = parser.add_argument
-    add("--mode", choices=MODES, default="compare")
+    add("--mode", choices=MODES, help="full, or compare if --nodes is given")
     add("--suite", choices=["bookworm", "trixie", "forky"], default="bookworm")
     add("--nodes", nargs="*", type=lambda text: at_least(4, text), help="one cluster for each count")
-    add("--rows", nargs="*", choices=[*ROWS, "fence"], help="compare: the rows to run")
-    add("--subjects", nargs="*", choices=["fenceline", *STOCK_AND_PEERS], help="compare: whom to run")
+    add("--rows", nargs="*", choices=sorted({*ROWS, *FULL_ROWS}), help="full, compare: the rows to run")
+    add("--subjects", nargs="*", choices=["fenceline", "private", *STOCK_AND_PEERS], help="full, compare: whom to run")
     add("--sizes", nargs="*", type=lambda text: at_least(0, text), help="thresholds, hierarchy: bytes a rank")
     add("--repeats", type=lambda text: at_least(1, text), help="jobs for each subject and row")
     add("--limit", type=lambda text: at_least(1, text), help="seconds before a job counts as hung")
@@ -39,9 +39,16 @@ def parse() -> argparse.Namespace:
     options = parser.parse_args()
     if not all(name and equals for name, equals, _ in (word.partition("=") for word in options.env)):
         parser.error("--env takes NAME=VALUE")
-    options.nodes = options.nodes or DEFAULT_NODES.get(options.mode, DEFAULT_NODES["compare"])
-    options.repeats = options.repeats or (4 if options.mode == "thresholds" else 3)
-    options.rows = [row for row in ROWS if not options.rows or {row, row.partition("-")[0]} & {*options.rows}]
+    options.mode = options.mode or ("compare" if options.nodes else "full")
+    options.repeats = options.repeats or {"thresholds": 4, "full": 5}.get(options.mode, 3)
+    if options.mode == "full" and options.nodes:
+        parser.error("each row of --mode full has its own nodes")
+    default_nodes = [full.NODES] if options.mode == "full" else DEFAULT_NODES.get(options.mode, DEFAULT_NODES["compare"])
+    options.nodes = options.nodes or default_nodes
+    rows = FULL_ROWS if options.mode == "full" else ROWS
+    options.rows = [row for row in rows if not options.rows or {row, row.partition("-")[0]} & {*options.rows}]
+    if not options.rows:
+        parser.error(f"the rows of --mode {options.mode} are {' '.join(rows)}")
     return options
 
 
@@ -63,8 +70,9 @@ def main() -> int:
     table = tables.markdown(results)
     print(table)
     path.with_suffix(".md").write_text(table)
-    plots.draw(results, path.with_suffix(".svg"))
-    progress(f"wrote {path.with_suffix('')}.json, .md and .svg")
+    if results.mode != "full":
+        plots.draw(results, path.with_suffix(".svg"))
+    progress(f"wrote {path.with_suffix('')}.*")
     # Others' failures are findings; ours are faults.
     return any(series.failures and series.subject.split()[0] not in STOCK_AND_PEERS for series in results.series)
 

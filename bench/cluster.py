@@ -15,9 +15,11 @@ from pathlib import Path
 REPOSITORY = Path(__file__).resolve().parent.parent
 SOURCES = [
     "bench/programs/client.c",
+    "bench/programs/cost.h",
     "bench/programs/floor.c",
     "bench/programs/growth.c",
     "bench/programs/star.h",
+    "bench/programs/stock_model.c",
     "examples/hello.c",
     "include/fenceline.h",
     "tests/abi/large_step.c",
@@ -76,11 +78,12 @@ class Cluster:
         if not (self.work / name).exists():
             libraries = "-Wl,--as-needed $(pkg-config --cflags --libs pmix hwloc libevent_core)"
             pmix = f"gcc -O2 -D_GNU_SOURCE -I. {name}.c {libraries}"
-            self.shell(f"{'mpicc -O2 hello.c' if name == 'hello' else pmix} -o {name}")
+            self.shell(f"{'mpicc -O2 -include cost.h hello.c' if name == 'hello' else pmix} -o {name}")
         return f"./{name}"
 
-    def srun(self, mpi: str) -> list[str]:
-        size = [f"-N{self.nodes}", f"-n{self.nodes}"]
+    def srun(self, mpi: str, nodes: int = 0, each: int = 1) -> list[str]:
+        size = [f"-N{nodes or self.nodes}", f"-n{(nodes or self.nodes) * each}"]
+        size += ["--overcommit", f"--ntasks-per-node={each}"] if each > 1 else []
         return ["srun", f"--jobid={self.job}", "--overlap", "--kill-on-bad-exit", f"--mpi={mpi}", *size]
 
     def start(self, command: list[str], limit: float, output: Path) -> subprocess.Popen[bytes]:
@@ -171,11 +174,12 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def running(suite: str, nodes: int, switches: int = 0) -> Iterator[Cluster]:
-    """With `switches`, Slurm is told that node I is on switch I modulo that number."""
+def running(suite: str, nodes: int, switches: int = 0, width: int = 16, **variables: str) -> Iterator[Cluster]:
+    """With `switches`, Slurm is told that node I is on switch I modulo that number. `variables` are set on all hosts."""
     cluster = Cluster(suite, nodes)
+    cluster.environment |= variables
     # With fewer nodes than TreeWidth, stock's tree does not synchronise.
-    conf = f"TreeWidth={min(nodes, 16)}" + ("\nTopologyPlugin=topology/tree" if switches else "")
+    conf = f"TreeWidth={min(nodes, width)}" + ("\nTopologyPlugin=topology/tree" if switches else "")
     try:
         with tempfile.TemporaryDirectory() as files:
             if switches:

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from . import growth
+from . import full, growth
 from .cluster import REPOSITORY, running
 from .results import Results, progress
 from .rows import FLOOR, MPIRUN, NONE, TCP_FLOOR, Rows, Subject, fence_plan
 
 FENCE_SIZES = [0, 1 << 10, 64 << 10]
 ROWS = ["true", "launch", *(f"fence-{size}" for size in FENCE_SIZES), "get", "mpi", "idle", "describe"]
+FULL_ROWS = ["launch", "mpi", "fence", "rank", "daemon"]
 # Larger clusters run each row once, and leave out the idle step.
 MOST_NODES_TO_REPEAT = 64
 MOST_MPI_NODES = 16
@@ -47,26 +48,55 @@ def line_ups(subjects: list[Subject], repeats: int) -> Iterator[list[Subject]]:
         yield subjects[first:] + subjects[:first]
 
 
+def stock_subjects(rows: Rows) -> tuple[list[Subject], list[Subject]]:
+    """Stock as it comes, and with each algorithm forced. Both are empty where it is not packaged."""
+    plugins = re.findall(r"pmix_v\d+", rows.cluster.shell("srun --mpi=list 2>&1"))[:1]
+    forced = [
+        Subject(f"stock {algorithm}", plugin, (f"SLURM_PMIX_FENCE={algorithm}",))
+        for plugin in plugins
+        for algorithm in ["tree", "ring"]
+    ]
+    return [Subject("stock", plugin) for plugin in plugins], forced
+
+
+def chosen(options: Namespace, subjects: list[Subject]) -> list[Subject]:
+    return [s for s in subjects if not options.subjects or s.name.split()[0] in options.subjects]
+
+
+def take_turns(
+    options: Namespace, row: str, work: Callable[[Subject], object], subjects: list[Subject], times: int
+) -> None:
+    for line_up in line_ups(chosen(options, subjects), times if row in options.rows else 0):
+        for subject in line_up:
+            work(subject)
+
+
+def full_nodes(options: Namespace, results: Results, nodes: int) -> None:
+    progress(f"starting {nodes} nodes")
+    variables = {"CPUS": str(full.CPUS), "HWLOC_SYNTHETIC": full.TOPOLOGY}
+    with running(options.suite, nodes, 0, full.LAUNCH[0], **variables) as cluster:
+        results.about["Software"] = cluster.shell(VERSIONS).rstrip(",")
+        results.about["Each node's topology"] = full.TOPOLOGY
+        rows = full.FullRows(cluster, results, options.limit)
+        ours = [fenceline(options), fenceline(options, "private", "SLURM_PMIX_STORE=private")]
+        stock, forced = stock_subjects(rows)
+        rows.launch(ours[0], ["true"])
+        measure = partial(take_turns, options)
+        measure("launch", rows.full_launch, [*ours, *forced, NONE], options.repeats)
+        measure("mpi", rows.full_mpi, [*ours, *stock, MPIRUN, NONE], options.repeats)
+        for line_up in line_ups(chosen(options, [*ours, *forced]), options.repeats if "fence" in options.rows else 0):
+            rows.full_fences(line_up)
+        # Each sample is the median of 2,048 ranks, so fewer jobs do.
+        measure("rank", rows.rank_cost, [*ours, *stock], min(options.repeats, 3))
+        measure("daemon", rows.daemon_cost, [*ours, *stock, NONE], options.repeats)
+
+
 def compare(options: Namespace, results: Results, nodes: int) -> None:
     once = nodes > MOST_NODES_TO_REPEAT
     repeats = 1 if once else options.repeats
     with prepared(options, results, nodes) as rows:
-        plugins = re.findall(r"pmix_v\d+", rows.cluster.shell("srun --mpi=list 2>&1"))[:1]
-        stock = [Subject("stock", plugin) for plugin in plugins]
-        forced = [
-            Subject(f"stock {algorithm}", plugin, (f"SLURM_PMIX_FENCE={algorithm}",))
-            for plugin in plugins
-            for algorithm in ["tree", "ring"]
-        ]
-        ours = fenceline(options)
-
-        def chosen(subjects: list[Subject]) -> list[Subject]:
-            return [s for s in subjects if not options.subjects or s.name.split()[0] in options.subjects]
-
-        def measure(row: str, work: Callable[[Subject], object], subjects: list[Subject], times: int) -> None:
-            for line_up in line_ups(chosen(subjects), times if row in options.rows else 0):
-                for subject in line_up:
-                    work(subject)
+        ours, (stock, forced) = fenceline(options), stock_subjects(rows)
+        measure = partial(take_turns, options)
 
         # This row is a small difference of two large times, so its quick subjects run more often.
         for _ in range(repeats):
@@ -74,7 +104,7 @@ def compare(options: Namespace, results: Results, nodes: int) -> None:
             measure("true", rows.true, [ours, FLOOR, NONE], 0 if once else 2)
         measure("launch", rows.whole_launch, [ours, *forced, FLOOR], repeats)
         if plan := fence_plan(nodes, [size for size in FENCE_SIZES if f"fence-{size}" in options.rows]):
-            for line_up in line_ups(chosen([ours, *forced, FLOOR, TCP_FLOOR]), repeats):
+            for line_up in line_ups(chosen(options, [ours, *forced, FLOOR, TCP_FLOOR]), repeats):
                 rows.fences(line_up, plan)
         measure("get", rows.get, [ours, *stock, FLOOR], repeats)
         measure("mpi", rows.mpi, [ours, *stock, *forced, MPIRUN], repeats if nodes <= MOST_MPI_NODES else 0)
@@ -143,4 +173,11 @@ def tenfold(options: Namespace, results: Results, nodes: int) -> None:
             growth.measure(rows)
 
 
-MODES = {"compare": compare, "thresholds": thresholds, "hierarchy": hierarchy, "model": model, "growth": tenfold}
+MODES = {
+    "full": full_nodes,
+    "compare": compare,
+    "thresholds": thresholds,
+    "hierarchy": hierarchy,
+    "model": model,
+    "growth": tenfold,
+}

@@ -4,7 +4,9 @@ import contextlib
 import fcntl
 import re
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from . import turns
@@ -78,8 +80,7 @@ class Rows:
         if subject == TCP_FLOOR:
             return self.command(subject, [floor, "link", "topology.xml", ".", *program])
         if key not in self.recordings:
-            directory = self.cluster.fresh_path("replies").name
-            self.cluster.shell(f"mkdir {directory}")
+            directory = self.fresh_directory("replies")
             recorder = self.command(subject, [floor, "record", "topology.xml", directory, *program])
             limit = 2 * self.limit + extra_seconds
             if program != ["true"] and (failure := self.cluster.run(recorder, limit).failure):
@@ -98,7 +99,8 @@ class Rows:
             self.add("true-cpu", subject, [self.cluster.reaped_cpu() - before])
 
     def whole_launch(self, subject: Subject) -> None:
-        self.add_wall_time("launch", subject, self.launch(subject, [self.cluster.program("client"), "launch"]))
+        program = [self.cluster.program("client"), "launch", "1024"]
+        self.add_wall_time("launch", subject, self.launch(subject, program))
 
     def fences(self, subjects: list[Subject], plan: dict[int, int], suffix: str = "") -> None:
         """The subjects take turns within their jobs, if memory holds them all."""
@@ -132,32 +134,46 @@ class Rows:
             outcome.failure = f"failed: the job did not have {ranks} ranks"
         self.add_wall_time("mpi", subject, outcome)
 
-    def idle(self, subject: Subject) -> None:
-        cluster, limit = self.cluster, self.limit + 2 * IDLE_SECONDS
+    @contextlib.contextmanager
+    def idle_step(
+        self, subject: Subject, launcher: Callable[[list[str]], list[str]], ranks: int, limit: float
+    ) -> Iterator[Outcome]:
+        """A step whose ranks wait, after one fence, until the block ends. Only then is its failure known."""
+        cluster, outcome = self.cluster, Outcome([], None)
         lock, output = cluster.fresh_path("lock"), cluster.fresh_path("output")
         waiter = ["sh", "-c", 'echo idle; exec flock --shared "$0" true']
         program = waiter if subject == NONE else [cluster.program("client"), "idle"]
-        samples: dict[str, list[float]] = {}
         with lock.open("w") as held:
             lock.chmod(0o644)
             fcntl.flock(held, fcntl.LOCK_EX)
-            process = cluster.start(self.command(subject, [*program, str(lock)]), limit, output)
-            while process.poll() is None and output.read_text().count("idle") < cluster.nodes:
+            process = cluster.start(launcher([*program, str(lock)]), limit, output)
+            while process.poll() is None and output.read_text().count("idle") < ranks:
                 time.sleep(0.05)
+            yield outcome
+        outcome.failure = cluster.finish(process, limit, output).failure
+
+    def idle(self, subject: Subject) -> None:
+        samples: dict[str, list[float]] = {}
+        launcher = partial(self.command, subject)
+        with self.idle_step(subject, launcher, self.cluster.nodes, self.limit + 2 * IDLE_SECONDS) as step:
             # A step that dies meanwhile is reported below.
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                if process.poll() is None:
-                    samples = watch(cluster.stepds())
-        failure = cluster.finish(process, limit, output).failure
+                samples = watch(self.cluster.stepds())
         for row in ["memory", "private-memory", "wake-ups"]:
-            self.add(row, subject, [] if failure else samples[row], failure)
+            self.add(row, subject, [] if step.failure else samples[row], step.failure)
+
+    def fresh_directory(self, name: str) -> str:
+        directory = self.cluster.fresh_path(name)
+        self.cluster.shell(f"mkdir {directory.name}")
+        return str(directory)
+
+    def large_host(self) -> list[str]:
+        """Runs the program that follows as the last of 100,000 ranks, through the C ABI."""
+        library = str(self.cluster.dir / "plugin/libfenceline.so")
+        return [self.cluster.program("large_step"), library, self.fresh_directory("spool")]
 
     def large_step(self, subject: Subject) -> None:
-        library = str(self.cluster.dir / "plugin/libfenceline.so")
-        spool = self.cluster.fresh_path("spool").name
-        self.cluster.shell(f"mkdir {spool}")
-        host = [self.cluster.program("large_step"), library, str(self.cluster.work / spool)]
-        outcome = self.cluster.run([*host, self.cluster.program("reader")], self.limit)
+        outcome = self.cluster.run([*self.large_host(), self.cluster.program("reader")], self.limit)
         times = [float(line.split()[1]) for line in outcome.lines if line.startswith("start ")]
         self.results.add("describe", 1, subject.name, [] if outcome.failure else times, outcome.failure)
 

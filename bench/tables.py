@@ -18,9 +18,21 @@ TITLES = {
     "private-memory": "Private memory a node, MiB",
     "wake-ups": "Idle node, wake-ups a second",
     "describe": "Starting a node of a step of 100,000 ranks, ms",
+    "full-launch": "Launch of 4 nodes of 128, ms",
+    "mpi-2x32": "Open MPI hello, 2 nodes of 32, ms",
+    "mpi-1x128": "Open MPI hello, 1 node of 128, ms",
+    "rank-cpu-2k": "A rank's CPU in `PMIx_Init`, 2,048 ranks, ms",
+    "rank-memory-2k": "A rank's private memory, 2,048 ranks, MiB",
+    "rank-cpu-100k": "A rank's CPU in `PMIx_Init`, 100,000 ranks, ms",
+    "rank-memory-100k": "A rank's private memory, 100,000 ranks, MiB",
+    "daemon-cpu-38r": "CPU of slurmstepd and the server, 38 ranks, ms",
+    "daemon-memory-38r": "Their memory, 38 ranks, MiB",
+    "daemon-cpu-384r": "CPU of slurmstepd and the server, 384 ranks, ms",
+    "daemon-memory-384r": "Their memory, 384 ranks, MiB",
 }
 SIZED_TITLES = {
     "fence": "Fence, {}, ms",
+    "full-fence": "Fence, 4 nodes of 128, {}, ms",
     "crossing-packets": "Packets between switches, a fence with {}",
     "crossing-bytes": "Bytes between switches, a fence with {}",
 }
@@ -99,9 +111,21 @@ def ratio(above: Series | None, below: Series | None, average: Callable[[Series]
     return ""
 
 
+def spread(above: Series | None, below: Series | None) -> str:
+    """The ratio's range, from the two series' quartiles."""
+    if not (above and below and len(above.samples) > 1 and below.samples and below.quartiles()[0] > 0):
+        return ""
+    (low_above, high_above), (low_below, high_below) = above.quartiles(), below.quartiles()
+    return f" ({low_above / high_below:.2f} to {high_above / low_below:.2f})"
+
+
 def markdown(results: Results) -> str:
     results = with_added_time(results)
     columns, ratios = {
+        "full": (
+            ["fenceline", "private", "stock", "mpirun", "none", "clients"],
+            [("stock", "fenceline"), ("mpirun", "fenceline"), ("stock", "private")],
+        ),
         "compare": (
             ["fenceline", "stock", "floor", "tcp-floor", "none", "mpirun"],
             [("stock", "fenceline"), ("fenceline", "floor"), ("fenceline", "tcp-floor")],
@@ -124,9 +148,12 @@ def markdown(results: Results) -> str:
             timed = [series for name in columns[1:] if (series := found[name]) and series.samples]
             found["best"] = fastest(timed)
             cells = [cell(found[name]) for name in columns]
-            cells += [ratio(found[above], found[below]) for above, below in ratios]
+            cells += [ratio(found[above], found[below]) + spread(found[above], found[below]) for above, below in ratios]
             cells.append(ratio(found[ratios[0][0]], found[ratios[0][1]], Series.mean))
             table.append([title(row), str(nodes), *cells])
+    if results.mode == "full":
+        # Each row's title says how many of the cluster's nodes it uses.
+        table = [[cells[0], *cells[2:]] for cells in table]
     lines = [f"Medians, with quartiles in brackets, on {results.suite}.", ""]
     lines += [f"| {' | '.join(cells)} |" for cells in table] + [""]
     lines += [f"- {name}: {value}" for name, value in results.about.items()]

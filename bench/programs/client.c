@@ -1,8 +1,9 @@
 /*
  * The rank of every benchmark row.
  *
- * client launch                     connect, exchange 1 KiB, finalize
+ * client launch SIZE                connect, exchange that many bytes, read one rank's, finalize
  * client idle LOCK                  the same, but wait for the file's lock before finalizing
+ * client init [alone]               print what connecting cost; unless alone, wait for all ranks
  * client fence GATE SIZE:ROUNDS...  time fences with that many bytes a rank
  * client get GATE                   time every rank getting from every rank, with no collection
  *
@@ -10,7 +11,8 @@
  * for one, before every few rounds and before it ends.
  *
  * The nodes share a kernel, so ranks start each round together at a gate in a mapped file, which
- * owes nothing to the plugin. Rank 0 prints the time from the first rank's start to the last one's end.
+ * owes nothing to the plugin. Rank 0 prints the time from the first rank's start to the last one's end,
+ * and the CPU time of all ranks.
  */
 #include <fcntl.h>
 #include <limits.h>
@@ -23,15 +25,16 @@
 #include <sys/un.h>
 #include <time.h>
 
+#include "cost.h"
 #include "rank.h"
 
 enum { KIB = 1024, PAGE = 4 * KIB, HUGE_PAGE = 2 * KIB * KIB };
-enum { COPIES_OF_A_REPLY = 3, ROUNDS_IN_A_TURN = 5, REPLY_THAT_FILLS_A_TURN = KIB * KIB };
+enum { COPIES_OF_A_REPLY = 3, ROUNDS_IN_A_TURN = 5, REPLY_THAT_FILLS_A_TURN = KIB * KIB, PEERS_CHECKED = 64 };
 
 static struct {
 	atomic_uint waiting, opened;
 	struct {
-		double began, ended;
+		double began, ended, cpu;
 	} ranks[];
 } *gate;
 
@@ -105,21 +108,24 @@ static void warm_memory(size_t size, int advice)
 static void begin_round(void)
 {
 	pass_gate();
+	gate->ranks[me.rank].cpu = -cpu_milliseconds();
 	gate->ranks[me.rank].began = milliseconds();
 }
 
 static void end_round(const char *name)
 {
 	gate->ranks[me.rank].ended = milliseconds();
+	gate->ranks[me.rank].cpu += cpu_milliseconds();
 	pass_gate();
 	if (me.rank)
 		return;
-	double began = gate->ranks[0].began, ended = 0;
+	double began = gate->ranks[0].began, ended = 0, cpu = 0;
 	for (pmix_rank_t rank = 0; rank < job_size; rank++) {
 		began = gate->ranks[rank].began < began ? gate->ranks[rank].began : began;
 		ended = gate->ranks[rank].ended > ended ? gate->ranks[rank].ended : ended;
+		cpu += gate->ranks[rank].cpu;
 	}
-	printf("sample %s %f\n", name, ended - began);
+	printf("ranks-cpu %s %f\nsample %s %f\n", name, cpu, name, ended - began);
 }
 
 static void exchange(size_t size)
@@ -140,6 +146,7 @@ static void idle(const char *lock)
 /*
  * One key is overwritten, because libpmix resends every key at every fence. A client keeps the first
  * value that it reads, so each pair of ranks is checked in one round, and the rounds share the pairs.
+ * In a large job a rank checks about PEERS_CHECKED others, since each check may be a call to the server.
  * A size carries the earlier ones along, so they must be far smaller.
  */
 static void fences(const char *plan)
@@ -150,15 +157,19 @@ static void fences(const char *plan)
 
 	if (sscanf(plan, "%zu:%u", &size, &rounds) != 2 || !rounds)
 		FAIL("%s is not SIZE:ROUNDS", plan);
-	size_t needed = COPIES_OF_A_REPLY * size * job_size;
+	/* The node's first rank warms memory for its server. */
+	size_t needed = env_number("SLURM_LOCALID") ? PAGE : COPIES_OF_A_REPLY * size * job_size;
+	unsigned stride = (job_size + PEERS_CHECKED - 1) / PEERS_CHECKED;
 	snprintf(key, sizeof key, "fence-%zu", size);
 	for (unsigned round = 0; round < rounds; round++) {
 		if (round % ROUNDS_IN_A_TURN == 0 || size * job_size >= REPLY_THAT_FILLS_A_TURN) {
 			await_turn();
 			if (size)
-				warm_memory(needed + 2 * HUGE_PAGE, MADV_HUGEPAGE);
+				warm_memory(needed > PAGE ? needed + 2 * HUGE_PAGE : PAGE, MADV_HUGEPAGE);
 		}
 		if (size) {
+			/* A rank of the same node would read the new value in place of the last round's. */
+			pass_gate();
 			put_pattern(key, round, size);
 			warm_memory(needed, MADV_NOHUGEPAGE);
 		}
@@ -168,8 +179,8 @@ static void fences(const char *plan)
 		else
 			barrier();
 		end_round(key);
-		for (pmix_rank_t rank = 0; size && rank < job_size; rank++)
-			if (rank != me.rank && (me.rank * (job_size + 1) + rank) % rounds == round &&
+		for (pmix_rank_t rank = me.rank % stride; size && rank < job_size; rank += stride)
+			if (rank != me.rank && (me.rank * (job_size + 1) + rank / stride) % rounds == round &&
 			    !has_pattern(rank, key, round, size, flag(PMIX_IMMEDIATE)))
 				FAIL("rank %u's %s has the wrong bytes in round %u", rank, key, round);
 	}
@@ -191,10 +202,15 @@ static void get_all(void)
 int main(int argc, char **argv)
 {
 	const char *mode = argc > 1 ? argv[1] : "";
+	double before = cpu_milliseconds();
 
 	start();
-	if (!strcmp(mode, "launch")) {
-		exchange(KIB);
+	if (!strcmp(mode, "launch") && argc == 3) {
+		exchange(atoi(argv[2]));
+	} else if (!strcmp(mode, "init")) {
+		report_init(before);
+		if (argc == 2)
+			barrier();
 	} else if (!strcmp(mode, "idle") && argc == 3) {
 		idle(argv[2]);
 	} else if (!strcmp(mode, "fence") && argc > 3) {

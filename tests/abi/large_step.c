@@ -1,8 +1,9 @@
 /*
- * large_step LIBRARY DIRECTORY PROGRAM
+ * large_step LIBRARY DIRECTORY PROGRAM...
  *
- * A host without Slurm. It serves the last node of a step of 100,000 ranks, prints the CPU time in ms
+ * A host without Slurm. It serves the last node of a step of 100,000 ranks, prints the time in ms
  * that describing the step took, and runs PROGRAM as the last rank. The other nodes never answer.
+ * SLURM_PMIX_STORE is passed on to the step.
  */
 #include <dlfcn.h>
 #include <err.h>
@@ -91,12 +92,12 @@ int main(int argc, char **argv)
 	static char *names[NODES];
 	static uint32_t node_of_rank[RANKS];
 	const fenceline_host host = {sizeof host, log_line, node_address, forward, task, kill_step, step_is_over};
-	const fenceline_launch launch = {.size = sizeof launch, .job_id = 1, .detached = true};
+	const fenceline_launch launch = {.size = sizeof launch, .job_id = getpid(), .detached = true};
 	const fenceline_environment own = {.set = set_for_process};
 	int forked[2], status;
 
-	if (argc != 4)
-		errx(2, "usage: large_step LIBRARY DIRECTORY PROGRAM");
+	if (argc < 4)
+		errx(2, "usage: large_step LIBRARY DIRECTORY PROGRAM...");
 	if (!(library = dlopen(argv[1], RTLD_NOW)))
 		errx(1, "%s", dlerror());
 	if (ENTRY(fenceline_abi)() != FENCELINE_ABI)
@@ -126,6 +127,8 @@ int main(int argc, char **argv)
 
 	if (!ENTRY(fenceline_launcher_start)(&host, &launch, (fenceline_environment){.set = set_for_job}))
 		errx(1, "the launcher did not start");
+	if (getenv("SLURM_PMIX_STORE"))
+		set_for_job(NULL, "SLURM_PMIX_STORE", getenv("SLURM_PMIX_STORE"));
 	double before = milliseconds();
 	if (!ENTRY(fenceline_step_start)(&host, &step, own))
 		errx(1, "the step did not start");
@@ -141,6 +144,7 @@ int main(int argc, char **argv)
 			execv(argv[3], argv + 3);
 		_exit(127);
 	}
-	/* fenceline_step_finish would wait for the other nodes. */
-	_exit(waitpid(last_rank, &status, 0) < 0 || status);
+	bool has_failed = waitpid(last_rank, &status, 0) < 0 || status;
+	/* fenceline_step_finish, which removes the shared store, would wait for the other nodes. */
+	_exit(system("rm -rf /dev/shm/pmix.$PPID.0.*") || has_failed);
 }
