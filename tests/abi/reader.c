@@ -43,8 +43,14 @@ int main(void)
 	expect_number(me.rank, PMIX_LOCAL_RANK, RANKS_ON_A_NODE - 1);
 	expect_number(me.rank, PMIX_NODEID, NODES - 1);
 	expect_number(me.rank, PMIX_APPNUM, 0);
-	for (pmix_rank_t rank = 0; rank < RANKS; rank += RANKS / 9)
+	expect_number(me.rank, PMIX_GLOBAL_RANK, RANKS - 1);
+	for (pmix_rank_t rank = 0; rank < RANKS; rank += RANKS / 9) {
 		expect_host(rank);
+		expect_number(rank, PMIX_LOCAL_RANK, rank % RANKS_ON_A_NODE);
+		/* A client of libpmix 4 cannot read another node's id, whatever its host provides. */
+		if (PMIX_VERSION_MAJOR >= 5)
+			expect_number(rank, PMIX_NODEID, rank / RANKS_ON_A_NODE);
+	}
 	printf("store %s\n", getenv("PMIX_GDS_MODULE"));
 	return finish();
 }

@@ -47,6 +47,7 @@ mod spawn_options;
 mod spool;
 mod stall;
 mod status;
+mod store;
 mod suite;
 mod timeout;
 mod trace;

@@ -46,13 +46,20 @@ fn a_client_reads_a_step_of_100_000_ranks() {
         let text = fs::read_to_string(repository().join(source)).unwrap();
         cluster.write(source.rsplit('/').next().unwrap(), &text);
     }
-    let printed = cluster.run(
+    cluster.run(
         "gcc -D_GNU_SOURCE -o large_step large_step.c
-        gcc -D_GNU_SOURCE -o reader reader.c $(pkg-config --cflags --libs pmix)
-        ./large_step ../plugin/libfenceline.so /tmp ./reader",
+        gcc -D_GNU_SOURCE -o reader reader.c $(pkg-config --cflags --libs pmix)",
     );
-    assert!(printed.contains("rank 99999 ok"), "{printed}");
-    assert_eq!(printed.contains("store shmem2"), Suite::current() == Suite::Trixie, "{printed}");
+    let shared = match Suite::current() {
+        Suite::Bookworm => "ds21,hash",
+        Suite::Trixie => "shmem2,hash",
+        Suite::Forky => "hash",
+    };
+    for (wrapper, store) in [("", shared), ("/usr/bin/env", "hash")] {
+        let printed =
+            cluster.run(&format!("./large_step ../plugin/libfenceline.so $(mktemp -d) {wrapper} ./reader"));
+        assert!(printed.contains(&format!("store {store}\nrank 99999 ok")), "{printed}");
+    }
 }
 
 #[test]
