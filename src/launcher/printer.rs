@@ -53,12 +53,11 @@ impl Printer {
             Stream::Diagnosis if self.has_ended || self.diagnoses > MOST_DIAGNOSES => {}
             Stream::Diagnosis => {
                 self.diagnoses += 1;
-                let text = self.full_text(report);
-                diagnose(if self.diagnoses > MOST_DIAGNOSES {
-                    "further warnings are not shown"
+                if self.diagnoses > MOST_DIAGNOSES {
+                    diagnose("further warnings are not shown");
                 } else {
-                    &text
-                });
+                    diagnose(&self.full_text(report));
+                }
             }
         }
     }
@@ -85,5 +84,13 @@ mod tests {
         assert_eq!(printer.full_text(&plain), plain.text);
         printer.print(&remark);
         assert_eq!(printer.full_text(&whole), whole.text);
+    }
+
+    #[test]
+    fn a_warning_that_is_not_shown_leaves_the_lack_of_memory_for_the_cause_of_the_end() {
+        let mut printer = Printer { diagnoses: MOST_DIAGNOSES, ..Printer::default() };
+        printer.print(&Report::on(OUT_OF_MEMORY, "the step ran out of memory on n1"));
+        printer.print(&Report::once("one warning too many"));
+        assert_eq!(printer.full_text(&Report::once("it died")), "it died; the step ran out of memory on n1");
     }
 }
