@@ -4,15 +4,15 @@ use super::context::Context;
 use crate::step::Peer;
 use crate::wire::{Broadcast, EventBody, Notification, Routed};
 use fenceline_common::{Reply, Ticket, channel::Command};
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 
 /// An event comes twice only while the tree closes around a dead node, so a short memory will do.
 const REMEMBERED: usize = 1024;
 
 #[derive(Default)]
 pub struct Events {
-    seen: BTreeSet<(Peer, u64)>,
-    oldest_first: VecDeque<(Peer, u64)>,
+    /// The ids of the latest events, oldest first.
+    seen: VecDeque<(Peer, u64)>,
 }
 
 impl Events {
@@ -27,15 +27,13 @@ impl Events {
 
     /// Returns whether it is news.
     pub fn hear(&mut self, cx: &mut Context, notification: &Notification) -> bool {
-        if !self.seen.insert(notification.id) {
+        if self.seen.contains(&notification.id) {
             return false;
         }
-        self.oldest_first.push_back(notification.id);
-        if self.oldest_first.len() > REMEMBERED
-            && let Some(oldest) = self.oldest_first.pop_front()
-        {
-            self.seen.remove(&oldest);
+        if self.seen.len() == REMEMBERED {
+            self.seen.pop_front();
         }
+        self.seen.push_back(notification.id);
         // On the node where the event was raised, libpmix has told the ranks itself.
         if notification.id.0 != cx.me && cx.ranks.any_running() {
             cx.command(Command::Raise(notification.body.clone()));
