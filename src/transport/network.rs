@@ -148,20 +148,15 @@ impl Network {
                     let (slurm, identity) = (self.slurm.clone(), self.identity);
                     self.relays.run(move |answers| {
                         let socket = relay::socket_name(identity.job, peer.step);
-                        let result = match identity.sealed_hello(peer, &secret) {
-                            Ok(hello) => slurm.rpc().forward(
-                                &node,
-                                &socket,
-                                &relay::seal_batch(hello, frames, &secret),
-                            ),
+                        let result = match relay::seal_batch(&identity, peer, frames, &secret) {
+                            Ok(batch) => slurm.rpc().forward(&node, &socket, &batch),
                             Err(_) => Err(ForwardError::Unreachable),
                         };
                         answers.post(SlurmAnswer::Relayed(peer, result));
                     });
                 }
                 LinkOutput::Detour { peer, via, node, secret, frames } => {
-                    if let Ok(hello) = self.identity.sealed_hello(peer, &secret) {
-                        let batch = relay::seal_batch(hello, frames, &secret);
+                    if let Ok(batch) = relay::seal_batch(&self.identity, peer, frames, &secret) {
                         self.send_detoured(node, peer.step, relay::detoured(&batch, via, peer.node).into());
                     }
                 }

@@ -34,8 +34,8 @@ pub fn socket_name(job: u32, step: StepId) -> String {
 }
 
 /// A batch is a sealed hello, frames, and a signature over both.
-pub fn seal_batch(hello: Vec<u8>, frames: Vec<Frame>, secret: &Secret) -> Vec<u8> {
-    let mut batch = hello;
+pub fn seal_batch(identity: &Identity, to: Peer, frames: Vec<Frame>, secret: &Secret) -> io::Result<Vec<u8>> {
+    let mut batch = identity.sealed_hello(to, secret)?;
     for frame in frames {
         for piece in frame.into_pieces().pieces() {
             batch.extend_from_slice(piece);
@@ -43,7 +43,7 @@ pub fn seal_batch(hello: Vec<u8>, frames: Vec<Frame>, secret: &Secret) -> Vec<u8
     }
     let signature = handshake::sign(secret, "relay", &[&batch]);
     batch.extend_from_slice(&signature);
-    batch
+    Ok(batch)
 }
 
 /// Addresses a batch so that the node `via` passes it on to the node `to` of its own step.
