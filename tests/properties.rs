@@ -226,7 +226,7 @@ proptest! {
             exchange.receive(&chunk);
             in_flight.extend(exchange.drain_chunks());
         }
-        let whole: Payload = (0..trees.len()).map(block).collect();
+        let whole = Payload::from(Bytes::from(Vec::from_iter((0..trees.len()).map(block)).concat()));
         for exchange in exchanges {
             prop_assert!(exchange.is_complete() && exchange.into_result() == whole);
         }

@@ -120,7 +120,8 @@ fn a_fences_total() {
 #[test]
 fn a_rank_past_the_steps_last() {
     let mut engine = first_engine(&Plan::new(2, 1));
-    engine.handle(Instant::now(), fence(ProcList::listed(StepId(0), [Rank(0), Rank(9)])));
+    let procs = ProcList(vec![(StepId(0), Some(Rank(0))), (StepId(0), Some(Rank(9)))]);
+    engine.handle(Instant::now(), fence(procs));
     assert!(first_line(&mut engine).ends_with("failed: there is no rank 9"));
 }
 

@@ -56,9 +56,3 @@ impl From<Bytes> for Payload {
         payload
     }
 }
-
-impl FromIterator<Bytes> for Payload {
-    fn from_iter<I: IntoIterator<Item = Bytes>>(pieces: I) -> Self {
-        Self { pieces: pieces.into_iter().filter(|piece| !piece.is_empty()).collect() }
-    }
-}

@@ -63,10 +63,6 @@ impl ProcList {
         self.0 == [(step, None)]
     }
 
-    pub fn listed(step: StepId, ranks: impl IntoIterator<Item = Rank>) -> Self {
-        Self(ranks.into_iter().map(|rank| (step, Some(rank))).collect())
-    }
-
     pub fn steps(&self) -> impl Iterator<Item = StepId> + '_ {
         self.0.chunk_by(|a, b| a.0 == b.0).map(|run| run[0].0)
     }
