@@ -1,4 +1,5 @@
-//! The entry points that run in srun.
+//! The entry points that run in srun. For `srun --async`, Slurm calls the first in the job's managing slurmstepd
+//! instead, as root, and the launcher is then detached.
 
 use super::host::{Host, entry};
 use super::{abi, convert};
