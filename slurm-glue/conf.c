@@ -25,6 +25,7 @@ static s_p_options_t options[] = {
 	KEY("PMIxTrace"),
 	KEY("PMIxMaxGroups"),
 	KEY("PMIxTreeWidth"),
+	KEY("PMIxLinkSpeed"),
 	KEY("PMIxHierarchy"),
 	KEY("PMIxRingOrder"),
 	KEY("PMIxLibrary"),

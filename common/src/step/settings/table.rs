@@ -79,6 +79,8 @@ pub static TABLE: &[Setting] = &[
         |s, value, _| number(value, 1..=1 << 20).map(|most| s.max_groups = most as usize)),
     row("PMIxTreeWidth", "SLURM_PMIX_TREE_WIDTH", "a number from 2 to 1024", "16",
         |s, value, _| number(value, 2..=1024).map(|width| s.tree_width = width as usize)),
+    row("PMIxLinkSpeed", "SLURM_PMIX_LINK_SPEED", "a number of Gbit/s from 0.1 to 10000, such as 25", "10",
+        |s, value, _| value.parse().ok().filter(|speed| (0.1..=10_000.0).contains(speed)).map(|speed| s.link_speed = speed)),
     row("PMIxHierarchy", "SLURM_PMIX_HIERARCHY", YES_OR_NO, "yes",
         |s, value, _| switch(value).map(|on| s.hierarchy = on)),
     row("PMIxRingOrder", "SLURM_PMIX_RING_ORDER", "a list of nodes, such as n[4-7],n[0-3]", "",

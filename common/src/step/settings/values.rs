@@ -52,6 +52,8 @@ pub struct Settings {
     pub trace: bool,
     pub max_groups: usize,
     pub tree_width: usize,
+    /// In Gbit/s.
+    pub link_speed: f64,
     pub hierarchy: bool,
     pub ring_order: Vec<String>,
     /// The site's libpmix files, the default first.
