@@ -20,7 +20,7 @@
 # ONLY           run the cluster tests whose names contain one of these words
 # STOCK=1        run the cluster tests against Slurm's own plugin
 # THREADS        how many cluster tests run at once
-# MODE           for bench: full, compare, thresholds, hierarchy, model or growth
+# MODE           for bench: full, compare, thresholds, hierarchy, model or growth; for bench-scale: table or choice
 # NODES, ROWS, SUBJECTS, SIZES, REPEATS, BENCH_FLAGS   narrow it; see /usr/bin/python3 -m bench --help
 
 SUITE ?= bookworm
@@ -103,7 +103,7 @@ bench: setup plugin
 		--subjects $(SUBJECTS) --sizes $(SIZES) $(if $(REPEATS),--repeats $(REPEATS)) $(BENCH_FLAGS)
 
 bench-scale: setup-build
-	$(CARGO) run --release -p fenceline-scale -- table $(NODES)
+	$(CARGO) run --release -p fenceline-scale -- $(or $(MODE),table) $(NODES)
 
 lint: setup-lint
 	$(CARGO) fmt --all --check

@@ -116,6 +116,10 @@ impl Members {
         found.ok().map(|found| self.by_peer[found] as usize)
     }
 
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
     pub fn has_hierarchy(&self) -> bool {
         self.switch_bounds.len() > 2
     }

@@ -1,6 +1,7 @@
 //! Collectives: the registry, a round, and the schedules that move its data.
 #![forbid(unsafe_code)]
 
+pub mod cost;
 mod exchange;
 mod members;
 mod registry;

@@ -162,8 +162,8 @@ impl Round {
         self.arrived().map(|arrival| arrival.bytes).sum()
     }
 
-    /// Adds up a complete subtree. Its data comes along if it is at most `inline_limit`.
-    pub fn contribution(&self, now: Instant, inline_limit: u64) -> Contribution {
+    /// Adds up a complete subtree. Its data comes along if `may_ride` allows that many bytes.
+    pub fn contribution(&self, now: Instant, may_ride: impl Fn(u64) -> bool) -> Contribution {
         let (call, me) = (&self.calls[0], self.tree.me());
         let latest =
             self.arrived().filter(|arrival| arrival.since > call.since).max_by_key(|arrival| arrival.since);
@@ -191,7 +191,7 @@ impl Round {
                 contribution.sizes.resize(subtree.end - self.tree.position(), 0);
             }
         }
-        if contribution.total() > inline_limit || !contribution.carries_all_data() {
+        if !contribution.carries_all_data() || !may_ride(contribution.total()) {
             contribution.data = Payload::default();
         }
         contribution

@@ -1,19 +1,11 @@
 //! Who sends which members' blocks to whom. Each schedule is a pure function of the members.
 
 use super::members::{Place, TreeView};
-use crate::step::{Algorithm, Peer, Settings};
+use crate::step::{Algorithm, Peer};
 use std::ops::Range;
 
-/// Data rides up and down the tree with the arrivals while its total is at most this.
-pub const INLINE_BYTES: u64 = 320 << 10;
-/// Up to this total and this many nodes, the tree's few messages over open links outweigh its uneven load.
-const TREE_BYTES: u64 = 1280 << 10;
-const TREE_NODES: u64 = 256;
 const LARGEST_CHUNK: u64 = 256 << 10;
-/// The ring takes a message for each block. From this mean size, Bruck's exchange needs as many.
-const RING_BLOCK_BYTES: u64 = LARGEST_CHUNK;
-/// From this mean size, the ring's even load outweighs the few steps of a tree over the switches.
-const RING_BLOCK_BYTES_WITH_SWITCHES: u64 = 32 << 10;
+pub(super) const SWITCH_TREE_WIDTH: usize = 2;
 
 /// Blocks that one member owes another.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,27 +14,6 @@ pub struct Transfer {
     pub blocks: Vec<Range<usize>>,
     /// Pass on whatever has come, because the rest may depend on it. Otherwise gather a full chunk.
     pub eager: bool,
-}
-
-/// How much data a node sends along with its arrival.
-pub fn inline_limit(settings: &Settings) -> u64 {
-    match settings.algorithm {
-        None | Some(Algorithm::Tree) => INLINE_BYTES,
-        Some(_) => 0,
-    }
-}
-
-/// The root's choice for data that did not ride with the arrivals.
-pub fn choose(settings: &Settings, tree: &TreeView, total: u64) -> Algorithm {
-    let nodes = tree.members.peers().len() as u64;
-    let (few_steps, ring_from) = if tree.members.has_hierarchy() {
-        (Algorithm::SwitchTree, RING_BLOCK_BYTES_WITH_SWITCHES)
-    } else if total <= TREE_BYTES && nodes <= TREE_NODES {
-        (Algorithm::Tree, RING_BLOCK_BYTES)
-    } else {
-        (Algorithm::Bruck, RING_BLOCK_BYTES)
-    };
-    settings.algorithm.unwrap_or(if total / nodes >= ring_from { Algorithm::Ring } else { few_steps })
 }
 
 /// Large data moves in chunks of about this size, so that it pipelines and others can pass. A deep tree
@@ -97,12 +68,12 @@ pub fn sources(algorithm: Algorithm, tree: &TreeView) -> Vec<Peer> {
 
 fn place(algorithm: Algorithm, tree: &TreeView) -> Place {
     if algorithm == Algorithm::SwitchTree {
-        tree.members.place_at_width(tree.position(), 2)
+        tree.members.place_at_width(tree.position(), SWITCH_TREE_WIDTH)
     } else {
         tree.place.clone()
     }
 }
 
-fn doublings(below: usize) -> impl Iterator<Item = usize> {
+pub(super) fn doublings(below: usize) -> impl Iterator<Item = usize> {
     (0..usize::BITS).map(|power| 1 << power).take_while(move |&distance| distance < below)
 }

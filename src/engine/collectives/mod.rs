@@ -8,7 +8,7 @@ mod tests;
 use super::context::Context;
 use super::event::Event;
 use super::timer::Timer;
-use crate::collective::{Arrival, Call, Chunk, Phase, Registry, Round, TreeView, schedule};
+use crate::collective::{Arrival, Call, Chunk, Phase, Registry, Round, TreeView, cost};
 use crate::durations::{LAST_RELEASE_TIME, STALL_DELAY, WITHDRAWAL_RETRY};
 use crate::step::{
     Algorithm, Contribution, Failure, Kind, Loss, Peer, Proc, ProcSet, Reservation, RoundId, Signature,
@@ -198,7 +198,8 @@ impl Collectives {
             if round.phase != Phase::Gathering || !round.is_complete() || !cx.status.serves_ranks() {
                 break;
             }
-            let contribution = round.contribution(cx.now, schedule::inline_limit(&cx.settings));
+            let may_ride = |bytes| cost::rides_with_arrival(&cx.settings, &round.tree, bytes);
+            let contribution = round.contribution(cx.now, may_ride);
             if let Some(parent) = round.tree.parent() {
                 let serial = cx.next_number();
                 round.phase = Phase::Sent { serial, withdrawal_asked: None };
@@ -248,7 +249,7 @@ impl Collectives {
         let (release, algorithm) = if all.carries_all_data() {
             (Release::Result { context_id, data: all.data.joined().into() }, Algorithm::Tree)
         } else {
-            let algorithm = schedule::choose(&cx.settings, tree, bytes);
+            let algorithm = cost::choose(&cx.settings, &tree.members, bytes);
             let round = RoundId { root: cx.me, number: cx.next_number() };
             (Release::Exchange { context_id, round, algorithm, offsets: all.offsets() }, algorithm)
         };

@@ -7,10 +7,12 @@
 
 #![forbid(unsafe_code)]
 
+mod choice;
 mod costs;
 mod machine;
 mod run;
 
+pub use choice::{Comparison, LINK_SPEEDS};
 pub use costs::Costs;
-pub use machine::Machine;
+pub use machine::{Machine, NODES_ON_A_SWITCH};
 pub use run::{Figures, fence};

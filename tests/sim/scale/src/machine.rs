@@ -6,6 +6,7 @@ use fenceline::step::{App, Layout, NodeId, Secret, Settings, StepDescriptor, Ste
 use std::{sync::Arc, time::Instant};
 
 pub(crate) const STEP: StepId = StepId(0);
+pub const NODES_ON_A_SWITCH: u32 = 32;
 
 #[derive(Clone, Debug)]
 pub struct Machine {
@@ -19,6 +20,11 @@ pub struct Machine {
 impl Machine {
     pub fn new(nodes: u32) -> Self {
         Self { nodes, switches: 1, settings: fenceline::step::settings::resolve(&[], &[]).settings }
+    }
+
+    /// A small machine gets three switches, so that it has a hierarchy too.
+    pub fn with_switches(nodes: u32) -> Self {
+        Self { switches: nodes.div_ceil(NODES_ON_A_SWITCH).max(3) | 1, ..Self::new(nodes) }
     }
 
     pub(crate) fn crosses(&self, from: NodeId, to: NodeId) -> bool {

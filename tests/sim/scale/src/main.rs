@@ -1,16 +1,20 @@
 //! Prints simulated figures.
 
 use fenceline::step::Algorithm;
-use fenceline_scale::{Costs, Machine, fence};
+use fenceline_scale::{Comparison, Costs, Figures, LINK_SPEEDS, Machine, NODES_ON_A_SWITCH, fence};
 use peak_alloc::PeakAlloc;
 use std::{env, error::Error, process::ExitCode, str::FromStr};
 
 #[global_allocator]
 static HEAP: PeakAlloc = PeakAlloc;
 
-const USAGE: &str = "usage: fenceline-scale table [NODES...] | predict NODES BYTES FLOOR_MS";
+const USAGE: &str =
+    "usage: fenceline-scale table [NODES...] | choice [NODES...] | predict NODES BYTES FLOOR_MS";
 const NODE_COUNTS: [u32; 4] = [1024, 4096, 10_240, 16_384];
-const NODES_ON_A_SWITCH: u32 = 32;
+const CHOICE_NODE_COUNTS: [u32; 9] = [4, 16, 64, 128, 256, 512, 1024, 4096, 16_384];
+/// The ranks on a node, and the bytes of each. The engine gets a node's data as one block.
+const CHOICE_SIZES: [(usize, usize); 9] =
+    [(1, 0), (1, 8), (1, 64), (1, 256), (1, 1024), (128, 64), (128, 256), (128, 1024), (128, 8192)];
 /// A row is left out if all the nodes' results together would be larger than this.
 const LARGEST_RESULTS: u64 = 2 << 30;
 
@@ -32,6 +36,8 @@ fn run(words: &[&str]) -> Outcome<()> {
     match words {
         ["table"] => table(&NODE_COUNTS),
         ["table", counts @ ..] => table(&counts.iter().map(node_count).collect::<Outcome<Vec<_>>>()?),
+        ["choice"] => choice(&CHOICE_NODE_COUNTS),
+        ["choice", counts @ ..] => choice(&counts.iter().map(node_count).collect::<Outcome<Vec<_>>>()?),
         ["predict", nodes, size, floor] => {
             let (nodes, size) = (node_count(nodes)?, number(size, 0, 1 << 20)?);
             let costs = Costs::on_this_machine(nodes, number(floor, 0.0, 1e6)? / 1e3)?;
@@ -66,24 +72,64 @@ fn table(node_counts: &[u32]) {
          | Memory a node, KiB: description + the rest | Between switches: messages / MiB |\n|{}",
         "---|".repeat(11)
     );
-    let with_data = [8, 64, 1024].into_iter().flat_map(|size| [(size, false, None), (size, true, None)]);
-    // At this size the automatic choice is the tree, so this shows what the other choice would give.
-    let forced = (64, false, Some(Algorithm::Bruck));
-    for (size, hierarchy, algorithm) in [(0, false, None)].into_iter().chain(with_data).chain([forced]) {
-        let fits = |nodes: &&u32| u64::from(**nodes).pow(2) * size as u64 <= LARGEST_RESULTS;
-        for &nodes in node_counts.iter().filter(fits) {
-            let mut machine =
-                Machine { switches: nodes.div_ceil(NODES_ON_A_SWITCH) | 1, ..Machine::new(nodes) };
+    let with_data = [8, 64, 1024].into_iter().flat_map(|size| [(size, false), (size, true)]);
+    for (size, hierarchy) in [(0, false)].into_iter().chain(with_data) {
+        for &nodes in node_counts.iter().filter(|&&nodes| fits(nodes, size)) {
+            let mut machine = Machine::with_switches(nodes);
             machine.settings.hierarchy = hierarchy;
-            machine.settings.algorithm = algorithm;
             println!(
-                "| {size}{} | {} | {nodes} | {} |",
-                algorithm.map(|algorithm| format!(", forced {algorithm}")).unwrap_or_default(),
+                "| {size} | {} | {nodes} | {} |",
                 if hierarchy { "yes" } else { "no" },
                 row(&machine, size)
             );
         }
     }
+}
+
+fn fits(nodes: u32, size: usize) -> bool {
+    u64::from(nodes).pow(2) * size as u64 <= LARGEST_RESULTS
+}
+
+fn choice(node_counts: &[u32]) {
+    println!(
+        "Simulated times in ms, of the automatic choice and of each algorithm forced. The ring is not run where its \
+         steps alone would take longer than another algorithm. Switches are never congested, so with them the last \
+         two columns show what the automatic choice gains by leaving out Bruck's exchange.\n\n\
+         | Nodes | Ranks × bytes a node | Gbit/s | Switches | Automatic | Tree | Tree of switches | Ring | Bruck \
+         | Automatic / best | Automatic / best but Bruck | Bytes between switches, Bruck / automatic |\n|{}",
+        "---|".repeat(12)
+    );
+    for &nodes in node_counts {
+        for (ranks, bytes) in CHOICE_SIZES.into_iter().filter(|(ranks, bytes)| fits(nodes, ranks * bytes)) {
+            for mut machine in [Machine::new(nodes), Machine::with_switches(nodes)] {
+                for speed in LINK_SPEEDS {
+                    machine.settings.link_speed = speed;
+                    let cells = choice_row(&machine, ranks * bytes);
+                    println!("| {nodes} | {ranks} × {bytes} | {speed} | {} | {cells} |", machine.switches);
+                }
+            }
+        }
+    }
+}
+
+fn choice_row(machine: &Machine, size: usize) -> String {
+    let comparison = Comparison::new(machine, size);
+    let time = |figures: &Figures| format!("{:.3}", figures.time.as_secs_f64() * 1e3);
+    let forced = [Algorithm::Tree, Algorithm::SwitchTree, Algorithm::Ring, Algorithm::Bruck]
+        .map(|algorithm| comparison.forced(algorithm).map(time).unwrap_or_default());
+    let with_switches = match comparison.forced(Algorithm::Bruck) {
+        Some(bruck) if machine.switches > 1 => {
+            let crossing = bruck.crossing_bytes as f64 / comparison.automatic.crossing_bytes as f64;
+            format!("{:.2} | {crossing:.1}", comparison.ratio_without_bruck())
+        }
+        _ => " | ".into(),
+    };
+    format!(
+        "{} | {} | {:.2} | {with_switches}",
+        time(&comparison.automatic),
+        forced.join(" | "),
+        comparison.ratio()
+    )
 }
 
 fn row(machine: &Machine, size: usize) -> String {

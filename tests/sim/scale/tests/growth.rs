@@ -56,21 +56,3 @@ fn the_tree_of_switches_pipelines_its_data() {
     // A leader sends four copies. Level by level it would take thirty.
     assert!(figures.time.as_secs_f64() < 12.0 * one_copy, "{figures:?}");
 }
-
-#[test]
-fn the_choice_changes_at_its_thresholds() {
-    use Algorithm::{Bruck, Ring, Tree};
-    let shape = |nodes, size, algorithm| {
-        let mut machine = Machine::new(nodes);
-        machine.settings.algorithm = algorithm;
-        let figures = fence(&machine, &Costs::ETHERNET, size);
-        (figures.steps, figures.most_links)
-    };
-    let cases =
-        [(64, 20, Tree), (64, 21, Bruck), (256, 2, Tree), (257, 2, Bruck), (64, 255, Bruck), (64, 256, Ring)];
-    for (nodes, kib, expected) in cases {
-        let is_chosen = |&forced: &_| shape(nodes, kib << 10, Some(forced)) == shape(nodes, kib << 10, None);
-        let chosen: Vec<_> = [Tree, Bruck, Ring].into_iter().filter(is_chosen).collect();
-        assert_eq!(chosen, [expected], "{nodes} nodes with {kib} KiB");
-    }
-}
