@@ -140,12 +140,15 @@ impl Model<'_> {
 mod tests {
     use super::*;
     use crate::collective::Shape;
-    use crate::engine::testing::peer;
-    use crate::step::settings::resolve;
+    use crate::step::{NodeId, Peer, StepId, settings::resolve};
     use Algorithm::{Bruck, Ring, SwitchTree, Tree};
     use std::sync::Arc;
 
     const KIB: u64 = 1024;
+
+    fn peer(node: u32) -> Peer {
+        Peer { step: StepId(0), node: NodeId(node) }
+    }
 
     fn members(nodes: u32, switches: u32) -> Members {
         let switch_of = (0..nodes).map(|node| node % switches).collect();
