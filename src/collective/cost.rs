@@ -9,12 +9,10 @@ const LATENCY: f64 = 25e-6;
 const CPU_PER_MESSAGE: f64 = 5e-6;
 const CPU_PER_BYTE: f64 = 0.25e-9;
 /// The tree may be this much slower than the best. It sends the fewest messages, over links that are open
-/// already, and the estimates count neither a busy CPU nor the time to connect.
-const TREE_MARGIN: f64 = 1.25;
+/// already, and the estimates count neither a busy CPU nor the time to connect. The aim is 1.3, less their error.
+const TREE_MARGIN: f64 = 1.28;
 /// The most data that rides with the arrivals, where it is not split into chunks.
 const INLINE_BYTES: u64 = 320 << 10;
-/// The usual size of one member's offset in the release of an exchange.
-const OFFSET_BYTES: f64 = 3.0;
 
 /// Whether a node sends its subtree's `bytes` along with its arrival.
 pub fn rides_with_arrival(settings: &Settings, tree: &TreeView, bytes: u64) -> bool {
@@ -87,7 +85,10 @@ impl Model<'_> {
                 doublings(nodes).map(step).sum()
             }
         };
-        self.round(0.0, OFFSET_BYTES * nodes as f64) + exchange
+        // The release of an exchange lists each member's offset, in a byte for every seven bits.
+        let share_above = |bytes| (1.0 - 128f64.powi(bytes) / self.total as f64).max(0.0);
+        let mean_offset_bytes: f64 = (0..4).map(share_above).sum();
+        self.round(0.0, mean_offset_bytes * nodes as f64) + exchange
     }
 
     /// The arrivals go up the tree with `block` bytes of each member, and a `release` of that many comes down.
@@ -175,7 +176,8 @@ mod tests {
 
     #[test]
     fn fast_links_keep_the_tree_even_where_it_is_a_little_slower() {
-        assert_eq!([10.0, 100.0].map(|speed| choice(speed, 64, 1, KIB)), [Bruck, Tree]);
+        // libpmix adds a few dozen bytes to a rank's data.
+        assert_eq!([10.0, 100.0].map(|speed| choice(speed, 64, 1, KIB + 64)), [Bruck, Tree]);
         let wire_per_byte = wire_per_byte(&at_speed(100.0));
         let model = Model { members: &members(64, 1), total: 64 * KIB, block: KIB as f64, wire_per_byte };
         assert!(model.time(Bruck) < model.time(Tree));
