@@ -4,7 +4,8 @@ use fenceline_cluster_tests::{Cluster, Job, Libpmix, Suite};
 
 /// Enough ranks for every libpmix's shared store, on two nodes.
 const FULL: usize = 132;
-const HIDE_SHM: &str = "#!/bin/sh\nexec unshare -rm sh -ec 'mount -t tmpfs none /dev/shm; exec \"$@\"' - \"$@\"\n";
+const HIDE_SHM: &str =
+    "#!/bin/sh\nexec unshare -rm sh -ec 'mount -t tmpfs none /dev/shm; exec \"$@\"' - \"$@\"\n";
 
 fn two_full_nodes() -> Cluster {
     Cluster::builder(2).cpus(FULL).start()
@@ -89,14 +90,18 @@ fn ranks_of_another_libpmix_get_a_store_that_they_can_read() {
     let job = srun(&cluster, FULL).env("LD_LIBRARY_PATH", library.trim_end_matches("/libpmix.so.2"));
     let outcome = job.program("store", "1024").run();
     outcome.assert_ok(FULL);
-    assert!(!outcome.stdout.contains("maps both") && !outcome.stdout.contains("maps description"), "{outcome}");
+    assert!(
+        !outcome.stdout.contains("maps both") && !outcome.stdout.contains("maps description"),
+        "{outcome}"
+    );
 }
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn conda_forges_libraries_share_their_stores() {
     for version in ["5.0.6", "5.0.8", "6.0.0", "6.1.0"] {
-        let cluster = Cluster::builder(2).mpi_conf("PMIxStore=shared").libpmix(Libpmix::Conda(version)).start();
+        let cluster =
+            Cluster::builder(2).mpi_conf("PMIxStore=shared").libpmix(Libpmix::Conda(version)).start();
         let preload = format!("env LD_PRELOAD={}", cluster.libpmix(Libpmix::Conda(version)));
         assert_maps(srun(&cluster, 4).args(&preload), 4, "both");
         srun(&cluster, 4).args(&preload).program("store", "5000000").run().assert_ok(4);
@@ -114,7 +119,9 @@ fn a_full_dev_shm_leaves_each_rank_its_own_copy() {
     }
     assert_maps(srun(&cluster, 8), 8, "nothing");
     let outcome = srun(&cluster, 8).env("SLURM_PMIX_STORE", "shared").program("store", "1024").run();
-    outcome.assert_ok(8).assert_report(&["shared store cannot be made in /dev/shm", "less than 256 MiB are free"]);
+    outcome
+        .assert_ok(8)
+        .assert_report(&["shared store cannot be made in /dev/shm", "less than 256 MiB are free"]);
 }
 
 #[test]
@@ -160,7 +167,13 @@ fn a_spank_plugin_may_hide_dev_shm_from_every_task() {
     let cluster = two_full_nodes();
     install_spank_plugin(&cluster, "-DPRIVATE_SHM");
     assert_maps(srun(&cluster, FULL), FULL, "nothing");
-    cluster.srun("-N2 -n2").env("SLURM_PMIX_STORE", "shared").program("mpi_exchange", "").run().assert_ok(2).assert_quiet();
+    cluster
+        .srun("-N2 -n2")
+        .env("SLURM_PMIX_STORE", "shared")
+        .program("mpi_exchange", "")
+        .run()
+        .assert_ok(2)
+        .assert_quiet();
 }
 
 #[test]
