@@ -105,6 +105,8 @@ typedef struct {
 #define FENCELINE_STEP_LOGS_DEBUG 2
 /* srun --pty */
 #define FENCELINE_STEP_HAS_TERMINAL 4
+/* Neither srun --container nor an option of a SPANK plugin is given, so no container is started around argv. */
+#define FENCELINE_STEP_RUNS_ON_HOST 8
 
 /* A step, as one of its nodes sees it. */
 typedef struct {
@@ -136,6 +138,7 @@ typedef struct {
 	uint64_t flags; /* FENCELINE_STEP_... */
 	/* A directory of the job's owner that srun --container mounts in all containers, and its path there; or NULL. */
 	const char *container_source, *container_destination;
+	uint64_t task_descriptors; /* how many Slurm will have open at once for this node's tasks; 0 if unknown */
 } fenceline_step;
 
 uint32_t fenceline_abi(void);

@@ -3,6 +3,7 @@
 
 #include <limits.h>
 #include <stdlib.h>
+#include <string.h>
 
 static const char *const *node_names(const char *node_list, uint32_t count)
 {
@@ -27,6 +28,35 @@ static const uint32_t *node_of_rank(const fenceline_step *step, const uint16_t *
 			if (ranks[node][i] < step->rank_count)
 				nodes[ranks[node][i]] = node;
 	return nodes;
+}
+
+/* Slurm opens a file, or else a pipe, for each standard stream, and keeps one end of a further pipe until the exec. */
+static uint64_t task_descriptors(const stepd_step_rec_t *step)
+{
+	uint64_t count = 0;
+
+	if (step->flags & LAUNCH_PTY)
+		return 5 * step->node_tasks;
+	for (uint32_t i = 0; i < step->node_tasks; i++) {
+		const char *outputs[] = {step->task[i]->ofname, step->task[i]->efname};
+
+		count += step->task[i]->ifname ? 2 : 3;
+		for (int stream = 0; stream < 2; stream++) {
+			bool is_labelled = (step->flags & LAUNCH_LABEL_IO) && xstrcmp(outputs[stream], "/dev/null");
+
+			count += outputs[stream] && !is_labelled ? 1 : 2;
+		}
+	}
+	return count;
+}
+
+/* Slurm has taken the SPANK options that salloc passes on out of the step's environment, but not out of the request. */
+static bool runs_on_host(const stepd_step_rec_t *step)
+{
+	for (uint32_t i = 0; i < step->msg->envc; i++)
+		if (!xstrncmp(step->msg->env[i], "_SLURM_SPANK_OPTION_", strlen("_SLURM_SPANK_OPTION_")))
+			return false;
+	return !step->container && !(step->options && list_count(step->options));
 }
 
 void describe_step(const stepd_step_rec_t *step, char **environment, fenceline_step *description)
@@ -62,9 +92,11 @@ void describe_step(const stepd_step_rec_t *step, char **environment, fenceline_s
 		.last_port = ports ? ports[1] : 0,
 		.flags = (waits_for_children(step) ? FENCELINE_STEP_WAITS_FOR_CHILDREN : 0) |
 			 (step->flags & LAUNCH_PTY ? FENCELINE_STEP_HAS_TERMINAL : 0) |
+			 (runs_on_host(step) ? FENCELINE_STEP_RUNS_ON_HOST : 0) |
 			 (get_log_level() >= LOG_LEVEL_DEBUG ? FENCELINE_STEP_LOGS_DEBUG : 0),
 		.container_source = container_mount(step, spool_dir),
 		.container_destination = container_mount(step, mount_spool_dir),
+		.task_descriptors = task_descriptors(step),
 	};
 	description->node_names = node_names(heterogeneous ? step->het_job_node_list : launch->complete_nodelist,
 					     description->node_count);

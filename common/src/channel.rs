@@ -129,7 +129,7 @@ pub struct Start {
 /// What Slurm is about to run, from which the server tells whether the ranks can share its memory.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TaskProgram {
-    /// As the user typed it. `None` if the node's tasks may run different programs.
+    /// As the user typed it. `None` if the node's tasks may run different programs, or run in a container.
     pub name: Option<String>,
     /// Those of the job's variables that [`Self::needs`]. The others include the step's secret.
     pub variables: Vec<(String, String)>,
@@ -137,9 +137,7 @@ pub struct TaskProgram {
 
 impl TaskProgram {
     pub fn needs(variable: &str) -> bool {
-        ["PATH", "LD_", "PMIX_MCA_gds", "SLURM_CONTAINER", "SLURM_SPANK_", "_SLURM_SPANK_", "PYXIS_"]
-            .iter()
-            .any(|start| variable.starts_with(start))
+        ["PATH", "LD_", "PMIX_MCA_gds", "PYXIS_"].iter().any(|start| variable.starts_with(start))
     }
 }
 

@@ -83,7 +83,7 @@ pub struct Step {
     pub node_name: String,
     /// `None` if the step's list does not have this node.
     pub node: Option<NodeId>,
-    /// `None` under `--multi-prog`.
+    /// `None` under `--multi-prog`, and where a container may be started around it.
     pub program: Option<String>,
     pub job_environment: Vec<(String, String)>,
     pub mpi_conf: Vec<(String, String)>,
@@ -95,6 +95,7 @@ pub struct Step {
     pub waits_for_children: bool,
     pub slurm_logs_debug: bool,
     pub has_terminal: bool,
+    pub task_descriptors: u64,
     pub layout: Result<Layout, LayoutError>,
 }
 
@@ -111,6 +112,7 @@ impl Step {
         // SAFETY: by the caller's promise.
         unsafe {
             let step = sized(step);
+            let has = |flag| step.flags & u64::from(flag) != 0;
             let (names, node_name) =
                 (texts(step.node_names, step.node_count as usize), text(step.this_node).unwrap_or_default());
             let node = names.iter().position(|name| *name == node_name).map(|node| NodeId(node as u32));
@@ -132,7 +134,9 @@ impl Step {
                 job: step.job_id,
                 id: StepId(step.step_id),
                 owner: Owner { uid: step.uid, gid: step.gid, groups: numbers(step.groups, step.group_count) },
-                program: texts(step.argv, 1).pop().filter(|_| step.multi_prog.is_null()),
+                program: texts(step.argv, 1)
+                    .pop()
+                    .filter(|_| step.multi_prog.is_null() && has(abi::FENCELINE_STEP_RUNS_ON_HOST)),
                 job_environment: pairs(texts(step.job_environment, usize::MAX)),
                 mpi_conf: pairs(texts(step.mpi_conf, usize::MAX)),
                 working_directory: text(step.working_directory).unwrap_or_default(),
@@ -142,9 +146,10 @@ impl Step {
                     |(source, destination)| Mount { source: source.into(), destination: destination.into() },
                 ),
                 ports: port_range(step.first_port, step.last_port),
-                waits_for_children: step.flags & u64::from(abi::FENCELINE_STEP_WAITS_FOR_CHILDREN) != 0,
-                slurm_logs_debug: step.flags & u64::from(abi::FENCELINE_STEP_LOGS_DEBUG) != 0,
-                has_terminal: step.flags & u64::from(abi::FENCELINE_STEP_HAS_TERMINAL) != 0,
+                waits_for_children: has(abi::FENCELINE_STEP_WAITS_FOR_CHILDREN),
+                slurm_logs_debug: has(abi::FENCELINE_STEP_LOGS_DEBUG),
+                has_terminal: has(abi::FENCELINE_STEP_HAS_TERMINAL),
+                task_descriptors: step.task_descriptors,
                 layout: Layout::new(names, node_of, apps),
                 node_name,
                 node,

@@ -18,6 +18,7 @@ use crate::threads::{guarded, lock};
 use crate::transport::{connection::Identity, socket_name};
 use crate::wire::{self, Bootstrap, LauncherRequest, Report, SpawnPlan};
 use fenceline_common::channel::{LocalStep, Start, TaskProgram};
+use nix::sys::resource::{Resource, getrlimit};
 use sha2::{Digest, Sha256};
 use std::{
     collections::BTreeMap,
@@ -113,6 +114,7 @@ fn serve(
     let Step { job, id, spool, job_environment, .. } = step;
     let mut layout = step.layout.map_err(io::Error::other)?;
     let node = step.node.ok_or_else(|| io::Error::other("the step's node list does not have this node"))?;
+    check_descriptors(layout.ranks_on(node).len(), step.task_descriptors)?;
     let plan = bootstrap.plan.clone().map(Arc::new);
     if let Some(plan) = &plan {
         layout = layout.with_apps(plan.apps()).map_err(io::Error::other)?;
@@ -239,6 +241,19 @@ fn serve(
         environment.assign_text(SKIP_LAST_FENCE, Some("1"));
     }
     Ok(())
+}
+
+/// A slurmstepd that runs out of descriptors cannot tell the controller so. It hangs, and its node is drained.
+fn check_descriptors(tasks: usize, for_tasks: u64) -> io::Result<()> {
+    /// Slurm's and Fenceline's, without the links to other nodes.
+    const OTHERS: u64 = 32;
+    let (needed, (limit, _)) = (for_tasks + OTHERS, getrlimit(Resource::RLIMIT_NOFILE)?);
+    if limit >= needed {
+        return Ok(());
+    }
+    Err(io::Error::other(format!(
+        "{tasks} tasks need {needed} open files, and slurmd's limit is {limit}; raise its LimitNOFILE"
+    )))
 }
 
 /// The last value of a name counts, so the job's own variables win.

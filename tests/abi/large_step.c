@@ -123,6 +123,7 @@ int main(int argc, char **argv)
 		.working_directory = argv[2],
 		.spool_directory = argv[2],
 		.tmp_fs = argv[2],
+		.flags = FENCELINE_STEP_RUNS_ON_HOST,
 	};
 
 	if (!ENTRY(fenceline_launcher_start)(&host, &launch, (fenceline_environment){.set = set_for_job}))

@@ -15,7 +15,8 @@ struct spank_option {
 	const char *name, *argument_name, *usage;
 	int has_argument, value;
 	int (*callback)(int value, const char *argument, int is_remote);
-} spank_options[] = {{"image", "NAME", "Run in this image.", 1, 0, NULL}, {0}};
+};
+int spank_option_register(void *spank, struct spank_option *option);
 
 #ifdef PRIVATE_SHM
 int slurm_spank_task_init_privileged(void)
@@ -25,7 +26,9 @@ int slurm_spank_task_init_privileged(void)
 }
 #endif
 
-int slurm_spank_init(void)
+int slurm_spank_init(void *spank)
 {
-	return 0;
+	static struct spank_option image = {"image", "NAME", "Run in this image.", 1, 0, NULL};
+
+	return spank_option_register(spank, &image);
 }

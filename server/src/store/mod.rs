@@ -109,10 +109,13 @@ impl Store {
                 Ok(Self { modules: shared.map_or(HASH, |store| store.modules), directory: Some(directory) })
             }
             Err(_) if settings.shared_store.is_none() => Ok(Self::PRIVATE),
-            Err(error) => Err(format!(
-                "the shared store cannot be made in /dev/shm on {}, so each rank gets its own copy: {error}",
-                step.node_name()
-            )),
+            Err(error) => {
+                // The user's line names no node, so that it is printed once.
+                eprintln!("cannot create {}: {error}", directory.display());
+                Err(format!(
+                    "the shared store cannot be made in a node's /dev/shm, so its ranks get their own copies: {error}"
+                ))
+            }
         }
     }
 

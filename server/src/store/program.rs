@@ -27,10 +27,8 @@ pub fn client(
     settings: &Settings,
     libpmix: &Libpmix,
 ) -> Option<Client> {
-    // `srun --container` starts a container around the program, and so do the options of SPANK plugins such as pyxis.
-    let may_start_container =
-        |name: &str| name == "SLURM_CONTAINER" || name.contains("SPANK_OPTION") || name.starts_with("PYXIS_");
-    if program.variables.iter().any(|(name, _)| may_start_container(name)) {
+    // The SPANK plugin pyxis takes variables in place of its options, and then starts a container.
+    if program.variables.iter().any(|(name, _)| name.starts_with("PYXIS_")) {
         return None;
     }
     let variable = |name| lookup(&settings.site_env, name).or(lookup(&program.variables, name));

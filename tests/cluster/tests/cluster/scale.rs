@@ -56,8 +56,8 @@ fn a_client_reads_a_step_of_100_000_ranks() {
         Suite::Forky => "hash",
     };
     for (wrapper, store) in [("", shared), ("/usr/bin/env", "hash")] {
-        let printed =
-            cluster.run(&format!("./large_step ../plugin/libfenceline.so $(mktemp -d) {wrapper} ./reader"));
+        let printed = cluster
+            .run(&format!("./large_step ../plugin/libfenceline.so $(mktemp -d) {wrapper} $PWD/reader"));
         assert!(printed.contains(&format!("store {store}\nrank 99999 ok")), "{printed}");
     }
 }
@@ -73,4 +73,28 @@ fn the_bench_command_reports_every_size() {
         table.assert_line(&[row]);
     }
     bench("--json --sizes 1").assert_code(0).assert_line(&[r#""fences":[{"bytes":1,"milliseconds":["#]);
+}
+
+fn limit_open_files(cluster: &Cluster, limit: u32) {
+    cluster.on("n0", &format!("prlimit --pid $(pgrep -x slurmd) --nofile={limit}:{limit}"));
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_node_of_512_ranks_starts_with_4096_descriptors() {
+    let cluster = Cluster::builder(1).cpus(512).start();
+    limit_open_files(&cluster, 4096);
+    cluster.srun("-n512").limit(300).program("store", "8").run().assert_ok(512);
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn too_few_descriptors_give_a_line_and_the_node_serves_on() {
+    let cluster = Cluster::start(1);
+    limit_open_files(&cluster, 256);
+    let run = |options| cluster.srun(options).program("store", "8").run();
+    run("-n33").assert_failed().assert_report(&["33 tasks need 263 open files, and slurmd's limit is 256"]);
+    run("-n32").assert_ok(32);
+    run("-n44 --output=rank%t --error=rank%t.errors").assert_code(0).assert_quiet();
+    cluster.assert_clean();
 }
