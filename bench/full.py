@@ -84,7 +84,8 @@ class FullRows(Rows):
 
     def rank_cost(self, subject: Subject) -> None:
         """Stock has no C ABI, so at 100,000 ranks a small host that describes the step as stock does stands in."""
-        client = self.cluster.program("client")
+        # The large step has another working directory.
+        client = str(self.cluster.work / self.cluster.program("client"))
         outcome = self.cluster.run(self.shaped(subject, RANK_COST, [client, "init"]), LIMIT)
         self.add_rank_cost("2k", subject, outcome)
         if subject.mpi == "pmix_rs":
