@@ -188,6 +188,8 @@ def running(suite: str, nodes: int, switches: int = 0, width: int = 16, **variab
             cluster.call("scripts/cluster", "up", nodes, plugin, ROOT=root, SLURM_EXTRA=conf, CONF_FILES=files)
         for source in SOURCES:
             Path(shutil.copy(REPOSITORY / source, cluster.work)).chmod(0o644)
+        # Until it is written back, the fresh copy of the plugin would count as dirty memory.
+        os.sync()
         cluster.fix_neighbours()
         cluster.allocate()
         yield cluster

@@ -73,6 +73,9 @@ fn start_up(
     let Start { mut step, settings, directory, container_mount, topology, shared_directory, program } = start;
     let (share_topology, survives_losses) = (settings.share_topology, !settings.loss_ends_step());
     crash::install_handler();
+    // With one arena, libpmix's thread reuses the megabytes that this thread frees once the step is described.
+    // SAFETY: no other thread has started.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     descriptors::prepare(&listener, step.local_ranks().len());
     scratch::create_for_server(&directory)?;
     scratch::create(&step.scratch)?;

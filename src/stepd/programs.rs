@@ -12,7 +12,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 use nix::sys::{prctl, stat::Mode};
-use nix::unistd::{self, Gid, Uid};
+use nix::unistd::{self, Gid, Pid, Uid};
 use std::{
     env,
     ffi::OsString,
@@ -102,7 +102,8 @@ impl Programs {
                 unistd::seteuid(unistd::getuid())?;
                 // Slurm sends a user's signals to all of slurmstepd's children.
                 SigSet::all().thread_set_mask()?;
-                unistd::setsid()?;
+                // A new session would also be a new scheduling group, apart from the ranks that the program serves.
+                unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
                 // slurmstepd may be exempt from the out-of-memory killer, and its children should not be.
                 let flags = OFlag::O_WRONLY | OFlag::O_CLOEXEC;
                 if let Ok(score) = fcntl::open(c"/proc/self/oom_score_adj", flags, Mode::empty()) {
