@@ -29,6 +29,8 @@ static s_p_options_t options[] = {
 	KEY("PMIxHierarchy"),
 	KEY("PMIxRingOrder"),
 	KEY("PMIxLibrary"),
+	KEY("PMIxPMI"),
+	KEY("PMIxMpirunVariables"),
 	KEY("PMIxSpawn"),
 	KEY("PMIxSpawnPrefix"),
 	KEY("PMIxShareThread"),

@@ -25,6 +25,8 @@ pub enum Command {
         listener: RawFd,
         /// Inherited: a `sock_diag` socket in that namespace, if the kernel has them.
         socket_owners: Option<RawFd>,
+        /// Inherited: on this, each task sends its rank and its PMI socket. `None` if PMI is turned off.
+        pmi_sockets: Option<RawFd>,
     },
     /// Each local rank's CPUs. No rank is admitted before this.
     Bindings(Vec<(Rank, Affinity)>),
@@ -86,6 +88,10 @@ pub enum Notice {
     Warning(String),
     /// A line for the user, if libpmix reports an error.
     WarningOnError(String),
+    /// A line for the user, if a task dies of `SIGPIPE` or passes on a child's such death.
+    WarningOnBrokenPipe(String),
+    /// A line for the user when the node's last task has ended. It replaces any earlier one.
+    WarningAtEnd(Option<String>),
     KnownBug(KnownBug),
     /// A rank's socket has been used since the last probe.
     Activity,
@@ -124,6 +130,8 @@ pub struct Start {
     /// The directory in `/dev/shm` that the server may make, for what it shares with the ranks.
     pub shared_directory: PathBuf,
     pub program: TaskProgram,
+    /// The keys and values that the spawning rank has put for this step through PMI.
+    pub pmi_presets: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
 /// What Slurm is about to run, from which the server tells whether the ranks can share its memory.

@@ -1,4 +1,4 @@
-use crate::step::{App, Rank, StepId};
+use crate::step::{App, Rank, StepId, settings::SpawnPrefix};
 use serde::{Deserialize, Serialize};
 
 // A program's options travel among its variables, where the last value counts. Open MPI and MPICH pass on no
@@ -9,6 +9,11 @@ pub const PREFIX_VARIABLE: &str = "SLURM_PMIX_SPAWN_PREFIX";
 pub const BIND_VARIABLE: &str = "SLURM_PMIX_SPAWN_BIND";
 /// Whether each line of output starts with its rank.
 pub const LABEL_VARIABLE: &str = "SLURM_PMIX_SPAWN_LABEL";
+
+/// Tells a PMI client that its step was spawned.
+pub const PMI_SPAWNED: &str = "PMI_SPAWNED";
+/// What a PMI spawn puts for its children travels among the first program's variables, with this before each key.
+pub const PMI_PRESET_PREFIX: &str = "PMI_PREPUT_";
 
 /// Behind a launch prefix, this word is followed by the program's directory and then its own command line.
 pub const END_OF_PREFIX: &str = "fenceline-spawn";
@@ -48,6 +53,13 @@ impl Program {
         String::from_utf8_lossy(&own.unwrap_or(&self.argv).join(&b' ')).into()
     }
 
+    /// Adds the site's or the job's launch prefix. The last value of a variable counts.
+    pub fn add_prefix(&mut self, prefix: Option<&SpawnPrefix>) {
+        let Some(prefix) = prefix else { return };
+        let place = if prefix.is_forced { self.environment.len() } else { 0 };
+        self.environment.insert(place, format!("{PREFIX_VARIABLE}={}", prefix.text).into());
+    }
+
     /// The last value that the program's own variables give to `name`. An empty one counts as none.
     pub fn variable(&self, name: &str) -> Option<&[u8]> {
         let pairs = self.environment.iter().rev();
@@ -84,10 +96,19 @@ impl SpawnPlan {
         self.programs.iter().map(app).collect()
     }
 
-    /// Open MPI gives its children a port, and waits there for them.
+    /// An MPI library gives its children a port, and waits there for them.
     pub fn parent_waits(&self) -> bool {
         let mut variables = self.programs.iter().flat_map(|program| &program.environment);
-        variables.any(|variable| variable.starts_with(b"OMPI_PARENT_PORT="))
+        variables.any(|variable| variable.starts_with(b"OMPI_PARENT_PORT=")) || !self.pmi_presets().is_empty()
+    }
+
+    pub fn pmi_presets(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
+        let variables = self.programs.iter().take(1).flat_map(|program| &program.environment);
+        let pair = |variable: &Vec<u8>| {
+            let mut parts = variable.strip_prefix(PMI_PRESET_PREFIX.as_bytes())?.splitn(2, |&byte| byte == b'=');
+            Some((parts.next()?.into(), parts.next()?.into()))
+        };
+        variables.filter_map(pair).collect()
     }
 
     /// Programs take the ranks in turn.

@@ -3,12 +3,13 @@
 use fenceline_common::channel::{self, Command, Notice};
 use fenceline_common::frame::{FrameError, FrameReader, Framed, Received};
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::{PollFd, PollFlags, poll};
 use std::{
     io::{self, IoSlice, Write},
-    os::fd::AsFd,
+    os::fd::{AsFd, BorrowedFd},
     os::unix::net::UnixStream,
     sync::{Mutex, OnceLock},
+    time::Instant,
 };
 
 /// The socket that notices go to. It is unset under `fenceline-server try`, which has no slurmstepd.
@@ -28,12 +29,21 @@ impl Commands {
         Ok(Self { socket, reader: FrameReader::new(Command::FORMAT) })
     }
 
-    /// Waits until a command begins to arrive or `other` is readable. Returns whether `other` is readable.
-    pub fn wait_unless_readable(&self, other: impl AsFd) -> bool {
-        let timeout = if self.reader.held() > 0 { PollTimeout::ZERO } else { PollTimeout::NONE };
-        let mut sources = [other.as_fd(), self.socket.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+    /// Waits until a command begins to arrive, one of the `others` is readable, or the deadline passes. Returns
+    /// whether a command has, and which of the others are.
+    pub fn wait(&self, others: [Option<BorrowedFd<'_>>; 2], deadline: Option<Instant>) -> (bool, [bool; 2]) {
+        let has_bytes = self.reader.held() > 0;
+        if others.iter().all(Option::is_none) && deadline.is_none() {
+            return (true, [false; 2]);
+        }
+        let left = deadline.map(|at| at.saturating_duration_since(Instant::now()).as_millis() + 1);
+        let timeout = if has_bytes { Some(0) } else { left.map(|left| u16::try_from(left).unwrap_or(u16::MAX)) };
+        let all = [Some(self.socket.as_fd()), others[0], others[1]];
+        let mut sources: Vec<_> = all.iter().flatten().map(|&fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         while poll(&mut sources, timeout) == Err(Errno::EINTR) {}
-        sources[0].any() != Some(false)
+        let mut states = sources.iter().map(|source| source.any() != Some(false));
+        let [command, first, second] = all.map(|source| source.is_some() && states.next() == Some(true));
+        (command || has_bytes, [first, second])
     }
 
     /// Waits for the next command. The process ends if slurmstepd has gone.

@@ -14,3 +14,10 @@ pub const CLOCK_TICKS: Duration = Duration::from_millis(20);
 /// On a shared file system, another node's slurmstepd may have made the directory as root, and not yet
 /// changed its owner to the job's user. This is how long to wait for that.
 pub const HANDOVER_TIME: Duration = Duration::from_secs(1);
+/// A PMI barrier that has waited this long for a rank which is connected through PMIx will wait for ever. A task
+/// that runs one kind of program after the other lags behind its neighbours by far less.
+pub const PROTOCOL_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+/// When the tasks are first examined for an MPI program that does not connect. A short one runs for a few times this.
+pub const FIRST_LOOK: Duration = Duration::from_millis(10);
+/// The tasks' age doubles from one look to the next, up to this. A container has started by then.
+pub const LAST_LOOK: Duration = Duration::from_secs(10);

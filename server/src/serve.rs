@@ -1,14 +1,17 @@
-//! The server's main thread: it starts libpmix, and then carries out slurmstepd's commands.
+//! The server's main thread: it starts libpmix, and then carries out slurmstepd's commands and serves PMI.
 
 use crate::acceptor::{self, Acceptor};
 use crate::channel::{self, Commands, send};
+use crate::pmi::{self, Pmi};
 use crate::pmix::{library, server::Server, setup, workarounds};
 use crate::{crash, descriptors, process_map, scratch, store::Store};
-use fenceline_common::channel::{Command, Notice, Ready, Start};
+use fenceline_common::channel::{Command, LocalStep, Notice, Ready, Start};
+use fenceline_common::step::Rank;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use std::{
     io,
     os::fd::{AsFd, FromRawFd, OwnedFd, RawFd},
+    time::Instant,
 };
 
 /// Serves one step. The standard input must be the socket to slurmstepd, and this returns only if it is not.
@@ -19,11 +22,12 @@ pub fn serve() -> Result<(), String> {
         eprintln!("{panic}");
         channel::fail(format!("internal error: {}", panic.payload_as_str().unwrap_or("a panic")))
     }));
-    let Command::Start { start, listener, socket_owners } = commands.receive() else {
+    let Command::Start { start, listener, socket_owners, pmi_sockets } = commands.receive() else {
         return Err("the step was not described".into());
     };
-    let (server, acceptor, mut warning) = start_up(*start, inherited(listener), socket_owners.map(inherited))
-        .unwrap_or_else(|reason| channel::fail(reason));
+    let Started { server, acceptor, mut pmi, mut warning } =
+        start_up(*start, inherited(listener), socket_owners.map(inherited), pmi_sockets.map(inherited))
+            .unwrap_or_else(|reason| channel::fail(reason));
     let mut unstarted_acceptor = Some(acceptor);
     let mut has_bindings = false;
     let mut parent_request = None;
@@ -32,11 +36,20 @@ pub fn serve() -> Result<(), String> {
         // CPU bindings are in it. The acceptor's thread starts with the first connection, which spares a step
         // that does not use PMIx the cost. A spawned rank also waits for its parent's description, because from
         // libpmix 5 on a get of a job-level key fails at once if the server does not know the step.
-        if has_bindings
-            && parent_request.is_none()
-            && let Some(acceptor) =
-                unstarted_acceptor.take_if(|acceptor| commands.wait_unless_readable(acceptor.listener()))
-        {
+        let acceptor = unstarted_acceptor.as_ref().filter(|_| has_bindings && parent_request.is_none());
+        let sources = [acceptor.map(|acceptor| acceptor.listener().as_fd()), pmi.as_ref().map(Pmi::descriptor)];
+        let (has_command, [has_connection, has_pmi_input]) =
+            commands.wait(sources, pmi.as_ref().and_then(Pmi::next_deadline));
+        if let Some(pmi) = &mut pmi {
+            if has_connection {
+                pmi.singletons.stop();
+            }
+            if has_pmi_input {
+                pmi.read_sockets();
+            }
+            pmi.tick(Instant::now());
+        }
+        if let Some(acceptor) = unstarted_acceptor.take_if(|_| has_connection) {
             if let Some(text) = warning.take() {
                 send(Notice::Warning(text));
             }
@@ -44,6 +57,9 @@ pub fn serve() -> Result<(), String> {
             if let Err(error) = acceptor.start() {
                 channel::fail(format!("it cannot accept ranks: {error}"));
             }
+        }
+        if !has_command {
+            continue;
         }
         match commands.receive() {
             Command::Start { .. } => channel::fail("it was started twice".into()),
@@ -53,24 +69,40 @@ pub fn serve() -> Result<(), String> {
                 parent_request = server.ask_for_parent();
             }
             Command::Answer(ticket, _) if Some(ticket) == parent_request => parent_request = None,
-            Command::Answer(ticket, result) => server.answer(ticket, result),
+            Command::Answer(ticket, result) => match &mut pmi {
+                Some(pmi) if Pmi::owns(ticket) => pmi.answer(ticket, result),
+                _ => server.answer(ticket, result),
+            },
             Command::ReadLocal { id, rank, last_chance } => server.read_local(id, rank, last_chance),
             Command::Describe(other) => server.describe_step(other),
             Command::Forget(step, namespace) => server.forget_step(step, namespace),
             Command::Raise(event) => server.raise(&event),
             Command::Lost(namespace, ranks) => server.announce_losses(&namespace, &ranks),
-            Command::Probe { exited } => server.answer_probe(exited),
+            Command::Probe { exited } => {
+                if let Some(pmi) = &mut pmi {
+                    pmi.drain(&exited);
+                }
+                server.answer_probe(exited);
+            }
         }
     }
 }
 
-/// Also returns a line for the user, which matters only if a rank connects.
+struct Started {
+    server: &'static Server,
+    acceptor: Acceptor,
+    pmi: Option<Pmi>,
+    /// A line for the user, which matters only if a rank connects.
+    warning: Option<String>,
+}
+
 fn start_up(
     start: Start,
     listener: OwnedFd,
     socket_owners: Option<OwnedFd>,
-) -> Result<(&'static Server, Acceptor, Option<String>), String> {
-    let Start { mut step, settings, directory, container_mount, topology, shared_directory, program } = start;
+    pmi_sockets: Option<OwnedFd>,
+) -> Result<Started, String> {
+    let Start { mut step, settings, directory, container_mount, topology, shared_directory, program, pmi_presets } = start;
     let (share_topology, survives_losses) = (settings.share_topology, !settings.loss_ends_step());
     crash::install_handler();
     // With one arena, libpmix's thread reuses the megabytes that this thread frees once the step is described.
@@ -103,7 +135,7 @@ fn start_up(
     let mut acceptor = Acceptor::new(listener.into(), socket_owners, config)
         .map_err(|error| format!("cannot listen for ranks: {error}"))?;
     let (clients, process_map) = (acceptor.clients(), process_map::of(&step.layout));
-    let spawn_prefix = settings.spawn_prefix;
+    let spawn_prefix = settings.spawn_prefix.clone();
     let config = setup::Config {
         step,
         directory,
@@ -115,7 +147,22 @@ fn start_up(
         clients,
     };
     let server = Server::start(libpmix, config)?;
+    let config = pmi::Config {
+        step: &server.step,
+        clients: acceptor.clients(),
+        spawn_prefix: settings.spawn_prefix,
+        presets: pmi_presets,
+        process_map: process_map.clone(),
+    };
+    let pmi = pmi_sockets.map(|sockets| Pmi::new(sockets, config)).transpose();
+    let pmi = pmi.map_err(|error| format!("cannot serve PMI: {error}"))?;
     let mut environments = server.environments()?;
+    for (local_rank, (&rank, variables)) in server.step.local_ranks().iter().zip(&mut environments).enumerate() {
+        variables.extend(pmi.iter().flat_map(|pmi| pmi.variables(rank)));
+        if settings.mpirun_variables {
+            variables.extend(mpirun_variables(&server.step, rank, local_rank));
+        }
+    }
     for (name, value) in environments.iter_mut().flatten() {
         if name.starts_with("PMIX_SERVER_URI") {
             *value = acceptor.redirect_uri(value)?;
@@ -125,7 +172,14 @@ fn start_up(
     }
     send(Notice::Ready(Ready { environments, has_shared_store, process_map, thread: server.thread_id() }));
     workarounds::timers::warn_of_group_crash(version);
-    Ok((server, acceptor, warning))
+    Ok(Started { server, acceptor, pmi, warning })
+}
+
+/// What scripts expect of Open MPI's launcher.
+fn mpirun_variables(step: &LocalStep, rank: Rank, local_rank: usize) -> [(String, String); 4] {
+    let (size, local_size) = (step.layout.size() as usize, step.local_ranks().len());
+    [("RANK", rank.index()), ("SIZE", size), ("LOCAL_RANK", local_rank), ("LOCAL_SIZE", local_size)]
+        .map(|(name, value)| (format!("OMPI_COMM_WORLD_{name}"), value.to_string()))
 }
 
 fn inherited(descriptor: RawFd) -> OwnedFd {

@@ -5,6 +5,7 @@ mod host;
 mod launcher;
 mod program;
 mod step;
+mod variables;
 
 /// The C ABI, from its header.
 #[allow(non_camel_case_types, non_upper_case_globals, clippy::all, clippy::undocumented_unsafe_blocks)]

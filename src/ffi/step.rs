@@ -1,7 +1,7 @@
 //! The entry points that run in slurmstepd. This is where the parts are put together.
 
 use super::host::{Host, entry};
-use super::{abi, convert::Step, program};
+use super::{abi, convert::Step, program, variables};
 use crate::collective::Shape;
 use crate::engine;
 use crate::launcher::SPAWNED_VARIABLE;
@@ -12,7 +12,7 @@ use crate::step::{
 use crate::stepd::directories::{Directories, Places};
 use crate::stepd::node::{NodeConfig, TaskSetup};
 use crate::stepd::srun_client::{SrunClient, UNPRIVILEGED_PORTS};
-use crate::stepd::{event_loop::EventLoop, programs::Programs};
+use crate::stepd::{event_loop::EventLoop, pmi_sockets::PmiSockets, programs::Programs};
 use crate::stepd::{tasks::Gate, topology::cached_topology, trace};
 use crate::threads::{guarded, lock};
 use crate::transport::{connection::Identity, socket_name};
@@ -35,6 +35,7 @@ use std::{
 /// All that a forked task needs, made before the fork.
 struct Prepared {
     gate: Gate,
+    pmi_sockets: Option<PmiSockets>,
     host: Host,
     /// If the step was spawned: what its tasks are to run, and the job's `PATH`.
     spawned: Option<(Arc<SpawnPlan>, String)>,
@@ -187,6 +188,7 @@ fn serve(
             name: step.program,
             variables: job_environment.iter().filter(|(name, _)| TaskProgram::needs(name)).cloned().collect(),
         },
+        pmi_presets: plan.as_ref().map(|plan| plan.pmi_presets()).unwrap_or_default(),
     };
     let descriptor = Arc::new(StepDescriptor {
         id,
@@ -204,7 +206,7 @@ fn serve(
         // The node sets this when it knows which libpmix the server has loaded.
         fence_errors_reach_all: false,
     };
-    let (event_loop, TaskSetup { gate, ready, fence_errors_reach_all }) = EventLoop::start(NodeConfig {
+    let (event_loop, TaskSetup { gate, ready, pmi_sockets, fence_errors_reach_all }) = EventLoop::start(NodeConfig {
         engine,
         server,
         identity,
@@ -225,21 +227,11 @@ fn serve(
     let spawned = plan.map(|plan| (plan, variable("PATH").to_owned()));
     let shared_store = CString::new(shared.as_os_str().as_bytes()).ok().filter(|_| ready.has_shared_store);
     PREPARED
-        .set(Prepared { gate, host, spawned, environments, shared_store })
+        .set(Prepared { gate, pmi_sockets, host, spawned, environments, shared_store })
         .map_err(|_| io::Error::other("this process has served a step already"))?;
-    set_step_variables(
-        environment,
-        &job_environment,
-        &settings.site_env,
-        &descriptor.secret,
-        &ready.process_map,
-    );
-    // Open MPI's finalize fences over all ranks, the lost ones too. Where libpmix cannot give that fence's error
-    // to every rank, the error would end a step that is meant to survive.
-    const SKIP_LAST_FENCE: &str = "OMPI_MCA_async_mpi_finalize";
-    if settings.recover && !fence_errors_reach_all && variable(SKIP_LAST_FENCE).is_empty() {
-        environment.assign_text(SKIP_LAST_FENCE, Some("1"));
-    }
+    variables::set_for_open_mpi(environment, &job_environment, &settings, &descriptor.secret, fence_errors_reach_all);
+    variables::set_for_pmi(environment, &job_environment, settings.pmi);
+    variables::set_general(environment, &settings.site_env, &ready.process_map);
     Ok(())
 }
 
@@ -309,28 +301,6 @@ fn own_directory() -> io::Result<PathBuf> {
     directory.and_then(|directory| std::path::absolute(directory).ok()).ok_or_else(unknown)
 }
 
-fn set_step_variables(
-    environment: abi::fenceline_environment,
-    job: &settings::Pairs,
-    site: &settings::Pairs,
-    secret: &Secret,
-    process_map: &str,
-) {
-    const TRANSPORT_KEY: &str = "OMPI_MCA_orte_precondition_transports";
-    if settings::lookup(job, TRANSPORT_KEY).is_none() {
-        let key = wire::handshake::sign(secret, "transport key", &[]);
-        environment.assign_text(
-            TRANSPORT_KEY,
-            Some(&format!("{}-{}", hex::encode(&key[..8]), hex::encode(&key[8..16]))),
-        );
-    }
-    environment.assign_text("SLURM_PMIX_MAPPING_SERV", Some(process_map).filter(|map| map.len() < 1 << 16));
-    environment.assign_text("FENCELINE_VERSION", Some(env!("CARGO_PKG_VERSION")));
-    for (name, value) in site {
-        environment.assign_text(name, Some(value));
-    }
-}
-
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fenceline_task_start(rank: u32, environment: abi::fenceline_environment) -> bool {
     let started = entry(|| {
@@ -349,6 +319,10 @@ pub unsafe extern "C" fn fenceline_task_start(rank: u32, environment: abi::fence
         // These come last, because a spawning rank may have passed on its own values of them.
         for (name, value) in variables {
             environment.assign(name, Some(value));
+        }
+        if let Some(sockets) = &prepared.pmi_sockets {
+            // Most tasks never use the socket, so none fails for want of it. An MPI library reports the bad number.
+            environment.assign_text("PMI_FD", Some(&sockets.connect_task(rank).unwrap_or(-1).to_string()));
         }
         // A SPANK plugin may have given the task a /dev/shm of its own by now.
         if prepared.shared_store.as_deref().is_some_and(|path| nix::sys::stat::stat(path).is_err()) {

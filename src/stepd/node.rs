@@ -1,6 +1,7 @@
 //! One node of a step. In each turn of the event loop, what has happened goes to the engine, and the engine's
 //! outputs are carried out.
 
+use super::pmi_sockets::PmiSockets;
 use super::programs::Programs;
 use super::rpc::RpcWorkers;
 use super::server::process::ServerProcess;
@@ -39,6 +40,7 @@ pub struct NodeConfig {
 pub struct TaskSetup {
     pub gate: Gate,
     pub ready: Ready,
+    pub pmi_sockets: Option<PmiSockets>,
     /// Whether this libpmix gives a fence's error to every rank.
     pub fence_errors_reach_all: bool,
 }
@@ -73,7 +75,8 @@ impl Node {
         let descriptor = config.engine.descriptor.clone();
         let ranks = descriptor.layout.ranks_on(config.engine.node);
         let deadline = Instant::now() + settings.timeout.max(SERVER_START_LEAST);
-        let mut process = ServerProcess::launch(&config.programs, config.server)?;
+        let (pmi_sockets, servers_end) = settings.pmi.then(PmiSockets::open).transpose()?.unzip();
+        let mut process = ServerProcess::launch(&config.programs, config.server, servers_end)?;
         let (pmix_major, fence_errors_reach_all) = process.wait_until_loaded(deadline)?;
         config.engine.fence_errors_reach_all = fence_errors_reach_all;
 
@@ -102,7 +105,7 @@ impl Node {
             identity,
             engine,
             registry: registry.try_clone()?,
-            supervisor: Supervisor::new(server, tasks),
+            supervisor: Supervisor::new(server, tasks, settings.is_interactive),
             network: Network::new(identity, registry.try_clone()?, listener, slurm.clone(), waker),
             relay,
             rpc: RpcWorkers::new(identity, config.srun_address, slurm.clone(), &mailbox),
@@ -116,7 +119,7 @@ impl Node {
             mailbox,
         };
         crate::fault::panic_if_asked("start");
-        Ok((node, TaskSetup { gate, ready, fence_errors_reach_all }))
+        Ok((node, TaskSetup { gate, ready, pmi_sockets, fence_errors_reach_all }))
     }
 
     /// Whether the engine has finished, and its last messages are out or have had their time.
@@ -213,17 +216,24 @@ impl Node {
                 self.supervisor.server.note_activity(now);
                 self.engine.handle(now, Input::Tick);
             }
-            if self.engine.needs_srun(self.srun_lingers) != self.srun_lingers {
-                self.srun_lingers = !self.srun_lingers;
-                self.rpc.tell_srun(LauncherRequest::Linger(self.srun_lingers));
-            }
+            // srun is asked to stay before the reports go out, and let go only after them.
+            let needs_srun = self.engine.needs_srun(self.srun_lingers) || self.supervisor.may_warn();
+            self.ask_srun_to_linger(needs_srun || self.srun_lingers);
             while let Some(output) = self.engine.poll_output() {
                 self.carry_out(output, now);
             }
+            self.ask_srun_to_linger(needs_srun);
             self.supervisor.server.flush(&self.registry)?;
             if !self.network.advance(now, |step| self.engine.descriptor(step)) {
                 return Ok(());
             }
+        }
+    }
+
+    fn ask_srun_to_linger(&mut self, is_needed: bool) {
+        if self.srun_lingers != is_needed {
+            self.srun_lingers = is_needed;
+            self.rpc.tell_srun(LauncherRequest::Linger(is_needed));
         }
     }
 

@@ -10,7 +10,8 @@ use crate::step::Rank;
 use crate::wire::Report;
 use fenceline_common::channel::{ClientEvent, Notice};
 use std::{
-    collections::{HashSet, VecDeque},
+    collections::{BTreeMap, HashSet, VecDeque},
+    mem,
     time::Instant,
 };
 
@@ -19,6 +20,11 @@ pub struct Supervisor {
     pub tasks: Tasks,
     /// Inputs that wait until it is clear which ranks are still there.
     held: VecDeque<Input>,
+    /// The same for aborts. A PMI client exits without waiting for the answer, so its abort goes before its exit.
+    aborts: BTreeMap<Rank, Vec<Input>>,
+    warning_on_broken_pipe: Option<String>,
+    warning_at_end: Option<String>,
+    is_interactive: bool,
     /// Runs from the last task's exit until the server is stopped at the latest.
     grace: Timers<()>,
     /// The ranks that have ever connected, for the trace.
@@ -28,11 +34,15 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(server: Server, tasks: Tasks) -> Self {
+    pub fn new(server: Server, tasks: Tasks, is_interactive: bool) -> Self {
         Self {
             server,
             tasks,
             held: VecDeque::new(),
+            aborts: BTreeMap::new(),
+            warning_on_broken_pipe: None,
+            warning_at_end: None,
+            is_interactive,
             grace: Timers::default(),
             connected: HashSet::new(),
             has_stuck_task: false,
@@ -44,6 +54,11 @@ impl Supervisor {
             .into_iter()
             .flatten()
             .min()
+    }
+
+    /// Whether the end of the tasks may bring a line for the user.
+    pub fn may_warn(&self) -> bool {
+        !self.server.has_stopped() && (self.warning_on_broken_pipe.is_some() || self.warning_at_end.is_some())
     }
 
     /// Takes in what the server has sent. Upcalls are held until [`Self::advance`].
@@ -82,7 +97,7 @@ impl Supervisor {
         }
         self.pass_on_rank_events(now, engine);
         if self.tasks.is_settled() {
-            for input in self.held.drain(..) {
+            for input in mem::take(&mut self.aborts).into_values().flatten().chain(self.held.drain(..)) {
                 engine.handle(now, input);
             }
         }
@@ -91,6 +106,16 @@ impl Supervisor {
     fn pass_on_rank_events(&mut self, now: Instant, engine: &mut Engine) {
         for (rank, event) in self.tasks.events.drain(..) {
             crate::fault::panic_if_asked("loop");
+            if matches!(event, RankEvent::Exited(_) | RankEvent::Disconnected) {
+                for abort in self.aborts.remove(&rank).unwrap_or_default() {
+                    engine.handle(now, abort);
+                }
+            }
+            if matches!(event, RankEvent::Exited(exit) if i32::from(exit.code()) == 128 + libc::SIGPIPE)
+                && let Some(text) = self.warning_on_broken_pipe.take()
+            {
+                engine.handle(now, Input::Warning(Report::once(text)));
+            }
             // A script whose program was killed exits with the same code, or runs on.
             let is_killed =
                 matches!(event, RankEvent::Exited(exit) if i32::from(exit.code()) == 128 + libc::SIGKILL);
@@ -112,6 +137,9 @@ impl Supervisor {
 
     fn take_notice(&mut self, notice: Notice, now: Instant, engine: &mut Engine) {
         match notice {
+            Notice::Request(ticket, request @ Request::Abort { rank, .. }) => {
+                self.aborts.entry(rank).or_default().push(Input::Request(ticket, request))
+            }
             Notice::Request(ticket, request) => {
                 if matches!(&request, Request::Collective(call) if call.incomplete) {
                     self.tasks.expect_loss(now);
@@ -133,6 +161,12 @@ impl Supervisor {
             Notice::Saved(rank, data) => engine.handle(now, Input::Saved(rank, data.joined())),
             Notice::SavedAll(rank) => engine.handle(now, Input::SavedAll(rank)),
             Notice::Warning(text) => engine.handle(now, Input::Warning(Report::once(text))),
+            // A shell outlives its programs, so its exit would tell nothing.
+            Notice::WarningOnBrokenPipe(text) if self.is_interactive => {
+                engine.handle(now, Input::Warning(Report::once(text)))
+            }
+            Notice::WarningOnBrokenPipe(text) => self.warning_on_broken_pipe = Some(text),
+            Notice::WarningAtEnd(text) => self.warning_at_end = text,
             Notice::Alive { unread } => self.tasks.end_probe(&unread.into_iter().collect()),
             // `Server` handles these itself.
             Notice::Loaded { .. }
@@ -190,6 +224,9 @@ impl Supervisor {
             self.tasks.server_gone(is_late || self.server.is_behind());
             self.server.stop();
             log::debug!("the tasks have exited, and the PMIx server is stopped");
+            if let Some(text) = self.warning_at_end.take().filter(|_| !self.tasks.any_signalled()) {
+                engine.handle(now, Input::Warning(Report::once(text)));
+            }
             engine.handle(now, Input::ServerEnded);
         }
     }

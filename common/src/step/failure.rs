@@ -87,6 +87,8 @@ pub enum Failure {
     TooManyCalls(Peer),
     /// The step is shutting down.
     Ending,
+    /// Some members speak PMI and others PMIx, so they can never meet.
+    MixedProtocols,
 }
 
 impl Failure {

@@ -10,9 +10,17 @@ pub enum Kind {
     Disconnect,
     Construct(Arc<str>),
     Destruct(Arc<str>),
+    /// PMI's fence, with the caller's tag.
+    Barrier(i32),
+    /// PMI's exchange between neighbours.
+    Ring,
 }
 
 impl Kind {
+    pub fn is_pmi(&self) -> bool {
+        matches!(self, Self::Barrier(_) | Self::Ring)
+    }
+
     pub fn group(&self) -> Option<&str> {
         match self {
             Self::Construct(name) | Self::Destruct(name) => Some(name),

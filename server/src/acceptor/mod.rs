@@ -279,7 +279,7 @@ impl Acceptor {
         if let Some(rank) = rank.filter(|&rank| self.clients.is_live(rank)) {
             return send(Notice::Warning(format!(
                 "a second process tried to connect as rank {rank} on {}, and was refused; to run an MPI program from a \
-                rank, use srun, or unset the PMIX_ and SLURM_ variables",
+                rank, use srun, or unset the PMI_, PMIX_ and SLURM_ variables",
                 self.node
             )));
         }

@@ -13,7 +13,7 @@ use fenceline_common::step::{Rank, settings::LIBRARY_VARIABLE};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io::{self, Read, Write},
     mem::{self, ManuallyDrop},
     net::TcpStream,
@@ -62,6 +62,8 @@ pub struct Clients {
     pub hands_over: bool,
     pending: Mutex<BTreeMap<ConnectionId, Pending>>,
     connected: Mutex<BTreeMap<Rank, Connected>>,
+    /// The ranks that are between a PMI init and its finalize.
+    pmi_clients: Mutex<BTreeSet<Rank>>,
     disconnect_waker: Option<mio::Waker>,
     version_mismatch: OnceLock<String>,
 }
@@ -73,6 +75,7 @@ impl Clients {
             hands_over,
             pending: Mutex::default(),
             connected: Mutex::default(),
+            pmi_clients: Mutex::default(),
             disconnect_waker: None,
             version_mismatch: OnceLock::new(),
         })
@@ -108,7 +111,7 @@ impl Clients {
         let Some((id, accepted)) = of_rank.find_map(|(&id, pending)| Some((id, pending.other_end()?))) else {
             return;
         };
-        // The lock is held to the end, so that `is_live` finds the rank in one table or the other.
+        // The lock is held to the end, so that `uses_pmix` finds the rank in one table or the other.
         let Some(pending) = all.remove(&id) else { return };
         if self.hands_over {
             let blocks =
@@ -136,8 +139,22 @@ impl Clients {
         }
     }
 
-    /// Whether some process has a connection open as this rank, and has not finalized.
+    pub fn set_pmi_client(&self, rank: Rank, has_one: bool) {
+        let mut ranks = self.pmi_clients.lock().unwrap();
+        if has_one {
+            ranks.insert(rank);
+        } else {
+            ranks.remove(&rank);
+        }
+    }
+
+    /// Whether some process is this rank, in either protocol.
     pub fn is_live(&self, rank: Rank) -> bool {
+        self.pmi_clients.lock().unwrap().contains(&rank) || self.uses_pmix(rank)
+    }
+
+    /// Whether some process has a PMIx connection open as this rank, and has not finalized.
+    pub fn uses_pmix(&self, rank: Rank) -> bool {
         if self
             .pending
             .lock()

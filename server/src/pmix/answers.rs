@@ -19,6 +19,7 @@ fn status_of(failure: &Failure) -> sys::pmix_status_t {
         | Failure::MembershipMismatch(..)
         | Failure::NoSuchRank(_)
         | Failure::NotAMember
+        | Failure::MixedProtocols
         | Failure::ForeignNamespace => sys::PMIX_ERR_BAD_PARAM,
         Failure::Unsupported => sys::PMIX_ERR_NOT_SUPPORTED,
         Failure::NotFound | Failure::NoSuchGroup => sys::PMIX_ERR_NOT_FOUND,

@@ -26,7 +26,7 @@ pub fn with_server<T>(body: impl FnOnce(&'static Server) -> T) -> T {
 /// libpmix's server. It is never finalized, since that would only delay the end of the process.
 pub struct Server {
     pub(super) libpmix: &'static Libpmix,
-    pub(super) step: LocalStep,
+    pub step: LocalStep,
     pub(super) survives_losses: bool,
     pub(super) spawn_prefix: Option<SpawnPrefix>,
     pub(super) clients: Arc<Clients>,

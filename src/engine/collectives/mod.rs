@@ -167,9 +167,22 @@ impl Collectives {
         }
         if stall_time(cx, &round).is_some_and(|at| at <= cx.now) {
             round.is_stalled = true;
+            if self.has_other_protocol(&signature) {
+                cx.emit(Event::Fault(cx.words().collective_failed(&signature, &Failure::MixedProtocols).text));
+            }
             cx.emit(Event::RoundStalled(signature.clone(), round.tree.clone()));
         }
         self.advance(cx, signature, round);
+    }
+
+    /// Whether the same ranks are awaited both in a fence and in PMI's barrier, of which `signature` is one.
+    fn has_other_protocol(&self, signature: &Signature) -> bool {
+        let kind = match signature.kind {
+            Kind::Fence => Kind::Barrier(0),
+            Kind::Barrier(_) => Kind::Fence,
+            _ => return false,
+        };
+        self.registry.get(&Signature { kind, set: signature.set.clone() }).is_some()
     }
 
     /// libpmix has timers of its own for all but fences. They run on while the job is suspended, and a call that

@@ -40,6 +40,8 @@ impl Wording<'_> {
     pub fn collective(&self, signature: &Signature) -> String {
         let what = match &signature.kind {
             Kind::Fence => "a fence".into(),
+            Kind::Barrier(_) => "a PMI barrier".into(),
+            Kind::Ring => "a PMI ring exchange".into(),
             Kind::Connect => "a connect".into(),
             Kind::Disconnect => "a disconnect".into(),
             Kind::Construct(name) => {
@@ -113,6 +115,9 @@ impl Wording<'_> {
             Failure::TooManyCalls(peer) => {
                 let count = limits::QUEUED_CALLS;
                 self.past_limit(*peer, &format!("{count} calls that wait for srun or Slurm's controller"))
+            }
+            Failure::MixedProtocols => {
+                "some ranks speak PMI and others PMIx; build all of a step's programs with one MPI".into()
             }
             Failure::Ending => "the step is ending".into(),
         }

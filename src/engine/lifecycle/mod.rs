@@ -267,14 +267,17 @@ impl Lifecycle {
         let would_mislead = signature.kind == Kind::Fence
             && !self.fence_errors_reach_all
             && cx.steps.members_on(cx.me, &signature.set).len() > 1;
-        if !would_mislead {
+        // A PMI client can only abort on such an error, and each would print a stack of its own first.
+        if !would_mislead && !signature.kind.is_pmi() {
             if failure.is_callers_mistake() {
                 cx.report(cx.words().collective_failed(signature, &failure));
             }
             return cx.answer(ticket, Err(failure));
         }
         let mut report = cx.words().collective_failed(signature, &failure);
-        report.text += "; this libpmix cannot tell that to several ranks of a node, so the step ends";
+        if would_mislead {
+            report.text += "; this libpmix cannot tell that to several ranks of a node, so the step ends";
+        }
         // Under recovery the loss itself has been reported on this topic, which would hide this line as a repeat.
         report.topic = report.topic.filter(|_| !cx.settings.recover);
         match &mut cx.status.state {

@@ -64,10 +64,12 @@ impl Admission {
             Notice::Failed(text)
             | Notice::Warning(text)
             | Notice::WarningOnError(text)
+            | Notice::WarningOnBrokenPipe(text)
+            | Notice::WarningAtEnd(Some(text))
             | Notice::KnownBug(KnownBug::Crashes(text) | KnownBug::Spins(text, _)) => {
                 *text = one_line(text, LONGEST_LINE)
             }
-            Notice::LocalData { .. } | Notice::Activity => {}
+            Notice::LocalData { .. } | Notice::WarningAtEnd(None) | Notice::Activity => {}
         }
         Ok(())
     }

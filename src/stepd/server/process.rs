@@ -37,7 +37,7 @@ pub struct ServerProcess {
 }
 
 impl ServerProcess {
-    pub fn launch(programs: &Programs, start: Start) -> io::Result<Self> {
+    pub fn launch(programs: &Programs, start: Start, pmi_sockets: Option<OwnedFd>) -> io::Result<Self> {
         // The server has a network namespace of its own, so the two sockets that it needs in the node's are made
         // here: the ranks' listener, and one by which it asks the kernel who owns a connection.
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
@@ -53,9 +53,10 @@ impl ServerProcess {
         for end in [&socket, &its_socket] {
             let _ = socket::setsockopt(end, sockopt::SndBufForce, &SOCKET_BUFFER);
         }
-        let inherited = (listener.as_raw_fd(), socket_owners.as_ref().map(AsRawFd::as_raw_fd));
+        let listener = listener.as_raw_fd();
+        let [socket_owners, pmi_sockets] = [&socket_owners, &pmi_sockets].map(|socket| Some(socket.as_ref()?.as_raw_fd()));
         let settings = &start.settings;
-        let mut command = programs.server([inherited.0].into_iter().chain(inherited.1).collect());
+        let mut command = programs.server([listener].into_iter().chain(socket_owners).chain(pmi_sockets).collect());
         command
             .args(["serve", RELEASE])
             .stdin(OwnedFd::from(its_socket))
@@ -76,7 +77,7 @@ impl ServerProcess {
             name: format!("the PMIx server on {}", start.step.node_name()),
             libpmix_thread: 0,
         };
-        let start = Command::Start { start: start.into(), listener: inherited.0, socket_owners: inherited.1 };
+        let start = Command::Start { start: start.into(), listener, socket_owners, pmi_sockets };
         server.queue(start).map_err(io::Error::other)?;
         Ok(server)
     }

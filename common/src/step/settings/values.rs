@@ -60,6 +60,8 @@ pub struct Settings {
     pub libraries: Vec<PathBuf>,
     /// The leading numbers of the version that the job wants among those.
     pub library_version: Option<Vec<u16>>,
+    pub pmi: bool,
+    pub mpirun_variables: bool,
     pub spawn: bool,
     pub spawn_prefix: Option<SpawnPrefix>,
 }

@@ -76,11 +76,6 @@ pub unsafe extern "C" fn spawn(
             ] {
                 environment.extend(value.map(|value| assignment(name, value.to_bytes())));
             }
-            if let Some(prefix) = &server.spawn_prefix {
-                // The last value of a variable counts.
-                let place = if prefix.is_forced { environment.len() } else { 0 };
-                environment.insert(place, assignment(PREFIX_VARIABLE, prefix.text.as_bytes()));
-            }
             let wdir = text_of(sys::PMIX_WDIR).map_or(&[][..], CStr::to_bytes);
             let is_relative =
                 !wdir.starts_with(b"/") && !directory.is_empty() && wdir != directory.to_bytes();
@@ -100,6 +95,9 @@ pub unsafe extern "C" fn spawn(
                 count: app.maxprocs.max(0) as u32,
                 hosts: text_of(sys::PMIX_HOST).unwrap_or_default().to_string_lossy().into(),
             });
+        }
+        for program in &mut programs {
+            program.add_prefix(server.spawn_prefix.as_ref());
         }
         programs.retain(|program| program.count > 0);
         let Some(rank) = rank.filter(|_| !programs.is_empty()) else { return sys::PMIX_ERR_BAD_PARAM };

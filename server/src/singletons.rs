@@ -1,0 +1,127 @@
+//! Notices a step whose tasks run an MPI program that never connects. Each task then believes that it is a whole
+//! job of one rank, and exits with 0. The step's first node looks at a few of its tasks, a few times.
+
+use crate::channel::send;
+use crate::durations::{FIRST_LOOK, LAST_LOOK};
+use fenceline_common::channel::{LocalStep, Notice};
+use fenceline_common::step::text::one_line;
+use memchr::memmem;
+use nix::unistd::Pid;
+use std::{fs, time::Duration, time::Instant};
+
+const TASKS: usize = 4;
+/// The most that one look examines of a task's processes.
+const PROCESSES: usize = 32;
+const MPI_LIBRARIES: [&[u8]; 3] = [b"/libmpi.so", b"/libmpich", b"/libmpi_"];
+/// MPICH's launcher gives its ranks the first, and its proxies the second.
+const SET_BY_HYDRA: [&str; 2] = ["MPI_LOCALNRANKS", "HYDI_CONTROL_FD"];
+
+pub struct Singletons {
+    step: &'static LocalStep,
+    is_watching: bool,
+    tasks: Vec<Pid>,
+    /// When to look, and the pause before that.
+    next_look: Option<(Instant, Duration)>,
+    /// The line that slurmstepd will print at the step's end.
+    warning: Option<String>,
+}
+
+enum Finding {
+    /// A task is a launcher, whose ranks connect to it.
+    Launcher,
+    Program { name: String, has_variables: bool },
+}
+
+impl Singletons {
+    pub fn new(step: &'static LocalStep) -> Self {
+        let is_watching = step.node.0 == 0 && step.layout.size() > 1;
+        Self { step, is_watching, tasks: Vec::new(), next_look: None, warning: None }
+    }
+
+    pub fn watch(&mut self, task: Pid) {
+        if self.is_watching && self.tasks.len() < TASKS {
+            self.tasks.push(task);
+            self.next_look = Some((Instant::now() + FIRST_LOOK, FIRST_LOOK));
+        }
+    }
+
+    /// A rank has connected, or there is nothing more to find.
+    pub fn stop(&mut self) {
+        self.is_watching = false;
+        self.next_look = None;
+        if self.warning.take().is_some() {
+            send(Notice::WarningAtEnd(None));
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.next_look.map(|(at, _)| at)
+    }
+
+    pub fn tick(&mut self, now: Instant) {
+        let Some((_, pause)) = self.next_look.take_if(|(at, _)| *at <= now) else { return };
+        let is_last = pause >= LAST_LOOK;
+        if !is_last {
+            self.next_look = Some((now + pause, pause * 2));
+        }
+        let processes = self.tasks.iter().flat_map(|&task| descendants(task));
+        let findings: Vec<_> = processes.filter_map(|process| self.examine(process)).collect();
+        if findings.iter().any(|finding| matches!(finding, Finding::Launcher)) {
+            return self.stop();
+        }
+        // A wrapper may have an MPI library too, so the youngest process is the one to go by.
+        let Some(Finding::Program { name, has_variables }) = findings.last() else { return };
+        let cause = if *has_variables {
+            "it may never call MPI_Init, or its MPI may have been built for neither PMIx nor PMI"
+        } else {
+            "it lacks the PMI_ and PMIX_ variables, which --cleanenv, env -i and sudo remove"
+        };
+        let line = format!(
+            "\"{name}\" uses MPI, but no task has connected, so each of the {} likely runs as a job of one rank; {cause}",
+            self.step.layout.size()
+        );
+        // A program that has its variables may still connect, however late.
+        if is_last && !has_variables {
+            self.stop();
+            send(Notice::Warning(line));
+        } else if self.warning.as_ref() != Some(&line) {
+            self.warning = Some(line.clone());
+            send(Notice::WarningAtEnd(Some(line)));
+        }
+    }
+
+    fn examine(&self, process: Pid) -> Option<Finding> {
+        let read = |file| fs::read(format!("/proc/{process}/{file}")).ok();
+        let environment = read("environ")?;
+        let variable = |name: &str| {
+            let mut pairs = environment.split(|&byte| byte == 0);
+            pairs.find_map(|pair| pair.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+        };
+        let namespace = variable("PMIX_NAMESPACE");
+        if SET_BY_HYDRA.into_iter().any(|name| variable(name).is_some())
+            || namespace.is_some_and(|namespace| namespace != self.step.namespace.as_bytes())
+        {
+            return Some(Finding::Launcher);
+        }
+        let maps = read("maps")?;
+        MPI_LIBRARIES.iter().find_map(|library| memmem::find(&maps, library))?;
+        let name = one_line(&String::from_utf8_lossy(&read("comm")?), 100);
+        // A process that has begun to exit shows no variables, and no libraries either.
+        Some(Finding::Program { name, has_variables: namespace.is_some() && variable("PMI_FD").is_some() })
+    }
+}
+
+/// The task and its descendants, parents first.
+fn descendants(task: Pid) -> Vec<Pid> {
+    let mut all = vec![task];
+    let mut next = 0;
+    while let Some(&parent) = all.get(next).filter(|_| all.len() < PROCESSES) {
+        let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
+        for children in threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()) {
+            all.extend(children.split_whitespace().filter_map(|child| child.parse().ok()).map(Pid::from_raw));
+        }
+        next += 1;
+    }
+    all.truncate(PROCESSES);
+    all
+}
