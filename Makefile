@@ -83,7 +83,7 @@ planted-bugs: setup-build
 	scripts/planted-bugs
 
 fuzz: setup-build
-	for target in wire server; do \
+	for target in wire server pmi; do \
 		$(CARGO) +nightly fuzz run --sanitizer none $$target -- -max_total_time=300 -malloc_limit_mb=64 || exit; \
 	done
 

@@ -82,13 +82,12 @@ fn intel_mpi_runs_on_two_nodes() {
         "gcc -o {program} {source} -I{intel}/include {intel}/lib/libmpi.so.12 -Wl,-rpath,{intel}/lib"
     ));
     let libpmix = cluster.run("echo $(pkg-config --variable=libdir pmix)/libpmix.so.2");
-    let job = cluster
-        .srun("-N2 -n4")
-        .env("I_MPI_PMI", "pmix")
-        .env("I_MPI_PMI_LIBRARY", libpmix.trim())
-        .env("FI_PROVIDER", "tcp");
-    let job = job
-        .env("LD_LIBRARY_PATH", &format!("{intel}/lib:{intel}/lib/libfabric"))
-        .env("FI_PROVIDER_PATH", &format!("{intel}/lib/libfabric"));
-    job.arg(&program).run().assert_ok(4);
+    let job = || {
+        let job = cluster.srun("-N2 -n4").env("FI_PROVIDER", "tcp").arg(&program);
+        job.env("LD_LIBRARY_PATH", &format!("{intel}/lib:{intel}/lib/libfabric"))
+            .env("FI_PROVIDER_PATH", &format!("{intel}/lib/libfabric"))
+    };
+    job().run().assert_ok(4);
+    job().env("I_MPI_PMI", "pmix").env("I_MPI_PMI_LIBRARY", libpmix.trim()).run().assert_ok(4);
+    job().env("I_MPI_PMI", "pmix").run().assert_ok(4);
 }
