@@ -5,13 +5,20 @@ import signal
 import sys
 from pathlib import Path
 
-from . import full, plots, tables
+from . import full, mpich, plots, tables
 from .cluster import REPOSITORY, Failure
 from .modes import FULL_ROWS, MODES, ROWS
 from .results import Results, machine, progress
 
-DEFAULT_NODES = {"compare": [4, 16, 64, 200], "thresholds": [4, 16, 64], "hierarchy": [16, 64], "growth": [20]}
-STOCK_AND_PEERS = ["stock", "floor", "tcp-floor", "none", "mpirun"]
+DEFAULT_NODES = {
+    "full": [full.NODES],
+    "mpich": [mpich.NODES],
+    "compare": [4, 16, 64, 200],
+    "thresholds": [4, 16, 64],
+    "hierarchy": [16, 64],
+    "growth": [20],
+}
+STOCK_AND_PEERS = ["stock", "floor", "tcp-floor", "none", "mpirun", "pmi2", "mpiexec"]
 
 
 def at_least(least: int, text: str) -> int:
@@ -41,10 +48,9 @@ def parse() -> argparse.Namespace:
         parser.error("--env takes NAME=VALUE")
     options.mode = options.mode or ("compare" if options.nodes else "full")
     options.repeats = options.repeats or {"thresholds": 4, "full": 5}.get(options.mode, 3)
-    if options.mode == "full" and options.nodes:
-        parser.error("each row of --mode full has its own nodes")
-    default_nodes = [full.NODES] if options.mode == "full" else DEFAULT_NODES.get(options.mode, DEFAULT_NODES["compare"])
-    options.nodes = options.nodes or default_nodes
+    if options.mode in tables.FIXED_SHAPES and options.nodes:
+        parser.error(f"each row of --mode {options.mode} has its own nodes")
+    options.nodes = options.nodes or DEFAULT_NODES.get(options.mode, DEFAULT_NODES["compare"])
     rows = FULL_ROWS if options.mode == "full" else ROWS
     options.rows = [row for row in rows if not options.rows or {row, row.partition("-")[0]} & {*options.rows}]
     if not options.rows:
@@ -70,7 +76,7 @@ def main() -> int:
     table = tables.markdown(results)
     print(table)
     path.with_suffix(".md").write_text(table)
-    if results.mode != "full":
+    if results.mode not in tables.FIXED_SHAPES:
         plots.draw(results, path.with_suffix(".svg"))
     progress(f"wrote {path.with_suffix('')}.*")
     # Others' failures are findings; ours are faults.

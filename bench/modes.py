@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from . import full, growth
+from . import full, growth, mpich
 from .cluster import REPOSITORY, running
 from .results import Results, progress
 from .rows import FLOOR, MPIRUN, NONE, TCP_FLOOR, Rows, Subject, fence_plan
@@ -89,6 +89,17 @@ def full_nodes(options: Namespace, results: Results, nodes: int) -> None:
         # Each sample is the median of 2,048 ranks, so fewer jobs do.
         measure("rank", rows.rank_cost, [*ours, *stock], min(options.repeats, 3))
         measure("daemon", rows.daemon_cost, [*ours, *stock, NONE], options.repeats)
+
+
+def with_mpich(options: Namespace, results: Results, nodes: int) -> None:
+    progress(f"starting {nodes} nodes")
+    with running(options.suite, nodes, CPUS=str(mpich.CPUS)) as cluster:
+        results.about["Software"] = cluster.shell(f"{VERSIONS} mpich").rstrip(",")
+        rows = Rows(cluster, results, options.limit)
+        rows.launch(fenceline(options), ["true"])
+        mpich.build(rows)
+        subjects = [fenceline(options), mpich.PMI2, mpich.MPIEXEC, NONE]
+        take_turns(options, "mpi", partial(mpich.hello, rows), subjects, options.repeats)
 
 
 def compare(options: Namespace, results: Results, nodes: int) -> None:
@@ -175,6 +186,7 @@ def tenfold(options: Namespace, results: Results, nodes: int) -> None:
 
 MODES = {
     "full": full_nodes,
+    "mpich": with_mpich,
     "compare": compare,
     "thresholds": thresholds,
     "hierarchy": hierarchy,

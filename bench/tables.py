@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from .results import Results, Series
 
+# The modes in which each row has its own number of nodes.
+FIXED_SHAPES = ["full", "mpich"]
 TITLES = {
     "true": "`srun true`, ms",
     "true-added": "Added to `srun true`, ms",
@@ -21,6 +23,8 @@ TITLES = {
     "full-launch": "Launch of 4 nodes of 128, ms",
     "mpi-2x32": "Open MPI hello, 2 nodes of 32, ms",
     "mpi-1x128": "Open MPI hello, 1 node of 128, ms",
+    "mpich-64x1": "MPICH hello, 64 nodes of one, ms",
+    "mpich-2x32": "MPICH hello, 2 nodes of 32, ms",
     "rank-cpu-2k": "A rank's CPU in `PMIx_Init`, 2,048 ranks, ms",
     "rank-memory-2k": "A rank's private memory, 2,048 ranks, MiB",
     "rank-cpu-100k": "A rank's CPU in `PMIx_Init`, 100,000 ranks, ms",
@@ -130,6 +134,7 @@ def markdown(results: Results) -> str:
             ["fenceline", "stock", "floor", "tcp-floor", "none", "mpirun"],
             [("stock", "fenceline"), ("fenceline", "floor"), ("fenceline", "tcp-floor")],
         ),
+        "mpich": (["fenceline", "pmi2", "mpiexec", "none"], [("pmi2", "fenceline"), ("mpiexec", "fenceline")]),
         "thresholds": (["default", "tree", "ring", "bruck"], [("default", "best")]),
         "hierarchy": (
             ["yes", "no", *(f"{name} delayed" for name in ["yes", "no", "tree", "ring", "bruck"])],
@@ -151,7 +156,7 @@ def markdown(results: Results) -> str:
             cells += [ratio(found[above], found[below]) + spread(found[above], found[below]) for above, below in ratios]
             cells.append(ratio(found[ratios[0][0]], found[ratios[0][1]], Series.mean))
             table.append([title(row), str(nodes), *cells])
-    if results.mode == "full":
+    if results.mode in FIXED_SHAPES:
         # Each row's title says how many of the cluster's nodes it uses.
         table = [[cells[0], *cells[2:]] for cells in table]
     lines = [f"Medians, with quartiles in brackets, on {results.suite}.", ""]
