@@ -5,6 +5,7 @@
 pub(crate) mod directories;
 pub(crate) mod event_loop;
 pub(crate) mod node;
+#[allow(unsafe_code)]
 pub(crate) mod pmi_sockets;
 mod proc_fs;
 #[allow(unsafe_code)]

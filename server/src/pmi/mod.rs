@@ -153,7 +153,10 @@ impl Pmi {
                 }
                 Ok(_) => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
-                Err(_) => return drop(self.epoll.delete(&self.new_sockets)),
+                Err(_) => {
+                    let _ = self.epoll.delete(&self.new_sockets);
+                    return;
+                }
             }
         }
     }

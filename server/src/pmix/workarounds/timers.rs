@@ -42,7 +42,7 @@ fn has_group_bugs(version: Version) -> bool {
 
 fn times_out_by_itself(version: Version, kind: &Kind) -> bool {
     match kind {
-        Kind::Fence | Kind::Disconnect => false,
+        Kind::Fence | Kind::Disconnect | Kind::Barrier(_) | Kind::Ring => false,
         Kind::Connect => has_connect_bugs(version),
         Kind::Construct(_) | Kind::Destruct(_) => has_group_bugs(version),
     }
