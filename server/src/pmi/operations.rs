@@ -199,7 +199,8 @@ impl Pmi {
             Operation::Unpublish => Request::Unpublish { rank, keys: vec![key], range: None },
             _ => Request::Lookup { rank, lookup: Lookup { keys: vec![key], range, wait_for: 0, timeout: None } },
         };
-        self.request(request, Pending::Call(caller.clone()));
+        let pending = if operation == Operation::Lookup { Pending::Lookup } else { Pending::Call };
+        self.request(request, pending(caller.clone()));
         Ok(())
     }
 

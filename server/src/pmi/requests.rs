@@ -8,7 +8,7 @@ use crate::channel::{fail, send};
 use bytes::Bytes;
 use fenceline_common::channel::Notice;
 use fenceline_common::step::{Failure, Kind, ProcList};
-use fenceline_common::{Collective, Reply, Request, Ticket};
+use fenceline_common::{Collective, Name, Reply, Request, Ticket};
 
 /// libpmix's upcalls number their tickets from 0.
 const FIRST_TICKET: u64 = 1 << 63;
@@ -17,6 +17,7 @@ const FIRST_TICKET: u64 = 1 << 63;
 pub enum Pending {
     Nobody,
     Call(Caller),
+    Lookup(Caller),
     /// The caller gets this error once the user has been told of it.
     Report(Caller, Message),
     Collective(Gathering),
@@ -65,7 +66,8 @@ impl Pmi {
                     connection.send(&reply, &self.epoll);
                 }
             }
-            (Some(Pending::Call(caller)), result) => self.reply(&caller, &reply_to(&caller, result)),
+            (Some(Pending::Lookup(caller)), Ok(Reply::Names(names))) => self.reply(&caller, &port_among(&caller, &names)),
+            (Some(Pending::Call(caller) | Pending::Lookup(caller)), result) => self.reply(&caller, &reply_to(&caller, result)),
             (Some(Pending::Collective(gathering)), Ok(Reply::Collective { data, .. })) => {
                 if self.release(&gathering, data.joined()).is_none() {
                     fail("another node has sent PMI data that cannot be read".into());
@@ -100,16 +102,17 @@ impl Pmi {
     }
 }
 
+fn port_among(caller: &Caller, names: &[Name]) -> Message {
+    match (names.first(), caller.version()) {
+        (None, _) => reply_to(caller, Err(Failure::NotFound)),
+        (Some(name), Version::One) => caller.success(&[("port", &name.value)]),
+        // Slurm's client reads the first of these keys, and MPICH's the second.
+        (Some(name), Version::Two) => caller.success(&[("found", b"TRUE"), ("value", &name.value), ("port", &name.value)]),
+    }
+}
+
 fn reply_to(caller: &Caller, result: Result<Reply, Failure>) -> Message {
     match result {
-        Ok(Reply::Names(names)) => match (names.first(), caller.version()) {
-            (None, _) => caller.error("the name is not published"),
-            (Some(name), Version::One) => caller.success(&[("port", &name.value)]),
-            // Slurm's client reads the first of these keys, and MPICH's the second.
-            (Some(name), Version::Two) => {
-                caller.success(&[("found", b"TRUE"), ("value", &name.value), ("port", &name.value)])
-            }
-        },
         Ok(Reply::Spawned(namespace)) => caller.success(&[("jobid", store_name(&namespace).as_bytes())]),
         Ok(_) => caller.success(&[]),
         Err(Failure::NotFound) => caller.error("the name is not published"),
