@@ -105,7 +105,8 @@ impl SpawnPlan {
     pub fn pmi_presets(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
         let variables = self.programs.iter().take(1).flat_map(|program| &program.environment);
         let pair = |variable: &Vec<u8>| {
-            let mut parts = variable.strip_prefix(PMI_PRESET_PREFIX.as_bytes())?.splitn(2, |&byte| byte == b'=');
+            let mut parts =
+                variable.strip_prefix(PMI_PRESET_PREFIX.as_bytes())?.splitn(2, |&byte| byte == b'=');
             Some((parts.next()?.into(), parts.next()?.into()))
         };
         variables.filter_map(pair).collect()

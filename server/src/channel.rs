@@ -37,9 +37,11 @@ impl Commands {
             return (true, [false; 2]);
         }
         let left = deadline.map(|at| at.saturating_duration_since(Instant::now()).as_millis() + 1);
-        let timeout = if has_bytes { Some(0) } else { left.map(|left| u16::try_from(left).unwrap_or(u16::MAX)) };
+        let timeout =
+            if has_bytes { Some(0) } else { left.map(|left| u16::try_from(left).unwrap_or(u16::MAX)) };
         let all = [Some(self.socket.as_fd()), others[0], others[1]];
-        let mut sources: Vec<_> = all.iter().flatten().map(|&fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let mut sources: Vec<_> =
+            all.iter().flatten().map(|&fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         while poll(&mut sources, timeout) == Err(Errno::EINTR) {}
         let mut states = sources.iter().map(|source| source.any() != Some(false));
         let [command, first, second] = all.map(|source| source.is_some() && states.next() == Some(true));

@@ -6,9 +6,9 @@
 use fenceline_common::step::Rank;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use nix::unistd::Pid;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::{
     io::{self, IoSliceMut},
     os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
@@ -56,7 +56,8 @@ pub fn receive_pmi_socket(from: &OwnedFd, local_ranks: usize) -> io::Result<Opti
     if received.bytes == 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
-    let Some(ControlMessageOwned::ScmRights(sockets)) = received.cmsgs().ok().and_then(|mut all| all.next()) else {
+    let Some(ControlMessageOwned::ScmRights(sockets)) = received.cmsgs().ok().and_then(|mut all| all.next())
+    else {
         return Ok(None);
     };
     // SAFETY: the kernel has just made the descriptor.

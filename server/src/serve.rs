@@ -37,7 +37,8 @@ pub fn serve() -> Result<(), String> {
         // that does not use PMIx the cost. A spawned rank also waits for its parent's description, because from
         // libpmix 5 on a get of a job-level key fails at once if the server does not know the step.
         let acceptor = unstarted_acceptor.as_ref().filter(|_| has_bindings && parent_request.is_none());
-        let sources = [acceptor.map(|acceptor| acceptor.listener().as_fd()), pmi.as_ref().map(Pmi::descriptor)];
+        let sources =
+            [acceptor.map(|acceptor| acceptor.listener().as_fd()), pmi.as_ref().map(Pmi::descriptor)];
         let (has_command, [has_connection, has_pmi_input]) =
             commands.wait(sources, pmi.as_ref().and_then(Pmi::next_deadline));
         if let Some(pmi) = &mut pmi {
@@ -102,7 +103,16 @@ fn start_up(
     socket_owners: Option<OwnedFd>,
     pmi_sockets: Option<OwnedFd>,
 ) -> Result<Started, String> {
-    let Start { mut step, settings, directory, container_mount, topology, shared_directory, program, pmi_presets } = start;
+    let Start {
+        mut step,
+        settings,
+        directory,
+        container_mount,
+        topology,
+        shared_directory,
+        program,
+        pmi_presets,
+    } = start;
     let (share_topology, survives_losses) = (settings.share_topology, !settings.loss_ends_step());
     crash::install_handler();
     // With one arena, libpmix's thread reuses the megabytes that this thread frees once the step is described.
@@ -157,7 +167,9 @@ fn start_up(
     let pmi = pmi_sockets.map(|sockets| Pmi::new(sockets, config)).transpose();
     let pmi = pmi.map_err(|error| format!("cannot serve PMI: {error}"))?;
     let mut environments = server.environments()?;
-    for (local_rank, (&rank, variables)) in server.step.local_ranks().iter().zip(&mut environments).enumerate() {
+    for (local_rank, (&rank, variables)) in
+        server.step.local_ranks().iter().zip(&mut environments).enumerate()
+    {
         variables.extend(pmi.iter().flat_map(|pmi| pmi.variables(rank)));
         if settings.mpirun_variables {
             variables.extend(mpirun_variables(&server.step, rank, local_rank));

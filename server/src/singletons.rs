@@ -29,7 +29,10 @@ pub struct Singletons {
 enum Finding {
     /// A task is a launcher, whose ranks connect to it.
     Launcher,
-    Program { name: String, has_variables: bool },
+    Program {
+        name: String,
+        has_variables: bool,
+    },
 }
 
 impl Singletons {

@@ -206,18 +206,19 @@ fn serve(
         // The node sets this when it knows which libpmix the server has loaded.
         fence_errors_reach_all: false,
     };
-    let (event_loop, TaskSetup { gate, ready, pmi_sockets, fence_errors_reach_all }) = EventLoop::start(NodeConfig {
-        engine,
-        server,
-        identity,
-        srun_address,
-        programs,
-        waits_for_children: step.waits_for_children,
-        relay_socket: spool.join(socket_name(job, id)),
-        ports: step.ports,
-        slurm: Arc::new(host),
-        plan: plan.clone(),
-    })?;
+    let (event_loop, TaskSetup { gate, ready, pmi_sockets, fence_errors_reach_all }) =
+        EventLoop::start(NodeConfig {
+            engine,
+            server,
+            identity,
+            srun_address,
+            programs,
+            waits_for_children: step.waits_for_children,
+            relay_socket: spool.join(socket_name(job, id)),
+            ports: step.ports,
+            slurm: Arc::new(host),
+            plan: plan.clone(),
+        })?;
     *lock(&SERVING) = Some((event_loop, directories));
 
     let in_c = |(name, value): (String, String)| CString::new(name).ok().zip(CString::new(value).ok());
@@ -229,7 +230,13 @@ fn serve(
     PREPARED
         .set(Prepared { gate, pmi_sockets, host, spawned, environments, shared_store })
         .map_err(|_| io::Error::other("this process has served a step already"))?;
-    variables::set_for_open_mpi(environment, &job_environment, &settings, &descriptor.secret, fence_errors_reach_all);
+    variables::set_for_open_mpi(
+        environment,
+        &job_environment,
+        &settings,
+        &descriptor.secret,
+        fence_errors_reach_all,
+    );
     variables::set_for_pmi(environment, &job_environment, settings.pmi);
     variables::set_general(environment, &settings.site_env, &ready.process_map);
     Ok(())

@@ -21,8 +21,13 @@ pub struct PmiSockets(OwnedFd);
 impl PmiSockets {
     /// Also returns the server's end.
     pub fn open() -> io::Result<(Self, OwnedFd)> {
-        let (ours, its) = socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
-        socket::setsockopt(&ours, sockopt::SendTimeout, &TimeVal::seconds(TASK_RELEASE_TIMEOUT.as_secs() as i64))?;
+        let (ours, its) =
+            socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
+        socket::setsockopt(
+            &ours,
+            sockopt::SendTimeout,
+            &TimeVal::seconds(TASK_RELEASE_TIMEOUT.as_secs() as i64),
+        )?;
         let moved = match fcntl(&ours, FcntlArg::F_DUPFD_CLOEXEC(LOWEST_NUMBER)) {
             // SAFETY: the descriptor is new.
             Ok(copy) => unsafe { OwnedFd::from_raw_fd(copy) },
@@ -37,7 +42,13 @@ impl PmiSockets {
         socket::setsockopt(&servers, sockopt::PassCred, &true)?;
         let number = self.0.as_raw_fd();
         let rights = [ControlMessage::ScmRights(&[servers.as_raw_fd()])];
-        socket::sendmsg::<()>(number, &[IoSlice::new(&rank.0.to_ne_bytes())], &rights, MsgFlags::MSG_NOSIGNAL, None)?;
+        socket::sendmsg::<()>(
+            number,
+            &[IoSlice::new(&rank.0.to_ne_bytes())],
+            &rights,
+            MsgFlags::MSG_NOSIGNAL,
+            None,
+        )?;
         // SAFETY: the number stays open, and this process does nothing more with `self`.
         if unsafe { libc::dup2(own.as_raw_fd(), number) } < 0 {
             return Err(io::Error::last_os_error());

@@ -1,4 +1,4 @@
-/* A program that is linked with Slurm's own libpmi2. */
+/* A program that is linked with Slurm's own libpmi2. With the argument "spawn" it starts two more of itself. */
 #include <slurm/pmi2.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -30,12 +30,40 @@ static void ring(void)
 	}
 }
 
-int main(void)
+static void spawn(const char *self)
+{
+	char job[256] = "";
+	int errors[2];
+	MPID_Info preset = {.key = "port", .value = "here"};
+
+	EXPECT(!PMI2_Job_Spawn(1, &self, (int[]){1}, (const char **[]){(const char *[]){"a;b", NULL}}, (int[]){2},
+			       (int[]){0}, (const MPID_Info *[]){NULL}, 1, (const MPID_Info *[]){&preset}, job,
+			       sizeof job, errors));
+	EXPECT(job[0]);
+}
+
+static int child(const char *argument)
+{
+	char value[16];
+	int length;
+
+	EXPECT(size == 2 && !strcmp(argument, "a;b"));
+	EXPECT(!PMI2_KVS_Get(NULL, PMI2_ID_NULL, "port", value, sizeof value, &length) && !strcmp(value, "here"));
+	EXPECT(!PMI2_KVS_Fence() && !PMI2_Finalize());
+	printf("child %d ok\n", rank);
+	return 0;
+}
+
+int main(int argc, char **argv)
 {
 	char job[256], key[32], value[PMI2_MAX_VALLEN];
 	int is_spawned, app, found, length;
 
-	EXPECT(!PMI2_Init(&is_spawned, &size, &rank, &app) && !is_spawned && app == 0);
+	EXPECT(!PMI2_Init(&is_spawned, &size, &rank, &app) && app == 0);
+	if (is_spawned)
+		return child(argv[1]);
+	if (argc > 1 && !rank)
+		spawn(argv[0]);
 	EXPECT(rank == atoi(getenv("SLURM_PROCID")) && size == atoi(getenv("SLURM_NTASKS")));
 	EXPECT(!PMI2_Job_GetId(job, sizeof job));
 	snprintf(key, sizeof key, "key-%d", rank);

@@ -103,7 +103,8 @@ impl Caller {
     /// Also returns the operation, if the command is known.
     pub fn of(rank: Rank, session: u32, message: &Message) -> (Self, Option<Operation>) {
         let is_named = |name: &str| !name.is_empty() && name.as_bytes() == message.command;
-        let row = COMMANDS.iter().find(|row| is_named(if message.version == Version::One { row.1 } else { row.3 }));
+        let row =
+            COMMANDS.iter().find(|row| is_named(if message.version == Version::One { row.1 } else { row.3 }));
         let mut caller = Self::of_bad_input(rank, session, message.version);
         match (message.version, row) {
             (Version::One, Some(row)) => caller.reply.command = row.2.into(),

@@ -104,14 +104,19 @@ impl Connection {
         let mut control = nix::cmsg_space!(UnixCredentials);
         let flags = MsgFlags::MSG_DONTWAIT;
         // The kernel does not join the bytes of two senders in one read.
-        let (count, sender) = match socket::recvmsg::<()>(self.socket.as_raw_fd(), &mut slices, Some(&mut control), flags) {
-            Err(Errno::EAGAIN | Errno::EINTR) => return Read::Nothing,
-            Ok(received) if received.bytes > 0 => match received.cmsgs().ok().and_then(|mut all| all.next()) {
-                Some(ControlMessageOwned::ScmCredentials(sender)) => (received.bytes, Pid::from_raw(sender.pid())),
-                _ => (received.bytes, self.task),
-            },
-            _ => return Read::Closed,
-        };
+        let (count, sender) =
+            match socket::recvmsg::<()>(self.socket.as_raw_fd(), &mut slices, Some(&mut control), flags) {
+                Err(Errno::EAGAIN | Errno::EINTR) => return Read::Nothing,
+                Ok(received) if received.bytes > 0 => {
+                    match received.cmsgs().ok().and_then(|mut all| all.next()) {
+                        Some(ControlMessageOwned::ScmCredentials(sender)) => {
+                            (received.bytes, Pid::from_raw(sender.pid()))
+                        }
+                        _ => (received.bytes, self.task),
+                    }
+                }
+                _ => return Read::Closed,
+            };
         self.decoder.push(&buffer[..count]);
         Read::Bytes(sender)
     }
@@ -123,7 +128,11 @@ impl Connection {
 
     pub fn flush(&mut self, epoll: &Epoll) {
         if !self.unsent.is_empty() {
-            match socket::send(self.socket.as_raw_fd(), &self.unsent, MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL) {
+            match socket::send(
+                self.socket.as_raw_fd(),
+                &self.unsent,
+                MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL,
+            ) {
                 Ok(count) => drop(self.unsent.drain(..count)),
                 Err(Errno::EAGAIN | Errno::EINTR) => {}
                 // Reading will tell that the socket has closed.

@@ -71,7 +71,8 @@ impl Gatherings {
         if !gathering.missing.remove(&caller.rank) {
             return Err(Refusal::RepeatedBarrier);
         }
-        let lacks_member = gathering.callers.is_empty() && gathering.missing.iter().any(|&rank| is_gone(rank));
+        let lacks_member =
+            gathering.callers.is_empty() && gathering.missing.iter().any(|&rank| is_gone(rank));
         gathering.callers.insert(caller.rank, (caller, values));
         Ok(if lacks_member || gathering.missing.is_empty() { self.0.remove(&group) } else { None })
     }
@@ -105,13 +106,22 @@ impl Gathering {
     }
 
     /// For each caller in turn: its place in the ring, and what its left and its right neighbour gave for it.
-    pub fn places_in_ring(&self, step: &LocalStep, ends: &[(NodeId, Vec<Entry>)]) -> Option<Vec<(usize, Entry)>> {
+    pub fn places_in_ring(
+        &self,
+        step: &LocalStep,
+        ends: &[(NodeId, Vec<Entry>)],
+    ) -> Option<Vec<(usize, Entry)>> {
         let nodes = step.layout.nodes().len() as u32;
-        let ends_at = |distance| ends.iter().find(|block| block.0.0 == (step.node.0 + distance) % nodes)?.1.first();
+        let ends_at =
+            |distance| ends.iter().find(|block| block.0.0 == (step.node.0 + distance) % nodes)?.1.first();
         let own = self.callers.values().map(|(_, values)| values);
         let line: Vec<_> = [ends_at(nodes - 1)?].into_iter().chain(own).chain([ends_at(1)?]).collect();
         let earlier_nodes = step.layout.nodes().take(step.node.index());
         let first_place: usize = earlier_nodes.map(|node| step.layout.ranks_on(node).len()).sum();
-        Some((first_place..).zip(line.windows(3).map(|three| (three[0].1.clone(), three[2].0.clone()))).collect())
+        Some(
+            (first_place..)
+                .zip(line.windows(3).map(|three| (three[0].1.clone(), three[2].0.clone())))
+                .collect(),
+        )
     }
 }

@@ -185,8 +185,14 @@ impl Pmi {
                 Ok(message) => {
                     let (mut caller, operation) = Caller::of(rank, session, &message);
                     let operation = operation.ok_or_else(|| Refusal::UnknownCommand(message.command.clone()));
-                    match operation.and_then(|operation| self.carry_out(operation, &mut caller, sender, message)) {
-                        Ok(Some(reply)) => self.connections.get_mut(&rank).expect("it is being read").send(&reply, &self.epoll),
+                    match operation
+                        .and_then(|operation| self.carry_out(operation, &mut caller, sender, message))
+                    {
+                        Ok(Some(reply)) => self
+                            .connections
+                            .get_mut(&rank)
+                            .expect("it is being read")
+                            .send(&reply, &self.epoll),
                         Ok(None) => {}
                         Err(refusal) => self.refuse(&caller, &refusal),
                     }

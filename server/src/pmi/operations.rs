@@ -1,6 +1,8 @@
 //! Carries out the calls of PMI clients.
 
-use super::call::{self, Caller, LONGEST_KEY, LONGEST_NAME, LONGEST_STORE_NAME, LONGEST_VALUE, Operation, Refusal};
+use super::call::{
+    self, Caller, LONGEST_KEY, LONGEST_NAME, LONGEST_STORE_NAME, LONGEST_VALUE, Operation, Refusal,
+};
 use super::gathering::Group;
 use super::requests::Pending;
 use super::store::Entry;
@@ -100,8 +102,10 @@ impl Pmi {
 
     fn init(&mut self, caller: &mut Caller, sender: Pid, message: &Message) -> Result<Message, Refusal> {
         let version = call::text(message, "pmi_version", LONGEST_KEY)?;
-        let wanted: u32 = message.get("pmi_subversion").map_or(Ok(0), |text| call::number("subversion", text))?;
-        let (offered, subversion) = if version == b"1" { (b"1", wanted.min(NEWEST_SUBVERSION)) } else { (b"2", 0) };
+        let wanted: u32 =
+            message.get("pmi_subversion").map_or(Ok(0), |text| call::number("subversion", text))?;
+        let (offered, subversion) =
+            if version == b"1" { (b"1", wanted.min(NEWEST_SUBVERSION)) } else { (b"2", 0) };
         caller.echo("pmi_version", offered);
         caller.echo("pmi_subversion", &digits(subversion));
         if version != offered {
@@ -179,7 +183,8 @@ impl Pmi {
 
     fn gather(&mut self, group: Group, caller: &Caller, values: Entry) -> Result<(), Refusal> {
         let is_gone = |rank| {
-            self.closed.contains(&rank) || self.connections.get(&rank).is_some_and(|other| other.has_lost_client)
+            self.closed.contains(&rank)
+                || self.connections.get(&rank).is_some_and(|other| other.has_lost_client)
         };
         let call = (caller.clone(), values);
         if let Some(gathering) = self.gatherings.enter(group, call, self.step.local_ranks(), is_gone)? {
@@ -188,8 +193,17 @@ impl Pmi {
         Ok(())
     }
 
-    fn name_service(&mut self, operation: Operation, caller: &Caller, message: &Message) -> Result<(), Refusal> {
-        let name = call::text(message, if caller.version() == Version::One { "service" } else { "name" }, LONGEST_NAME)?;
+    fn name_service(
+        &mut self,
+        operation: Operation,
+        caller: &Caller,
+        message: &Message,
+    ) -> Result<(), Refusal> {
+        let name = call::text(
+            message,
+            if caller.version() == Version::One { "service" } else { "name" },
+            LONGEST_NAME,
+        )?;
         let (rank, key, range) = (caller.rank, Bytes::from([NAME_PREFIX, name].concat()), Range::Job);
         let request = match operation {
             Operation::Publish => {
@@ -197,7 +211,10 @@ impl Pmi {
                 Request::Publish { rank, pairs: vec![(key, port)], range, persistence: Persistence::Step }
             }
             Operation::Unpublish => Request::Unpublish { rank, keys: vec![key], range: None },
-            _ => Request::Lookup { rank, lookup: Lookup { keys: vec![key], range, wait_for: 0, timeout: None } },
+            _ => Request::Lookup {
+                rank,
+                lookup: Lookup { keys: vec![key], range, wait_for: 0, timeout: None },
+            },
         };
         let pending = if operation == Operation::Lookup { Pending::Lookup } else { Pending::Call };
         self.request(request, pending(caller.clone()));

@@ -66,8 +66,12 @@ impl Pmi {
                     connection.send(&reply, &self.epoll);
                 }
             }
-            (Some(Pending::Lookup(caller)), Ok(Reply::Names(names))) => self.reply(&caller, &port_among(&caller, &names)),
-            (Some(Pending::Call(caller) | Pending::Lookup(caller)), result) => self.reply(&caller, &reply_to(&caller, result)),
+            (Some(Pending::Lookup(caller)), Ok(Reply::Names(names))) => {
+                self.reply(&caller, &port_among(&caller, &names))
+            }
+            (Some(Pending::Call(caller) | Pending::Lookup(caller)), result) => {
+                self.reply(&caller, &reply_to(&caller, result))
+            }
             (Some(Pending::Collective(gathering)), Ok(Reply::Collective { data, .. })) => {
                 if self.release(&gathering, data.joined()).is_none() {
                     fail("another node has sent PMI data that cannot be read".into());
@@ -85,7 +89,8 @@ impl Pmi {
         let blocks = store::unpack(data)?;
         let callers = gathering.callers.values().map(|(caller, _)| caller);
         if gathering.group.kind == Kind::Ring {
-            for (caller, (place, (left, right))) in callers.zip(gathering.places_in_ring(self.step, &blocks)?) {
+            for (caller, (place, (left, right))) in callers.zip(gathering.places_in_ring(self.step, &blocks)?)
+            {
                 let place = place.to_string();
                 let fields = [("ring-count", place.as_bytes()), ("ring-left", &left), ("ring-right", &right)];
                 self.reply(caller, &caller.success(&fields));
@@ -107,7 +112,9 @@ fn port_among(caller: &Caller, names: &[Name]) -> Message {
         (None, _) => reply_to(caller, Err(Failure::NotFound)),
         (Some(name), Version::One) => caller.success(&[("port", &name.value)]),
         // Slurm's client reads the first of these keys, and MPICH's the second.
-        (Some(name), Version::Two) => caller.success(&[("found", b"TRUE"), ("value", &name.value), ("port", &name.value)]),
+        (Some(name), Version::Two) => {
+            caller.success(&[("found", b"TRUE"), ("value", &name.value), ("port", &name.value)])
+        }
     }
 }
 

@@ -53,7 +53,10 @@ impl<'a> Fields<'a> {
         (first..).map_while(move |index| self.0.get(format!("{key}{index}").as_bytes()).copied())
     }
 
-    fn pairs(&self, (keys, values): (&'static str, &'static str)) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
+    fn pairs(
+        &self,
+        (keys, values): (&'static str, &'static str),
+    ) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
         self.list(keys, 0).zip(self.list(values, 0))
     }
 }
@@ -88,7 +91,11 @@ fn program(fields: &Fields<'_>, keys: &Keys, directory: &Path) -> Result<Program
     let name = fields.required(keys.command)?;
     let mut program = Program {
         command: name.into(),
-        argv: [name].into_iter().chain(fields.list(keys.arguments.0, keys.arguments.1)).map(Vec::from).collect(),
+        argv: [name]
+            .into_iter()
+            .chain(fields.list(keys.arguments.0, keys.arguments.1))
+            .map(Vec::from)
+            .collect(),
         environment: vec![format!("{PMI_SPAWNED}=1").into()],
         directory: directory.as_os_str().as_bytes().into(),
         count: number("number of processes", fields.required(keys.count)?)?,
@@ -104,7 +111,8 @@ fn program(fields: &Fields<'_>, keys: &Keys, directory: &Path) -> Result<Program
             }
             b"env" => program.environment.extend(value.split(|&byte| byte == b'\n').map(Vec::from)),
             b"path" => {
-                let mut files = value.split(|&byte| byte == b':').map(|one| path(one).join(OsStr::from_bytes(name)));
+                let mut files =
+                    value.split(|&byte| byte == b':').map(|one| path(one).join(OsStr::from_bytes(name)));
                 if let Some(file) = files.find(|file| file.is_file()) {
                     program.command = file.into_os_string().into_vec();
                     program.argv[0] = program.command.clone();
@@ -125,7 +133,9 @@ fn read_hosts(file: &Path) -> io::Result<String> {
     }
     let mut text = String::new();
     File::open(file)?.read_to_string(&mut text)?;
-    Some(hosts_in(&text)).filter(|hosts| !hosts.is_empty()).ok_or_else(|| io::Error::other("it names no host"))
+    Some(hosts_in(&text))
+        .filter(|hosts| !hosts.is_empty())
+        .ok_or_else(|| io::Error::other("it names no host"))
 }
 
 /// Each line is `HOST` or `HOST:SLOTS`. Options and a comment may follow.

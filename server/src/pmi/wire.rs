@@ -116,7 +116,8 @@ impl Decoder {
             return Some(Err(BadInput::Malformed(Version::One)));
         }
         let digits = length.trim_ascii().iter().take_while(|byte| byte.is_ascii_digit());
-        let length = LENGTH_CHARACTERS + digits.fold(0, |number, digit| number * 10 + usize::from(digit - b'0'));
+        let length =
+            LENGTH_CHARACTERS + digits.fold(0, |number, digit| number * 10 + usize::from(digit - b'0'));
         if rest.len() < length {
             return None;
         }

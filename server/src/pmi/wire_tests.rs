@@ -18,11 +18,13 @@ fn message(version: Version, command: &str, fields: &[(&str, &str)]) -> Result<M
 
 fn any_message() -> impl Strategy<Value = Message> {
     let of = |version, value: &'static str, last: &'static str| {
-        ("[a-z_-]{1,12}", vec(("[a-k]{1,8}", value), 0..5), last).prop_map(move |(command, mut fields, last)| {
-            fields.push(("value".into(), last));
-            let fields = fields.into_iter().map(|(key, value)| (key.into(), value.into())).collect();
-            Message { version, command: command.into(), fields }
-        })
+        ("[a-z_-]{1,12}", vec(("[a-k]{1,8}", value), 0..5), last).prop_map(
+            move |(command, mut fields, last)| {
+                fields.push(("value".into(), last));
+                let fields = fields.into_iter().map(|(key, value)| (key.into(), value.into())).collect();
+                Message { version, command: command.into(), fields }
+            },
+        )
     };
     prop_oneof![of(Version::One, "[!-~]{0,20}", "[ -~]{0,20}"), of(Version::Two, "[; =\na]{0,20}", ".{0,20}")]
 }
@@ -70,6 +72,9 @@ fn a_length_may_be_padded_on_either_side() {
 fn an_overlong_line_is_refused_once() {
     let stream = [b"cmd=put value=", &vec![b'x'; 3 * LONGEST_MESSAGE][..], b"\ncmd=finalize\n"].concat();
     for cut in [4096, stream.len()] {
-        assert_eq!(decode(stream.chunks(cut)), [Err(BadInput::TooLong), message(Version::One, "finalize", &[])]);
+        assert_eq!(
+            decode(stream.chunks(cut)),
+            [Err(BadInput::TooLong), message(Version::One, "finalize", &[])]
+        );
     }
 }

@@ -168,7 +168,9 @@ impl Collectives {
         if stall_time(cx, &round).is_some_and(|at| at <= cx.now) {
             round.is_stalled = true;
             if self.has_other_protocol(&signature) {
-                cx.emit(Event::Fault(cx.words().collective_failed(&signature, &Failure::MixedProtocols).text));
+                cx.emit(Event::Fault(
+                    cx.words().collective_failed(&signature, &Failure::MixedProtocols).text,
+                ));
             }
             cx.emit(Event::RoundStalled(signature.clone(), round.tree.clone()));
         }

@@ -54,9 +54,11 @@ impl ServerProcess {
             let _ = socket::setsockopt(end, sockopt::SndBufForce, &SOCKET_BUFFER);
         }
         let listener = listener.as_raw_fd();
-        let [socket_owners, pmi_sockets] = [&socket_owners, &pmi_sockets].map(|socket| Some(socket.as_ref()?.as_raw_fd()));
+        let [socket_owners, pmi_sockets] =
+            [&socket_owners, &pmi_sockets].map(|socket| Some(socket.as_ref()?.as_raw_fd()));
         let settings = &start.settings;
-        let mut command = programs.server([listener].into_iter().chain(socket_owners).chain(pmi_sockets).collect());
+        let mut command =
+            programs.server([listener].into_iter().chain(socket_owners).chain(pmi_sockets).collect());
         command
             .args(["serve", RELEASE])
             .stdin(OwnedFd::from(its_socket))

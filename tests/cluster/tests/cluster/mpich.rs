@@ -2,43 +2,44 @@
 
 use fenceline_cluster_tests::{Cluster, Job};
 
-pub struct Mpich {
-    pub cluster: Cluster,
-    pub program: String,
+struct Mpich {
+    cluster: Cluster,
+    program: String,
 }
 
 impl Mpich {
     /// `None` is Debian's.
-    pub fn start(conda_version: Option<&str>) -> Self {
+    fn start(conda_version: Option<&str>) -> Self {
         let cluster = Cluster::builder(2).cpus(8).start();
         let (source, program) = (cluster.program("mpi_launcher.c"), cluster.work().join("mpich"));
         let program = program.display().to_string();
         cluster.run(&match conda_version.map(|version| cluster.extra(&format!("mpich-{version}"))) {
             None => format!("mpicc.mpich -o {program} {source}"),
-            Some(at) => format!("gcc -o {program} {source} -I{at}/include -L{at}/lib -lmpi -Wl,-rpath,{at}/lib"),
+            Some(at) => {
+                format!("gcc -o {program} {source} -I{at}/include -L{at}/lib -lmpi -Wl,-rpath,{at}/lib")
+            }
         });
         Self { cluster, program }
     }
 
-    pub fn srun(&self, options: &str) -> Job<'_> {
+    fn srun(&self, options: &str) -> Job<'_> {
         // The hosts share a kernel, but no memory.
         self.cluster.srun(options).env("UCX_TLS", "tcp,self").env("FI_PROVIDER", "tcp")
     }
 
-    pub fn case(&self, options: &str, case: &str) -> Job<'_> {
+    fn case(&self, options: &str, case: &str) -> Job<'_> {
         self.srun(options).arg(&self.program).args(case)
     }
 
     /// The script has the program as `$0`.
-    pub fn script(&self, options: &str, script: &str) -> Job<'_> {
+    fn script(&self, options: &str, script: &str) -> Job<'_> {
         self.srun(options).args("sh -c").arg(script).arg(&self.program)
     }
 
-    fn assert_starts_and_ends(&self, protocol: &str) {
-        let case = |options, case| self.case(options, case).env("MPIR_CVAR_PMI_VERSION", protocol).run();
+    fn assert_starts_and_ends(&self) {
+        let case = |options, case| self.case(options, case).run();
         case("-N2 -n6", "hello").assert_ok(6);
-        for placement in ["-N2 -n6", "-N2 -n5 -m cyclic", "-N2 -n7 -m plane=2"] {
-            let ranks = placement[6..7].parse().unwrap();
+        for (placement, ranks) in [("-N2 -n6", 6), ("-N2 -n5 -m cyclic", 5), ("-N2 -n7 -m plane=2", 7)] {
             case(placement, "split").assert_ok(ranks);
         }
         case("-N2 -n4", "publish").assert_ok(4);
@@ -52,7 +53,10 @@ impl Mpich {
         assert_eq!(outcome.stdout.matches("child").count(), 3, "{outcome}");
         let step = "srun --mpi=pmix_rs --overlap -N2 -n4 $0";
         let both = format!("{step} accept & {step} connect && wait $!");
-        let command = format!("UCX_TLS=tcp,self FI_PROVIDER=tcp salloc --quiet -N2 -n16 sh -c '{both}' {}", self.program);
+        let command = format!(
+            "UCX_TLS=tcp,self FI_PROVIDER=tcp salloc --quiet -N2 -n16 sh -c '{both}' {}",
+            self.program
+        );
         let outcome = self.cluster.attempt("nobody", &command);
         outcome.assert_code(0).assert_quiet().assert_ranks_ok([0, 0, 1, 1, 2, 2, 3, 3]);
     }
@@ -61,27 +65,24 @@ impl Mpich {
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn debians_mpich_runs() {
-    let mpich = Mpich::start(None);
-    mpich.assert_starts_and_ends("");
-    mpich.assert_spawns_and_connects();
+    // Its UCX device can neither spawn nor connect, under any launcher.
+    Mpich::start(None).assert_starts_and_ends();
 }
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn conda_forges_mpich_4_runs() {
     let mpich = Mpich::start(Some("4"));
-    mpich.assert_starts_and_ends("");
+    mpich.assert_starts_and_ends();
     mpich.assert_spawns_and_connects();
-    mpich.assert_starts_and_ends("2");
 }
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn conda_forges_mpich_5_runs() {
     let mpich = Mpich::start(Some("5"));
-    mpich.assert_starts_and_ends("");
+    mpich.assert_starts_and_ends();
     mpich.assert_spawns_and_connects();
-    mpich.assert_starts_and_ends("2");
 }
 
 #[test]
@@ -97,7 +98,9 @@ fn each_application_has_its_number() {
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_late_or_lost_rank_is_named() {
     let mpich = Mpich::start(None);
-    let late = mpich.script("-N2 -n2", "[ $SLURM_PROCID = 0 ] || sleep 6; exec $0").env("SLURM_PMIX_STALL_REPORT", "2");
+    let late = mpich
+        .script("-N2 -n2", "[ $SLURM_PROCID = 0 ] || sleep 6; exec $0")
+        .env("SLURM_PMIX_STALL_REPORT", "2");
     late.run().assert_code(0).assert_report(&["a PMI barrier over all 2 ranks has waited", "rank 1 on n1"]);
     let absent = mpich.script("-N2 -n4", "[ $SLURM_PROCID = 3 ] && exit 7; exec $0").run();
     absent.assert_code(7).assert_report(&["rank 3 on n1 exited with code 7"]);
@@ -119,7 +122,10 @@ fn a_task_runs_one_program_after_another() {
 fn a_ranks_child_is_refused_and_the_rank_goes_on() {
     for mpich in [None, Some("5")].map(Mpich::start) {
         let outcome = mpich.case("-N2 -n4", "system").arg(&mpich.program).run();
-        outcome.assert_code(0).assert_ranks_ok(0..4).assert_report(&["rank 0 on n0", "another process is that rank"]);
+        outcome
+            .assert_code(0)
+            .assert_ranks_ok(0..4)
+            .assert_report(&["rank 0 on n0", "another process is that rank"]);
     }
 }
 
@@ -139,7 +145,8 @@ fn ranks_of_two_protocols_end_the_step_with_one_line() {
     let mpich = Mpich::start(None);
     let open_mpi = mpich.cluster.program("mpi_exchange");
     for is_open_mpi in ["$SLURM_NODEID", "$SLURM_LOCALID"] {
-        let outcome = mpich.script("-N2 -n4", &format!("[ {is_open_mpi} = 1 ] && exec {open_mpi}; exec $0")).run();
+        let outcome =
+            mpich.script("-N2 -n4", &format!("[ {is_open_mpi} = 1 ] && exec {open_mpi}; exec $0")).run();
         outcome.assert_failed().assert_report(&["some ranks speak PMI and others PMIx"]);
     }
 }
@@ -148,7 +155,13 @@ fn ranks_of_two_protocols_end_the_step_with_one_line() {
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn tasks_that_run_as_jobs_of_one_rank_get_one_warning() {
     let mpich = Mpich::start(None);
-    let outcome = mpich.srun("-N2 -n4").args("env -i UCX_TLS=tcp,self").arg(&mpich.program).args("system").arg("sleep 1").run();
+    let outcome = mpich
+        .srun("-N2 -n4")
+        .args("env -i UCX_TLS=tcp,self")
+        .arg(&mpich.program)
+        .args("system")
+        .arg("sleep 1")
+        .run();
     outcome.assert_code(0).assert_ranks_ok([0; 4]).assert_report(&["\"mpich\" uses MPI", "--cleanenv"]);
     mpich.srun("-N2 -n4").args("sleep 1").run().assert_code(0).assert_quiet();
 }

@@ -15,6 +15,8 @@ fn slurms_libpmi2_is_served() {
     for (options, ranks) in [("-n1", 1), ("-N3 -n7 -m cyclic", 7), ("-N2 -n256", 256)] {
         cluster.srun(options).arg(&program).run().assert_ok(ranks);
     }
+    let outcome = cluster.srun("-N2 -n2").arg(&program).arg("spawn").run();
+    assert_eq!(outcome.assert_ok(2).stdout.matches("child").count(), 2, "{outcome}");
 }
 
 #[test]
