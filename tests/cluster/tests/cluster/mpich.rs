@@ -36,8 +36,9 @@ impl Mpich {
         self.srun(options).args("sh -c").arg(script).arg(&self.program)
     }
 
-    fn assert_starts_and_ends(&self) {
-        let case = |options, case| self.case(options, case).run();
+    /// `version` is that of PMI, or empty for the default.
+    fn assert_starts_and_ends(&self, version: &str) {
+        let case = |options, case| self.case(options, case).env("MPIR_CVAR_PMI_VERSION", version).run();
         case("-N2 -n6", "hello").assert_ok(6);
         for (placement, ranks) in [("-N2 -n6", 6), ("-N2 -n5 -m cyclic", 5), ("-N2 -n7 -m plane=2", 7)] {
             case(placement, "split").assert_ok(ranks);
@@ -66,14 +67,21 @@ impl Mpich {
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn debians_mpich_runs() {
     // Its UCX device can neither spawn nor connect, under any launcher.
-    Mpich::start(None).assert_starts_and_ends();
+    Mpich::start(None).assert_starts_and_ends("");
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+#[cfg_attr(suite = "bookworm", ignore = "Debian 12's MPICH has only PMI-1")]
+fn debians_mpich_runs_with_pmi_2() {
+    Mpich::start(None).assert_starts_and_ends("2");
 }
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn conda_forges_mpich_4_runs() {
     let mpich = Mpich::start(Some("4"));
-    mpich.assert_starts_and_ends();
+    mpich.assert_starts_and_ends("");
     mpich.assert_spawns_and_connects();
 }
 
@@ -81,7 +89,7 @@ fn conda_forges_mpich_4_runs() {
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn conda_forges_mpich_5_runs() {
     let mpich = Mpich::start(Some("5"));
-    mpich.assert_starts_and_ends();
+    mpich.assert_starts_and_ends("");
     mpich.assert_spawns_and_connects();
 }
 
