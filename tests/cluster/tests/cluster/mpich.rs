@@ -44,7 +44,10 @@ impl Mpich {
             case(placement, "split").assert_ok(ranks);
         }
         case("-N2 -n4", "publish").assert_ok(4);
-        case("-N2 -n6", "abort").assert_code(42).assert_report(&["rank 5 on n1 aborted with code 42"]);
+        // Under PMI-2, MPICH sends -1 for every code.
+        let (sent, code) = if version == "2" { (-1, 255) } else { (42, 42) };
+        let line = format!("rank 5 on n1 aborted with code {sent}");
+        case("-N2 -n6", "abort").assert_code(code).assert_report(&[&line]);
         case("-N2 -n6", "crash").assert_code(134).assert_report(&["rank 5 on n1 was killed by SIGABRT"]);
     }
 
