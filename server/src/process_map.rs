@@ -22,11 +22,12 @@ fn from_nodes(node_of_rank: &[NodeId]) -> String {
     map + ")"
 }
 
-/// Readers repeat a map that is shorter than the job, so a cyclic placement needs one turn.
+/// Readers repeat a map that is shorter than the job, so a cyclic placement needs one turn. MPICH starts the
+/// repeat at the first block of node 0, so the turn must begin there.
 fn shortest_period(all: &[NodeId]) -> &[NodeId] {
     let returns = (1..all.len()).find(|&rank| all[rank] == all[0] && all[rank - 1] != all[0]);
     match returns {
-        Some(period) if all[period..] == all[..all.len() - period] => &all[..period],
+        Some(period) if all[0] == NodeId(0) && all[period..] == all[..all.len() - period] => &all[..period],
         _ => all,
     }
 }
@@ -40,6 +41,7 @@ mod tests {
         let map = |nodes: &[u32]| from_nodes(&Vec::from_iter(nodes.iter().copied().map(NodeId)));
         assert_eq!(map(&[0, 0, 1, 1]), "(vector,(0,2,2))");
         assert_eq!(map(&[0, 1, 0, 1, 0]), "(vector,(0,2,1))");
+        assert_eq!(map(&[1, 0, 1]), "(vector,(1,1,1),(0,2,1))");
         assert_eq!(map(&[0, 0, 1]), "(vector,(0,1,2),(1,1,1))");
         assert_eq!(map(&[1, 0, 1, 1]), "(vector,(1,1,1),(0,1,1),(1,1,2))");
     }

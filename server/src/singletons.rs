@@ -1,4 +1,4 @@
-//! Notices a step whose tasks run an MPI program that never connects. Each task then believes that it is a whole
+//! Notices a step whose tasks run an MPI program that cannot connect. Each task then believes that it is a whole
 //! job of one rank, and exits with 0. The step's first node looks at a few of its tasks, a few times.
 
 use crate::channel::send;
@@ -29,10 +29,8 @@ pub struct Singletons {
 enum Finding {
     /// A task is a launcher, whose ranks connect to it.
     Launcher,
-    Program {
-        name: String,
-        has_variables: bool,
-    },
+    /// The program of this name has an MPI library, and cannot find the server.
+    CutOff(String),
 }
 
 impl Singletons {
@@ -72,19 +70,13 @@ impl Singletons {
         if findings.iter().any(|finding| matches!(finding, Finding::Launcher)) {
             return self.stop();
         }
-        // A wrapper may have an MPI library too, so the youngest process is the one to go by.
-        let Some(Finding::Program { name, has_variables }) = findings.last() else { return };
-        let cause = if *has_variables {
-            "it may never call MPI_Init, or its MPI may have been built for neither PMIx nor PMI"
-        } else {
-            "it lacks the PMI_ and PMIX_ variables, which --cleanenv, env -i and sudo remove"
-        };
+        let Some(Finding::CutOff(name)) = findings.last() else { return };
         let line = format!(
-            "\"{name}\" uses MPI, but no task has connected, so each of the {} likely runs as a job of one rank; {cause}",
+            "\"{name}\" uses MPI, but no task has connected, so each of the {} likely runs as a job of one rank; it \
+            lacks the PMI_ and PMIX_ variables, which --cleanenv, env -i and sudo remove",
             self.step.layout.size()
         );
-        // A program that has its variables may still connect, however late.
-        if is_last && !has_variables {
+        if is_last {
             self.stop();
             send(Notice::Warning(line));
         } else if self.warning.as_ref() != Some(&line) {
@@ -106,11 +98,15 @@ impl Singletons {
         {
             return Some(Finding::Launcher);
         }
+        // With its variables a program connects when it calls MPI_Init, and many that link MPI never do.
+        if namespace.is_some() && variable("PMI_FD").is_some() {
+            return None;
+        }
         let maps = read("maps")?;
         MPI_LIBRARIES.iter().find_map(|library| memmem::find(&maps, library))?;
         let name = one_line(&String::from_utf8_lossy(&read("comm")?), 100);
-        // A process that has begun to exit shows no variables, and no libraries either.
-        Some(Finding::Program { name, has_variables: namespace.is_some() && variable("PMI_FD").is_some() })
+        // The first reading may have been of the program that the process ran before.
+        (read("environ")? == environment).then_some(Finding::CutOff(name))
     }
 }
 

@@ -18,6 +18,12 @@ pub fn set_for_open_mpi(
     let key = wire::handshake::sign(secret, "transport key", &[]);
     let key = format!("{}-{}", hex::encode(&key[..8]), hex::encode(&key[8..16]));
     set_default(environment, job, "OMPI_MCA_orte_precondition_transports", &key);
+    // A step that a task has started would pass that task's values on to all its own.
+    if lookup(job, VERSION).is_some() {
+        for name in ["RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"] {
+            environment.assign_text(&format!("OMPI_COMM_WORLD_{name}"), None);
+        }
+    }
     // Open MPI's finalize fences over all ranks, the lost ones too. Where libpmix cannot give that fence's error
     // to every rank, the error would end a step that is meant to survive.
     if settings.recover && !fence_errors_reach_all {

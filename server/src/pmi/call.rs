@@ -79,8 +79,8 @@ pub enum Refusal {
     #[error("the host file \"{}\" cannot be read: {}", shown(.0), .1)]
     HostFile(Vec<u8>, String),
     #[error(
-        "another process is that rank; to run an MPI program from a rank, use srun, or unset the PMI_, PMIX_ and \
-        SLURM_ variables"
+        "another process is that rank; give each MPI program its own srun, or use --mpi=none for tasks that run \
+        separate ones"
     )]
     SecondProcess,
 }

@@ -233,6 +233,7 @@ impl Pmi {
         let directory = directory.unwrap_or_else(|_| self.step.working_directory.clone().into());
         let mut programs = spawn::programs(&messages, &directory)?;
         for program in &mut programs {
+            program.hosts = spawn::with_own_node(&program.hosts, self.step.node_name());
             program.add_prefix(self.spawn_prefix.as_ref());
         }
         // MPICH's own launcher starts a spawn's processes however full the nodes are.

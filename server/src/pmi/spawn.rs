@@ -61,6 +61,15 @@ impl<'a> Fields<'a> {
     }
 }
 
+/// Puts the caller's node in the place of `localhost`, in a list such as `localhost:2,n1`.
+pub fn with_own_node(hosts: &str, node: &str) -> String {
+    let host = |item: &str| match item.strip_prefix("localhost") {
+        Some(slots) if slots.is_empty() || slots.starts_with(':') => format!("{node}{slots}"),
+        _ => item.into(),
+    };
+    Vec::from_iter(hosts.split(',').map(host)).join(",")
+}
+
 /// Whether the client now waits for the answer.
 pub fn is_last(message: &Message) -> bool {
     message.version == Version::Two || message.get("spawnssofar") == message.get("totspawns")
@@ -79,7 +88,7 @@ pub fn programs(messages: &[Message], directory: &Path) -> Result<Vec<Program>, 
         programs.push(program(&Fields::new(part), &keys, directory)?);
     }
     programs.retain(|program| program.count > 0);
-    let leader = programs.first_mut().ok_or_else(|| Refusal::Missing(keys.command.into()))?;
+    let leader = programs.first_mut().ok_or_else(|| Refusal::Invalid("number of processes", "0".into()))?;
     for (key, value) in Fields::new(&first.fields).pairs(keys.presets) {
         leader.environment.push([PMI_PRESET_PREFIX.as_bytes(), key, b"=", value].concat());
     }
@@ -138,17 +147,30 @@ fn read_hosts(file: &Path) -> io::Result<String> {
         .ok_or_else(|| io::Error::other("it names no host"))
 }
 
-/// Each line is `HOST` or `HOST:SLOTS`. Options and a comment may follow.
+/// Each line is `HOST:SLOTS`, `HOST slots=SLOTS`, or `HOST` for one slot. Other options and a comment may follow.
 fn hosts_in(text: &str) -> String {
     let lines = text.trim_start_matches('\u{feff}').split(['\n', '\r']);
-    let hosts: Vec<_> = lines.filter_map(|line| line.split('#').next()?.split_whitespace().next()).collect();
-    hosts.join(",")
+    let host = |line: &str| {
+        let mut words = line.split('#').next()?.split_whitespace();
+        let host = words.next()?;
+        let slots = words.find_map(|word| word.strip_prefix("slots=")).unwrap_or("1");
+        Some(if host.contains(':') { host.into() } else { format!("{host}:{slots}") })
+    };
+    Vec::from_iter(lines.filter_map(host)).join(",")
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
+    fn localhost_is_the_callers_node() {
+        assert_eq!(super::with_own_node("localhost:2,localhost1,localhost", "n0"), "n0:2,localhost1,n0");
+    }
+
+    #[test]
     fn a_host_file_is_read_as_people_save_it() {
-        assert_eq!(super::hosts_in("\u{feff}# nodes\r\n n0:2 ifhn=x\r\n\r\n\tn1# last"), "n0:2,n1");
+        assert_eq!(
+            super::hosts_in("\u{feff}# nodes\r\n n0:2 ifhn=x\r\n\r\n\tn1# one\nn2 slots=3"),
+            "n0:2,n1:1,n2:3"
+        );
     }
 }

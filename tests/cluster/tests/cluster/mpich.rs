@@ -43,6 +43,8 @@ impl Mpich {
         for (placement, ranks) in [("-N2 -n6", 6), ("-N2 -n5 -m cyclic", 5), ("-N2 -n7 -m plane=2", 7)] {
             case(placement, "split").assert_ok(ranks);
         }
+        let hosts = self.cluster.write("hosts", "n1\nn0\nn1\n");
+        self.case("-n3 -m arbitrary", "split").env("SLURM_HOSTFILE", &hosts).run().assert_ok(3);
         case("-N2 -n4", "publish").assert_ok(4);
         // Under PMI-2, MPICH sends -1 for every code.
         let (sent, code) = if version == "2" { (-1, 255) } else { (42, 42) };
@@ -174,7 +176,9 @@ fn tasks_that_run_as_jobs_of_one_rank_get_one_warning() {
         .arg("sleep 1")
         .run();
     outcome.assert_code(0).assert_ranks_ok([0; 4]).assert_report(&["\"mpich\" uses MPI", "--cleanenv"]);
-    mpich.srun("-N2 -n4").args("sleep 1").run().assert_code(0).assert_quiet();
+    let only_links_mpi = "import ctypes, time; ctypes.CDLL('libmpich.so.12'); time.sleep(1)";
+    mpich.srun("-N2 -n4").args("python3 -c").arg(only_links_mpi).run().assert_code(0).assert_quiet();
+    mpich.srun("-N2 -n4").args("env -i /bin/sleep 1").run().assert_code(0).assert_quiet();
 }
 
 #[test]

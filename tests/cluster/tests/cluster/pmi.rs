@@ -74,4 +74,7 @@ fn mpiruns_variables_are_given_on_request() {
     };
     assert_eq!(lines("SLURM_PMIX_MPIRUN_VARIABLES", "yes"), ["[0 3 0 2] 1", "[1 3 1 2] 1", "[2 3 0 1] 1"]);
     assert_eq!(lines("MPIR_CVAR_PMI_VERSION", "2"), ["[ ] 2"; 3]);
+    let inner = "SLURM_PMIX_MPIRUN_VARIABLES=no srun --overlap --mpi=pmix_rs printenv OMPI_COMM_WORLD_RANK";
+    let outer = cluster.srun("-n1").env("SLURM_PMIX_MPIRUN_VARIABLES", "yes");
+    assert_eq!(outer.args("sh -c").arg(inner).run().assert_code(1).stdout, "");
 }
