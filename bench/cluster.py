@@ -26,6 +26,7 @@ SOURCES = [
     "tests/abi/reader.c",
     "tests/programs/rank.h",
     "tests/programs/together.c",
+    "tests/programs/ucx_close.h",
 ]
 TIMED_OUT = (124, 137)
 # Inside the cluster, so that entering it is not part of the time.

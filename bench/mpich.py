@@ -12,7 +12,7 @@ MPIEXEC = Subject("mpiexec", "none")
 
 
 def build(rows: Rows) -> None:
-    rows.cluster.shell("mpicc.mpich -O2 hello.c -o mpich-hello")
+    rows.cluster.shell("mpicc.mpich -O2 -include ucx_close.h hello.c -o mpich-hello")
 
 
 def hello(rows: Rows, subject: Subject) -> None:

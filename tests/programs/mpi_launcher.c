@@ -5,6 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "ucx_close.h"
+
 static int rank, size;
 
 #define EXPECT(condition)                                                                                              \
@@ -111,22 +113,6 @@ static void meet(int accepts)
 	MPI_Comm_disconnect(&other);
 }
 
-/*
- * Over UCX's TCP, MPICH's finalize waits for answers from peers that may be in the launcher's barrier by then, and it
- * hangs under any launcher. So every pair talks first, and all have time to finish what is in flight.
- */
-static void complete_connections(void)
-{
-	int received, flag;
-
-	for (int ahead = 1; ahead < size; ahead++)
-		MPI_Sendrecv(&rank, 1, MPI_INT, (rank + ahead) % size, 0, &received, 1, MPI_INT,
-			     (rank + size - ahead) % size, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-	MPI_Barrier(MPI_COMM_WORLD);
-	for (int turn = 0; turn < 50; turn++, usleep(2000))
-		MPI_Iprobe(MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, &flag, MPI_STATUS_IGNORE);
-}
-
 int main(int argc, char **argv)
 {
 	const char *what = argc > 1 ? argv[1] : "hello";
@@ -155,7 +141,7 @@ int main(int argc, char **argv)
 		EXPECT(attribute(MPI_UNIVERSE_SIZE) == atoi(argv[2]) && attribute(MPI_APPNUM) == atoi(argv[3]));
 	else
 		EXPECT(!strcmp(what, "hello"));
-	complete_connections();
+	MPI_Barrier(MPI_COMM_WORLD);
 	MPI_Finalize();
 	printf("%s %d ok\n", strcmp(what, "child") ? "rank" : "child", rank);
 	return 0;
