@@ -217,7 +217,9 @@ impl Node {
                 self.engine.handle(now, Input::Tick);
             }
             // srun is asked to stay before the reports go out, and let go only after them.
-            let needs_srun = self.engine.needs_srun(self.srun_lingers) || self.supervisor.may_warn();
+            let needs_srun = self.engine.needs_srun(self.srun_lingers)
+                || self.supervisor.may_warn()
+                || self.awaits_spawned_tasks();
             self.ask_srun_to_linger(needs_srun || self.srun_lingers);
             while let Some(output) = self.engine.poll_output() {
                 self.carry_out(output, now);
@@ -228,6 +230,11 @@ impl Node {
                 return Ok(());
             }
         }
+    }
+
+    /// A spawned task may fail before it connects, and so quickly that srun would be gone before the report.
+    fn awaits_spawned_tasks(&self) -> bool {
+        self.plan.is_some() && self.identity.me.node.0 == 0 && !self.supervisor.server.has_stopped()
     }
 
     fn ask_srun_to_linger(&mut self, is_needed: bool) {
