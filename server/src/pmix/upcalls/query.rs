@@ -114,12 +114,16 @@ impl Server {
         }
         self.on_progress_thread(move |_| {
             let mut results = Infos::default();
+            let resolves_nodes = matches!(&pending.answered[..], [(only, _)] if &*only.key == RESOLVE_NODES);
             for (query_key, reply) in pending.answered {
                 if let Some(value) = self.value_for(&query_key, reply) {
                     results.add(&query_key.key, value);
                 }
             }
             let status = match results.entries().len() {
+                // After an error libpmix 5.0.7 searches its own store, for a namespace that it never initialises.
+                // It turns a success without results into "not found".
+                0 if resolves_nodes && pending.asked == 1 => sys::PMIX_SUCCESS,
                 0 => sys::PMIX_ERR_NOT_FOUND,
                 found if found < pending.asked => sys::PMIX_QUERY_PARTIAL_SUCCESS,
                 _ => sys::PMIX_SUCCESS,
