@@ -114,7 +114,7 @@ impl Server {
         }
         self.on_progress_thread(move |_| {
             let mut results = Infos::default();
-            let resolves_nodes = matches!(&pending.answered[..], [(only, _)] if &*only.key == RESOLVE_NODES);
+            let resolves_nodes = matches!(&pending.answered[..], [(only, _)] if *only.key == *RESOLVE_NODES);
             for (query_key, reply) in pending.answered {
                 if let Some(value) = self.value_for(&query_key, reply) {
                     results.add(&query_key.key, value);
