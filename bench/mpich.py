@@ -3,9 +3,10 @@
 from .rows import NONE, Rows, Subject
 
 NODES = 64
-CPUS = 32
+# The benchmark's own allocation holds a CPU of each node.
+CPUS = 64
 # The nodes, and the ranks on each.
-SHAPES = [(NODES, 1), (2, CPUS)]
+SHAPES = [(NODES, 1), (2, 32)]
 LIMIT = 180
 PMI2 = Subject("pmi2", "pmi2")
 MPIEXEC = Subject("mpiexec", "none")
