@@ -5,17 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "expect.h"
 #include "ucx_close.h"
-
-static int rank, size;
-
-#define EXPECT(condition)                                                                                              \
-	do {                                                                                                           \
-		if (!(condition)) {                                                                                    \
-			fprintf(stderr, "rank %d: line %d: not %s\n", rank, __LINE__, #condition);                     \
-			exit(1);                                                                                       \
-		}                                                                                                      \
-	} while (0)
 
 static int count(MPI_Comm comm)
 {

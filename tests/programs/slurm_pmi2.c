@@ -4,15 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static int rank, size;
-
-#define EXPECT(condition)                                                                                              \
-	do {                                                                                                           \
-		if (!(condition)) {                                                                                    \
-			fprintf(stderr, "rank %d: line %d: not %s\n", rank, __LINE__, #condition);                     \
-			exit(1);                                                                                       \
-		}                                                                                                      \
-	} while (0)
+#include "expect.h"
 
 static void ring(void)
 {

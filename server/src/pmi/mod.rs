@@ -56,6 +56,7 @@ pub struct Pmi {
     clients: Arc<Clients>,
     spawn_prefix: Option<SpawnPrefix>,
     process_map: String,
+    store_name: String,
     epoll: Epoll,
     new_sockets: OwnedFd,
     connections: HashMap<Rank, Connection>,
@@ -84,6 +85,7 @@ impl Pmi {
             clients,
             spawn_prefix,
             process_map,
+            store_name: operations::store_name(&step.namespace),
             epoll,
             new_sockets,
             connections: HashMap::new(),
@@ -104,7 +106,7 @@ impl Pmi {
         [
             ("PMI_RANK".into(), rank.to_string()),
             ("PMI_SIZE".into(), self.step.layout.size().to_string()),
-            ("PMI_JOBID".into(), operations::store_name(&self.step.namespace)),
+            ("PMI_JOBID".into(), self.store_name.clone()),
         ]
     }
 
@@ -188,11 +190,7 @@ impl Pmi {
                     match operation
                         .and_then(|operation| self.carry_out(operation, &mut caller, sender, message))
                     {
-                        Ok(Some(reply)) => self
-                            .connections
-                            .get_mut(&rank)
-                            .expect("it is being read")
-                            .send(&reply, &self.epoll),
+                        Ok(Some(reply)) => self.write(rank, &reply),
                         Ok(None) => {}
                         Err(refusal) => self.refuse(&caller, &refusal),
                     }
@@ -207,6 +205,12 @@ impl Pmi {
 
     fn connection(&mut self, rank: Rank) -> &mut Connection {
         self.connections.get_mut(&rank).expect("a connection stays while it is read")
+    }
+
+    fn write(&mut self, rank: Rank, message: &Message) {
+        if let Some(connection) = self.connections.get_mut(&rank) {
+            connection.send(message, &self.epoll);
+        }
     }
 
     /// Sends a reply that has had to wait, unless its caller has gone.
@@ -228,8 +232,8 @@ impl Pmi {
             let text = format!("a PMI call of rank {rank} on {node} was refused: {refusal}");
             let report = Report::on(format!("PMI refusal {kind:?}"), text);
             self.request(Request::Log(vec![report]), Pending::Report(caller.clone(), reply));
-        } else if let Some(connection) = self.connections.get_mut(&rank) {
-            connection.send(&reply, &self.epoll);
+        } else {
+            self.write(rank, &reply);
         }
     }
 

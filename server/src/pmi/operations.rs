@@ -68,7 +68,7 @@ impl Pmi {
             Operation::AppNumber => caller.success(&[("appnum", &digits(self.app_of(rank)))]),
             Operation::StoreName => {
                 let key = if caller.version() == Version::One { "kvsname" } else { "jobid" };
-                caller.success(&[(key, store_name(&step.namespace).as_bytes())])
+                caller.success(&[(key, self.store_name.as_bytes())])
             }
             Operation::Put => {
                 self.store.put(key()?, value()?)?;
@@ -76,7 +76,7 @@ impl Pmi {
             }
             Operation::Get => {
                 let name = message.get("kvsname").or(message.get("jobid")).unwrap_or_default();
-                let is_own = name.is_empty() || name == store_name(&step.namespace).as_bytes();
+                let is_own = name.is_empty() || name == self.store_name.as_bytes();
                 let attribute = self.job_attribute(key()?);
                 caller.value(self.store.get(key()?).or(attribute.as_deref()).filter(|_| is_own))
             }

@@ -61,11 +61,7 @@ impl Pmi {
     pub fn answer(&mut self, ticket: Ticket, result: Result<Reply, Failure>) {
         match (self.pending.remove(&ticket), result) {
             (None | Some(Pending::Nobody), _) | (_, Err(Failure::Ending)) => {}
-            (Some(Pending::Report(caller, reply)), _) => {
-                if let Some(connection) = self.connections.get_mut(&caller.rank) {
-                    connection.send(&reply, &self.epoll);
-                }
-            }
+            (Some(Pending::Report(caller, reply)), _) => self.write(caller.rank, &reply),
             (Some(Pending::Lookup(caller)), Ok(Reply::Names(names))) => {
                 self.reply(&caller, &port_among(&caller, &names))
             }

@@ -8,8 +8,7 @@ use fenceline_common::step::limits;
 use std::{
     collections::HashMap,
     ffi::OsStr,
-    fs::File,
-    io::{self, Read},
+    fs, io,
     os::unix::ffi::{OsStrExt, OsStringExt},
     path::Path,
 };
@@ -140,8 +139,7 @@ fn read_hosts(file: &Path) -> io::Result<String> {
     if !about.is_file() || about.len() > limits::SPAWN_BYTES as u64 {
         return Err(io::Error::other(format!("it is not a file of at most {} bytes", limits::SPAWN_BYTES)));
     }
-    let mut text = String::new();
-    File::open(file)?.read_to_string(&mut text)?;
+    let text = fs::read_to_string(file)?;
     Some(hosts_in(&text))
         .filter(|hosts| !hosts.is_empty())
         .ok_or_else(|| io::Error::other("it names no host"))
