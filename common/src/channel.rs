@@ -157,8 +157,9 @@ pub struct Mount {
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ready {
-    /// For each local rank in turn, the variables by which it finds the server.
-    pub environments: Vec<Vec<(String, String)>>,
+    /// The variables by which ranks find the server: those that all have, and then each local rank's own.
+    pub common_variables: Vec<(String, String)>,
+    pub rank_variables: Vec<Vec<(String, String)>>,
     /// Whether those send the ranks to the shared directory for the step's description.
     pub has_shared_store: bool,
     /// The step's placement in MPICH's notation.

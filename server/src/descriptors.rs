@@ -40,8 +40,8 @@ pub fn check_limit(local_ranks: usize, hands_over: bool) -> io::Result<()> {
     )))
 }
 
-/// Gives a rank's socket a number above those that libpmix will take. libpmix's then stay close to those of the
-/// acceptor's upstream connections, by which they are found.
+/// Gives a socket a number above those that libpmix will take. libpmix's then follow one another, so that each is
+/// found without a search through all.
 pub fn move_above_libpmixs<T: AsFd + From<OwnedFd>>(socket: T, local_ranks: usize) -> T {
     duplicate_from(&socket, FIXED + local_ranks).map_or(socket, T::from)
 }

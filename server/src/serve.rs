@@ -166,25 +166,38 @@ fn start_up(
     };
     let pmi = pmi_sockets.map(|sockets| Pmi::new(sockets, config)).transpose();
     let pmi = pmi.map_err(|error| format!("cannot serve PMI: {error}"))?;
-    let mut environments = server.environments()?;
-    for (local_rank, (&rank, variables)) in
-        server.step.local_ranks().iter().zip(&mut environments).enumerate()
-    {
+    let mut environment_of = |(local_rank, &rank)| {
+        let mut variables = server.environment(rank)?;
         variables.extend(pmi.iter().flat_map(|pmi| pmi.variables(rank)));
         if settings.mpirun_variables {
             variables.extend(mpirun_variables(&server.step, rank, local_rank));
         }
-    }
-    for (name, value) in environments.iter_mut().flatten() {
-        if name.starts_with("PMIX_SERVER_URI") {
-            *value = acceptor.redirect_uri(value)?;
-        } else if let Some(mount) = container_mount.as_ref().filter(|_| name.ends_with("_TMPDIR")) {
-            *value = scratch::in_container(value.as_ref(), mount).to_string_lossy().into();
+        for (name, value) in &mut variables {
+            if name.starts_with("PMIX_SERVER_URI") {
+                *value = acceptor.redirect_uri(value)?;
+            } else if let Some(mount) = container_mount.as_ref().filter(|_| name.ends_with("_TMPDIR")) {
+                *value = scratch::in_container(value.as_ref(), mount).to_string_lossy().into();
+            }
         }
-    }
-    send(Notice::Ready(Ready { environments, has_shared_store, process_map, thread: server.thread_id() }));
+        Ok::<_, String>(variables)
+    };
+    let environments = server.step.local_ranks().iter().enumerate().map(&mut environment_of);
+    let mut rank_variables = environments.collect::<Result<Vec<_>, _>>()?;
+    let common_variables = take_common(&mut rank_variables);
+    let thread = server.thread_id();
+    send(Notice::Ready(Ready { common_variables, rank_variables, has_shared_store, process_map, thread }));
     workarounds::timers::warn_of_group_crash(version);
     Ok(Started { server, acceptor, pmi, warning })
+}
+
+/// Takes out the variables that all ranks have. slurmstepd keeps the rest for each rank, and forks with them.
+fn take_common(environments: &mut [Vec<(String, String)>]) -> Vec<(String, String)> {
+    let mut common = environments.first().cloned().unwrap_or_default();
+    common.retain(|variable| environments.iter().all(|environment| environment.contains(variable)));
+    for environment in environments {
+        environment.retain(|variable| !common.contains(variable));
+    }
+    common
 }
 
 /// What scripts expect of Open MPI's launcher.

@@ -3,7 +3,7 @@
 use crate::pmix::{library::Libpmix, server::Server, setup::Config};
 use crate::{acceptor::owner, clients::Clients, store::Store};
 use fenceline_common::channel::LocalStep;
-use fenceline_common::step::{App, Layout, NodeId, StepId};
+use fenceline_common::step::{App, Layout, NodeId, Rank, StepId};
 use std::{env, path::Path, sync::Arc};
 
 /// Prints one line of four fields: the library's version; `seen` if Fenceline knows that release, or else
@@ -39,7 +39,7 @@ pub fn try_library(path: Option<&Path>) -> Result<(), String> {
         spawn_prefix: None,
         clients,
     };
-    Server::start(libpmix, config)?.environments()?;
+    Server::start(libpmix, config)?.environment(Rank(0))?;
     let seen = if libpmix.version.is_seen() { "seen" } else { "unseen" };
     let owners = if owner::is_supported() { "owners" } else { "none" };
     println!("{} {seen} {owners} {}", libpmix.version, libpmix.path.display());

@@ -39,7 +39,8 @@ struct Prepared {
     host: Host,
     /// If the step was spawned: what its tasks are to run, and the job's `PATH`.
     spawned: Option<(Arc<SpawnPlan>, String)>,
-    environments: BTreeMap<Rank, Vec<(CString, CString)>>,
+    common_variables: Vec<(CString, CString)>,
+    rank_variables: BTreeMap<Rank, Vec<(CString, CString)>>,
     /// The directory of the shared store, if the server uses one.
     shared_store: Option<CString>,
 }
@@ -222,13 +223,14 @@ fn serve(
     *lock(&SERVING) = Some((event_loop, directories));
 
     let in_c = |(name, value): (String, String)| CString::new(name).ok().zip(CString::new(value).ok());
-    let environments =
-        ready.environments.into_iter().map(|variables| variables.into_iter().filter_map(in_c).collect());
-    let environments = descriptor.layout.ranks_on(node).iter().copied().zip(environments).collect();
+    let all_in_c = |variables: Vec<_>| variables.into_iter().filter_map(in_c).collect();
+    let common_variables = all_in_c(ready.common_variables);
+    let rank_variables = ready.rank_variables.into_iter().map(all_in_c);
+    let rank_variables = descriptor.layout.ranks_on(node).iter().copied().zip(rank_variables).collect();
     let spawned = plan.map(|plan| (plan, variable("PATH").to_owned()));
     let shared_store = CString::new(shared.as_os_str().as_bytes()).ok().filter(|_| ready.has_shared_store);
     PREPARED
-        .set(Prepared { gate, pmi_sockets, host, spawned, environments, shared_store })
+        .set(Prepared { gate, pmi_sockets, host, spawned, common_variables, rank_variables, shared_store })
         .map_err(|_| io::Error::other("this process has served a step already"))?;
     variables::set_for_open_mpi(
         environment,
@@ -314,7 +316,7 @@ pub unsafe extern "C" fn fenceline_task_start(rank: u32, environment: abi::fence
         let rank = Rank(rank);
         let prepared =
             PREPARED.get().ok_or_else(|| io::Error::other("a task is starting before its step"))?;
-        let Some(variables) = prepared.environments.get(&rank) else {
+        let Some(variables) = prepared.rank_variables.get(&rank) else {
             return Err(io::Error::other(format!("rank {rank} is not on this node")));
         };
         let mut error = None;
@@ -324,7 +326,7 @@ pub unsafe extern "C" fn fenceline_task_start(rank: u32, environment: abi::fence
             error = program::prepare(program, rank, path, &prepared.host, environment).err();
         }
         // These come last, because a spawning rank may have passed on its own values of them.
-        for (name, value) in variables {
+        for (name, value) in prepared.common_variables.iter().chain(variables) {
             environment.assign(name, Some(value));
         }
         if let Some(sockets) = &prepared.pmi_sockets {

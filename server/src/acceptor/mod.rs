@@ -300,6 +300,7 @@ impl Acceptor {
         registry.deregister(&mut SourceFd(&client.as_raw_fd()))?;
         self.clients.activity.watch(&client)?;
         let upstream = TcpStream::connect(self.server.ok_or(ErrorKind::AddrNotAvailable)?)?;
+        let upstream = descriptors::move_above_libpmixs(upstream, self.local_ranks);
         upstream.set_nodelay(true)?;
         let client = Arc::new(client);
         let upstream = Arc::new(upstream);

@@ -19,12 +19,13 @@ use std::{
     net::TcpStream,
     ops::RangeInclusive,
     os::fd::{AsFd, AsRawFd, FromRawFd, RawFd},
+    sync::atomic::{AtomicI32, Ordering::Relaxed},
     sync::{Arc, Mutex, OnceLock, Weak},
     time::Duration,
 };
 
-/// libpmix's descriptor for an upstream connection is searched for within this distance of ours. Each was the
-/// lowest free number when it was opened, and ranks' sockets are kept elsewhere, so the two are close.
+/// libpmix's descriptor for an upstream connection is searched for within this distance of its last one. Each was
+/// the lowest free number when it was opened, and the acceptor's sockets are kept elsewhere, so the two are close.
 const SEARCH_DISTANCE: RawFd = 1 << 16;
 
 /// One connection of a rank. Later connections have greater serial numbers.
@@ -62,6 +63,8 @@ pub struct Clients {
     pub hands_over: bool,
     pending: Mutex<BTreeMap<ConnectionId, Pending>>,
     connected: Mutex<BTreeMap<Rank, Connected>>,
+    /// The descriptor by which libpmix accepted the last rank.
+    last_accepted: AtomicI32,
     /// The ranks that are between a PMI init and its finalize.
     pmi_clients: Mutex<BTreeSet<Rank>>,
     disconnect_waker: Option<mio::Waker>,
@@ -75,6 +78,7 @@ impl Clients {
             hands_over,
             pending: Mutex::default(),
             connected: Mutex::default(),
+            last_accepted: AtomicI32::new(0),
             pmi_clients: Mutex::default(),
             disconnect_waker: None,
             version_mismatch: OnceLock::new(),
@@ -108,9 +112,12 @@ impl Clients {
         // A rank may have several pending connections. libpmix reads their handshakes oldest first.
         let mut all = self.pending.lock().unwrap();
         let mut of_rank = all.range(ConnectionId::all_of(rank));
-        let Some((id, accepted)) = of_rank.find_map(|(&id, pending)| Some((id, pending.other_end()?))) else {
+        let near = self.last_accepted.load(Relaxed);
+        let Some((id, accepted)) = of_rank.find_map(|(&id, pending)| Some((id, pending.other_end(near)?)))
+        else {
             return;
         };
+        self.last_accepted.store(accepted.as_raw_fd(), Relaxed);
         // The lock is held to the end, so that `uses_pmix` finds the rank in one table or the other.
         let Some(pending) = all.remove(&id) else { return };
         if self.hands_over {
@@ -219,10 +226,9 @@ impl Clients {
 
 impl Pending {
     /// The descriptor by which libpmix accepted the upstream connection.
-    fn other_end(&self) -> Option<ManuallyDrop<TcpStream>> {
-        let ours = self.upstream.as_raw_fd();
+    fn other_end(&self, near: RawFd) -> Option<ManuallyDrop<TcpStream>> {
         let (address, server) = (self.upstream.local_addr().ok()?, self.upstream.peer_addr().ok()?);
-        let nearest_first = (1..SEARCH_DISTANCE).flat_map(|distance| [ours + distance, ours - distance]);
+        let nearest_first = (1..SEARCH_DISTANCE).flat_map(|distance| [near + distance, near + 1 - distance]);
         nearest_first.filter(|&descriptor| descriptor >= 0).find_map(|descriptor| {
             // SAFETY: it is never closed here, and asking a number for its addresses changes nothing.
             let socket = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(descriptor) });

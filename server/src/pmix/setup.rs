@@ -114,12 +114,8 @@ impl Server {
         self.libpmix.check("register a handler", id.min(sys::PMIX_SUCCESS))
     }
 
-    /// For each local rank, the variables by which it finds the server.
-    pub fn environments(&self) -> Result<Vec<Vec<(String, String)>>, String> {
-        self.step.local_ranks().iter().map(|&rank| self.environment(rank)).collect()
-    }
-
-    fn environment(&self, rank: Rank) -> Result<Vec<(String, String)>, String> {
+    /// The variables by which a local rank finds the server.
+    pub fn environment(&self, rank: Rank) -> Result<Vec<(String, String)>, String> {
         let proc = namespace::proc(&self.step.namespace, rank.0);
         let mut list = ptr::null_mut();
         // SAFETY: libpmix allocates the list and each string in it, and leaves them to us.
