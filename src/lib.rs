@@ -10,10 +10,9 @@ pub mod ffi;
 pub(crate) mod launcher;
 pub(crate) mod slurm;
 pub mod stepd;
-pub(crate) mod sys;
 pub(crate) mod threads;
 pub mod transport;
 pub mod wire;
 
-use fenceline_common::fault;
 pub use fenceline_common::step;
+use fenceline_common::{fault, sys};

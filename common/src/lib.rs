@@ -9,6 +9,7 @@ mod report;
 mod request;
 pub mod spawn;
 pub mod step;
+pub mod sys;
 
 pub use names::{Client, Lookup, Name, NameId, NameRequest, Persistence, Range};
 pub use report::{Report, Stream};

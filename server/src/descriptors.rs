@@ -3,12 +3,10 @@
 //! libpmix has one for each rank, and the server keeps a second. A relayed rank has four. Each task's PMI socket
 //! comes on top.
 
-use fenceline_common::step::Rank;
-use nix::fcntl::{FcntlArg, fcntl};
+use fenceline_common::{step::Rank, sys::duplicate_from};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
-use nix::unistd::Pid;
 use std::{
     io::{self, IoSliceMut},
     os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
@@ -65,21 +63,6 @@ pub fn receive_pmi_socket(from: &OwnedFd, local_ranks: usize) -> io::Result<Opti
     Ok(socket.map(|socket| (Rank(u32::from_ne_bytes(rank)), move_above_libpmixs(socket, local_ranks))))
 }
 
-/// A descriptor that becomes readable when the process ends. Linux has them from 5.3 on.
-pub fn pidfd(process: Pid) -> Option<OwnedFd> {
-    // SAFETY: the call takes no pointer, and its result is a new descriptor unless it is negative.
-    unsafe {
-        let descriptor = libc::syscall(libc::SYS_pidfd_open, process.as_raw(), 0) as RawFd;
-        (descriptor >= 0).then(|| OwnedFd::from_raw_fd(descriptor))
-    }
-}
-
 pub fn is_readable(descriptor: impl AsFd) -> bool {
     poll(&mut [PollFd::new(descriptor.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
-}
-
-fn duplicate_from(descriptor: impl AsFd, lowest: usize) -> Option<OwnedFd> {
-    let copy = fcntl(descriptor, FcntlArg::F_DUPFD_CLOEXEC(lowest.try_into().ok()?)).ok()?;
-    // SAFETY: the descriptor is new.
-    Some(unsafe { OwnedFd::from_raw_fd(copy) })
 }

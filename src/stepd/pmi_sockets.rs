@@ -2,18 +2,17 @@
 //! one end, so slurmstepd holds no descriptor for it, and reads none of its bytes.
 
 use crate::durations::TASK_RELEASE_TIMEOUT;
-use crate::step::Rank;
-use nix::fcntl::{FcntlArg, fcntl};
+use crate::{step::Rank, sys::duplicate_from};
 use nix::sys::socket::{self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, sockopt};
 use nix::sys::time::{TimeVal, TimeValLike};
 use std::{
     io::{self, IoSlice},
-    os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd},
+    os::fd::{AsRawFd, OwnedFd, RawFd},
     os::unix::net::UnixStream,
 };
 
 /// Scripts redirect the low numbers, and shells keep their own files from 10 on.
-const LOWEST_NUMBER: RawFd = 50;
+const LOWEST_NUMBER: usize = 50;
 
 /// The tasks' end of the socket on which they send the server theirs.
 pub struct PmiSockets(OwnedFd);
@@ -28,12 +27,7 @@ impl PmiSockets {
             sockopt::SendTimeout,
             &TimeVal::seconds(TASK_RELEASE_TIMEOUT.as_secs() as i64),
         )?;
-        let moved = match fcntl(&ours, FcntlArg::F_DUPFD_CLOEXEC(LOWEST_NUMBER)) {
-            // SAFETY: the descriptor is new.
-            Ok(copy) => unsafe { OwnedFd::from_raw_fd(copy) },
-            Err(_) => ours,
-        };
-        Ok((Self(moved), its))
+        Ok((Self(duplicate_from(&ours, LOWEST_NUMBER).unwrap_or(ours)), its))
     }
 
     /// Returns the number for `PMI_FD`. This runs in the forked task, whose copy of `self` it replaces.

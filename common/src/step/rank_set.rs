@@ -50,6 +50,10 @@ impl RankSet {
         self.0.first().map(|range| Rank(range.0))
     }
 
+    pub fn last(&self) -> Option<Rank> {
+        self.0.last().map(|range| Rank(range.1 - 1))
+    }
+
     pub fn contains(&self, rank: Rank) -> bool {
         let after = self.0.partition_point(|range| range.0 <= rank.0);
         after > 0 && rank.0 < self.0[after - 1].1

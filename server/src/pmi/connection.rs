@@ -2,6 +2,7 @@
 
 use super::wire::{Decoder, Message};
 use crate::descriptors;
+use fenceline_common::sys::Pidfd;
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use nix::sys::socket::{self, ControlMessageOwned, MsgFlags, UnixCredentials, sockopt};
 use nix::{errno::Errno, sys::signal, unistd::Pid};
@@ -24,7 +25,7 @@ pub enum Read {
 pub struct Client {
     pub pid: Pid,
     /// Tells of its death, unless it is the task itself. A script that started it would keep the socket open.
-    pidfd: Option<OwnedFd>,
+    pidfd: Option<Pidfd>,
 }
 
 impl Client {
@@ -77,10 +78,11 @@ impl Connection {
     }
 
     pub fn begin_session(&mut self, pid: Pid, epoll: &Epoll) {
-        let pidfd = if pid == self.task { None } else { descriptors::pidfd(pid) };
+        let pidfd = if pid == self.task { None } else { Pidfd::open(pid.as_raw()) };
         let event = EpollEvent::new(EpollFlags::EPOLLIN, self.token);
         self.client = Some(Client { pid, pidfd: pidfd.filter(|pidfd| epoll.add(pidfd, event).is_ok()) });
         self.session += 1;
+        self.refused.take_if(|refused| *refused == pid);
         self.has_lost_client = false;
         self.spawn.clear();
     }

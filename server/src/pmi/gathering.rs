@@ -35,7 +35,7 @@ impl Group {
                 list.split(|&byte| byte == b',').map(rank).collect::<Result<_, _>>()?
             }
         };
-        if !ranks.contains(caller) || ranks.iter().any(|rank| rank.0 >= step.layout.size()) {
+        if !ranks.contains(caller) || ranks.last() >= Some(Rank(step.layout.size())) {
             return Err(Refusal::Invalid("group for this rank", text.into()));
         }
         Ok(Self { kind: Kind::Barrier(tag), ranks })

@@ -3,7 +3,7 @@
 use crate::pmix::info::{self, Directives, Infos, Value};
 use crate::pmix::server::{Server, with_server};
 use crate::pmix::tickets::{Callback, CallbackData, PendingQuery, QueryKey};
-use crate::pmix::{callbacks::answer_infos, describe::pset_name, namespace};
+use crate::pmix::{callbacks::answer_infos, describe::pset_name, namespace, workarounds::unknown_nodes};
 use crate::sys;
 use fenceline_common::step::{Exit, Layout, Loss, Rank, StepId};
 use fenceline_common::{RankState, TaskInfo};
@@ -121,9 +121,7 @@ impl Server {
                 }
             }
             let status = match results.entries().len() {
-                // After an error libpmix 5.0.7 searches its own store, for a namespace that it never initialises.
-                // It turns a success without results into "not found".
-                0 if resolves_nodes && pending.asked == 1 => sys::PMIX_SUCCESS,
+                0 if resolves_nodes && pending.asked == 1 => unknown_nodes::status(self.libpmix.version),
                 0 => sys::PMIX_ERR_NOT_FOUND,
                 found if found < pending.asked => sys::PMIX_QUERY_PARTIAL_SUCCESS,
                 _ => sys::PMIX_SUCCESS,

@@ -6,4 +6,5 @@ pub mod fence_errors;
 pub mod relative_ranks;
 pub mod serial_closes;
 pub mod timers;
+pub mod unknown_nodes;
 pub mod unreported_loss;

@@ -53,6 +53,15 @@ fn bad_input_gets_an_error_and_one_line() {
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_process_that_was_refused_can_be_the_rank_later() {
+    let cluster = Cluster::start(1);
+    let outcome = cluster.srun("-n1").arg("python3").program("pmi_retry.py", "").run();
+    outcome.assert_code(0).assert_report(&["another process is that rank"]).assert_line(&["cmd=appnum rc=0"]);
+    assert_eq!(outcome.stdout.matches(" rc=-1 ").count(), 1, "{outcome}");
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_low_limit_on_files_fails_no_task() {
     let cluster = Cluster::builder(1).cpus(128).start();
     let program = with_slurms_library(&cluster);

@@ -1,8 +1,10 @@
 //! Safe forms of the system calls that the standard library, mio and nix lack, and a wait on descriptors.
+#![allow(unsafe_code)]
 
 use crate::step::Exit;
-use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollTimeout, poll};
+use nix::{errno::Errno, libc};
 use std::{
     io, mem,
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
@@ -58,6 +60,13 @@ impl AsFd for Pidfd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+/// A copy of the descriptor, with the first free number from `lowest` on.
+pub fn duplicate_from(descriptor: impl AsFd, lowest: usize) -> Option<OwnedFd> {
+    let copy = fcntl(descriptor, FcntlArg::F_DUPFD_CLOEXEC(lowest.try_into().ok()?)).ok()?;
+    // SAFETY: the descriptor is new.
+    Some(unsafe { OwnedFd::from_raw_fd(copy) })
 }
 
 /// Blocks until one of the descriptors is ready. It fails with `TimedOut` at the deadline.
