@@ -31,6 +31,25 @@ pub const WITHDRAWAL_RETRY: Duration = seconds(1);
 pub const SNAPSHOT_LIFE: Duration = seconds(1);
 /// A query for the process table then lists the ranks of nodes that have not answered as silent.
 pub const PROC_TABLE_TIME: Duration = seconds(5);
+/// When all of a node's other ranks have waited this long after one has exited, they likely wait for that one.
+pub const EXITED_RANK_PATIENCE: Duration = seconds(3);
+
+// The engine: stacks.
+
+/// A request for stacks gets no more time than this, whatever it asks for.
+pub const LONGEST_SURVEY: Duration = seconds(600);
+/// Each node keeps this much of a request's time, to merge the answers and send them back.
+pub const SURVEY_HOP_TIME: Duration = millis(400);
+/// The time for the stacks that go into a job's output. It allows for large debug information on a slow file system.
+pub const STACKS_TIME: Duration = seconds(20);
+/// A timeout ends the step after this long even if the head has not shown them.
+pub const STACKS_WAIT: Duration = seconds(25);
+/// They are sampled this long before the job's time limit, which leaves them their time.
+pub const STACKS_BEFORE_LIMIT: Duration = seconds(30);
+/// A shorter step does not ask the controller for that limit.
+pub const FIRST_TIME_LIMIT_CHECK: Duration = seconds(10);
+/// The limit may be lowered while the job runs, so it is read again this often.
+pub const TIME_LIMIT_CHECK_INTERVAL: Duration = seconds(600);
 
 // The engine: the end of a step.
 
@@ -169,6 +188,10 @@ pub const TOPOLOGY_TIMEOUT: Duration = seconds(20);
 pub const TOPOLOGY_FAILURE_KEPT: Duration = seconds(3600);
 /// The ranks may leave many files, on a shared file system.
 pub const CLEAN_UP_TIMEOUT: Duration = seconds(60);
+/// The step's end waits this long for its record, since the log may be on a file system that hangs.
+pub const STEP_LOG_TIMEOUT: Duration = seconds(5);
+/// Whoever can read the log can lock it, so after this long the record is written without the lock.
+pub const STEP_LOG_LOCK_WAIT: Duration = seconds(1);
 
 // Reports and spawning, in srun.
 

@@ -9,6 +9,7 @@ pub mod engine;
 pub mod ffi;
 pub(crate) mod launcher;
 pub(crate) mod slurm;
+pub mod step_record;
 pub mod stepd;
 pub(crate) mod threads;
 pub mod transport;

@@ -232,3 +232,15 @@ proptest! {
         }
     }
 }
+
+proptest! {
+    #[test]
+    fn a_set_without_another_has_just_the_other_ranks(
+        kept in proptest::collection::btree_set(0..64u32, 0..48),
+        taken in proptest::collection::btree_set(0..64u32, 0..48),
+    ) {
+        let set = |ranks: Vec<&u32>| RankSet::from_iter(ranks.into_iter().map(|&rank| Rank(rank)));
+        let left = set(kept.iter().collect()).without(&set(taken.iter().collect()));
+        prop_assert_eq!(left, set(kept.difference(&taken).collect()));
+    }
+}

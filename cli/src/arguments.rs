@@ -21,7 +21,8 @@ const DOCTOR_EXAMPLES: &str = "\
 Examples:
   sudo fenceline doctor                   on a compute node, with slurmd's rights
   fenceline doctor --mpi-conf new.conf    before new.conf replaces mpi.conf
-  srun -N8 fenceline doctor --json        on several nodes";
+  srun -N8 fenceline doctor --json        on several nodes
+  fenceline doctor --cluster -- -A admin  what all running nodes have, as jobs of that account";
 
 const CHECK_EXAMPLES: &str = "\
 Examples:
@@ -35,9 +36,16 @@ Examples:
 
 const STATUS_EXAMPLES: &str = "\
 Examples:
+  fenceline status                 all your steps
   fenceline status 4711            every running step of a job
+  fenceline status --stacks 4711   where its ranks are in their programs
   fenceline status 4711.2 --json   one step
   fenceline status 4700_11         a task of a job array";
+
+const REPORT_EXAMPLES: &str = "\
+Examples:
+  fenceline report /var/log/slurm/steps.jsonl --plot start-up.svg
+  zcat steps.jsonl.*.gz | fenceline report - steps.jsonl";
 
 const COMPLETIONS_EXAMPLES: &str = "\
 Examples:
@@ -69,6 +77,12 @@ pub enum Command {
     /// Show what the ranks of a running step are waiting for
     #[command(after_help = STATUS_EXAMPLES)]
     Status(Status),
+    /// Sum up step logs: start-up times, nodes that stand out, and blocked links
+    #[command(after_help = REPORT_EXAMPLES)]
+    Report(Report),
+    /// A task of doctor --cluster
+    #[command(hide = true)]
+    CallNodes { ports: String },
     /// Print the completions for a shell
     #[command(after_help = COMPLETIONS_EXAMPLES)]
     Completions { shell: clap_complete::Shell },
@@ -88,6 +102,15 @@ pub struct Doctor {
     /// This node's name in slurm.conf [default: $SLURMD_NODENAME, or the host's name]
     #[arg(long, value_name = "NAME")]
     pub node: Option<String>,
+    /// Run a short step on every node, to compare what they have and to test their links
+    #[arg(long, conflicts_with_all = ["conf", "mpi_conf", "node"])]
+    pub cluster: bool,
+    /// Ask only these nodes [default: those of the caller's job, or all]
+    #[arg(long, value_name = "LIST", requires = "cluster")]
+    pub nodes: Option<String>,
+    /// Options for the srun of --cluster
+    #[arg(last = true, value_name = "SRUN_OPTION", requires = "cluster")]
+    pub srun_options: Vec<String>,
 }
 
 #[derive(Args)]
@@ -112,13 +135,36 @@ pub struct Bench {
 
 #[derive(Args)]
 pub struct Status {
-    /// The job, and perhaps one of its steps
+    /// The job, and perhaps one of its steps [default: all the caller's steps]
     #[arg(value_name = "JOB[.STEP]")]
-    pub target: Target,
-    /// How long to wait for the nodes' answers
-    #[arg(long, value_name = "SECONDS", default_value_t = 5, value_parser = value_parser!(u64).range(1..=86400))]
-    pub timeout: u64,
+    pub target: Option<Target>,
+    /// Show each rank's node, process id, kernel state and CPU use
+    #[arg(long)]
+    pub ranks: bool,
+    /// Sample every rank's stack, and show them as one tree
+    #[arg(long)]
+    pub stacks: bool,
+    /// Also draw that tree into this file
+    #[arg(long, value_name = "FILE", requires = "stacks")]
+    pub svg: Option<PathBuf>,
+    /// Ask again after each pause, until the job ends
+    #[arg(long, value_name = "SECONDS", num_args = 0..=1, require_equals = true, default_missing_value = "2")]
+    #[arg(value_parser = value_parser!(u64).range(1..=86400))]
+    pub watch: Option<u64>,
+    /// How long to wait for the nodes' answers [default: 5, and 30 for stacks]
+    #[arg(long, value_name = "SECONDS", value_parser = value_parser!(u64).range(1..=86400))]
+    pub timeout: Option<u64>,
     /// The name or address at which the nodes reach this host [default: the host's name]
     #[arg(long, value_name = "HOST")]
     pub address: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Report {
+    /// Files that PMIxStepLog or syslog has written; - is the standard input
+    #[arg(value_name = "FILE", required = true)]
+    pub files: Vec<PathBuf>,
+    /// Also plot the start-up times into this SVG file
+    #[arg(long, value_name = "FILE")]
+    pub plot: Option<PathBuf>,
 }

@@ -3,7 +3,9 @@
 
 pub mod arguments;
 pub mod doctor;
+mod drawing;
 pub mod output;
+pub mod report;
 mod slurm;
 pub mod status;
 mod target;

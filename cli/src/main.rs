@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
 use fenceline_cli::arguments::{Arguments, Command};
 use fenceline_cli::output::{self, Exit};
-use fenceline_cli::{doctor, status};
+use fenceline_cli::{doctor, report, status};
 use std::{env, os::unix::process::CommandExt, process, process::ExitCode};
 
 const RANK_PROGRAM: &str = "fenceline-rank";
@@ -17,6 +17,8 @@ fn run(Arguments { json, command }: Arguments) -> Result<Exit> {
     match command {
         Command::Doctor(options) => doctor::run(&options, json),
         Command::Status(options) => status::run(&options, json),
+        Command::Report(options) => report::run(&options, json),
+        Command::CallNodes { ports } => doctor::cluster::links::call_nodes(&ports),
         Command::Check(_) | Command::Bench(_) => become_rank(),
         Command::Completions { shell } => {
             let mut script = Vec::new();

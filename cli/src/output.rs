@@ -1,6 +1,6 @@
 //! What every subcommand prints and returns.
 
-use fenceline::step::text::one_line;
+use fenceline::step::{hostlist, text::one_line};
 use serde::Serialize;
 use std::io::{self, ErrorKind, Write};
 use std::{error::Error, fmt, fmt::Display, process::ExitCode};
@@ -50,20 +50,20 @@ pub fn fault(error: anyhow::Error) -> Exit {
     Exit::Fault
 }
 
-fn print_error(error: &anyhow::Error) {
+pub fn print_error(error: &anyhow::Error) {
     eprintln!("fenceline: {}", printable(&format!("{error:#}")));
 }
 
 /// JSON is one line, so that the reports of several tasks can share a stream.
-pub fn print(report: &(impl Serialize + Display), json: bool) -> io::Result<()> {
+pub fn print(report: &(impl Serialize + Display), json: bool) -> io::Result<bool> {
     write(if json { serde_json::to_string(report)? + "\n" } else { report.to_string() }.as_bytes())
 }
 
-/// A reader that leaves early, as `head` does, is no error.
-pub fn write(bytes: &[u8]) -> io::Result<()> {
+/// Returns whether the output is still read. A reader that leaves early, as `head` does, is no error.
+pub fn write(bytes: &[u8]) -> io::Result<bool> {
     match io::stdout().write_all(bytes) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        result => result,
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        result => result.map(|()| true),
     }
 }
 
@@ -84,4 +84,11 @@ pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item =
         cells.join("  ").trim_end().to_owned() + "\n"
     };
     lines.iter().map(align).collect()
+}
+
+/// A host list of names in any order, with repeats.
+pub fn fold_nodes(mut nodes: Vec<&str>) -> String {
+    nodes.sort_by_key(|node| (node.trim_end_matches(|c: char| c.is_ascii_digit()), node.len(), *node));
+    nodes.dedup();
+    hostlist::fold(nodes)
 }

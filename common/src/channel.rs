@@ -1,6 +1,7 @@
 //! The messages on the socket pair between slurmstepd and `fenceline-server`.
 
 use crate::frame::{Format, FrameError, Framed};
+use crate::inspection::{Inspection, Tasks, Waits};
 use crate::step::{Failure, Layout, NodeId, Payload, Rank, RankSet, Settings, StepId, limits};
 use crate::{EventBody, Reply, Request, Ticket};
 use bytes::Bytes;
@@ -49,6 +50,15 @@ pub enum Command {
     Probe {
         exited: Vec<Rank>,
     },
+    /// It is answered with [`Notice::Waits`].
+    FindWaits(Tasks),
+    /// Asks for the ranks' details, or for their stacks within that time.
+    Inspect {
+        id: u64,
+        tasks: Tasks,
+        stacks: Option<Duration>,
+    },
+    Signal(Tasks, i32),
 }
 
 /// The CPUs on which a task may run.
@@ -99,6 +109,17 @@ pub enum Notice {
     Alive {
         unread: Vec<Rank>,
     },
+    Waits(Waits),
+    Inspected(u64, Inspection),
+    /// The first rank has connected in this protocol.
+    Protocol(Protocol),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Protocol {
+    Pmix,
+    Pmi1,
+    Pmi2,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

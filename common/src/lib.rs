@@ -4,10 +4,12 @@
 pub mod channel;
 pub mod fault;
 pub mod frame;
+pub mod inspection;
 mod names;
 mod report;
 mod request;
 pub mod spawn;
+pub mod stacks;
 pub mod step;
 pub mod sys;
 

@@ -1,6 +1,6 @@
 //! What ranks ask of the engine, and its replies.
 
-use crate::step::{Failure, Kind, Loss, Payload, Proc, ProcList, Rank, StepId};
+use crate::step::{Failure, Kind, Loss, Payload, Proc, ProcList, Rank, RankSet, StepId};
 use crate::{Lookup, Name, Persistence, Program, Range, Report, Spawned};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -59,6 +59,11 @@ pub enum Request {
     },
     /// Is answered once the server has been given that step's description, or the step is known to be gone.
     FindStep(StepId),
+    /// For ranks of the caller's own step.
+    Signal {
+        ranks: RankSet,
+        signal: i32,
+    },
     /// The second half of a spawn. Only the engine makes it.
     #[serde(skip)]
     Adopt(Spawned),

@@ -6,6 +6,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollTimeout, poll};
 use nix::{errno::Errno, libc};
 use std::{
+    ffi::CString,
     io, mem,
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
     ptr,
@@ -94,6 +95,14 @@ pub fn limit_unsent_bytes(socket: impl AsFd, limit: u32) -> nix::Result<()> {
     // SAFETY: the pointer and the size describe `limit`.
     let result = unsafe { libc::setsockopt(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, value, size) };
     Errno::result(result).map(drop)
+}
+
+/// Logs the line as information from a daemon.
+pub fn syslog(line: String) -> io::Result<()> {
+    let line = CString::new(line)?;
+    // SAFETY: the format takes one terminated string.
+    unsafe { libc::syslog(libc::LOG_DAEMON | libc::LOG_INFO, c"fenceline: %s".as_ptr(), line.as_ptr()) };
+    Ok(())
 }
 
 #[cfg(test)]

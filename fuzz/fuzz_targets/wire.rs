@@ -20,6 +20,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             let _ = wire::decode::<LauncherRequest>(bytes);
             let _ = wire::decode::<wire::StatusRequest>(bytes);
             let _ = wire::decode::<NodeStatus>(bytes);
+            let _ = wire::decode::<wire::InspectRequest>(bytes);
+            if let Ok(wire::Optional::Stacks { stacks, .. }) = wire::decode(bytes) {
+                wire::stacks::draw(&wire::stacks::rows(&stacks, |_| String::new()));
+            }
             let _ = Bootstrap::from_text(&String::from_utf8_lossy(bytes));
         }
     }

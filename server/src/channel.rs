@@ -1,6 +1,6 @@
 //! The server's end of its socket pair with slurmstepd.
 
-use fenceline_common::channel::{self, Command, Notice};
+use fenceline_common::channel::{self, Command, Notice, Protocol};
 use fenceline_common::frame::{FrameError, FrameReader, Framed, Received};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
@@ -8,7 +8,7 @@ use std::{
     io::{self, IoSlice, Write},
     os::fd::{AsFd, BorrowedFd},
     os::unix::net::UnixStream,
-    sync::{Mutex, OnceLock},
+    sync::{Mutex, Once, OnceLock},
     time::Instant,
 };
 
@@ -84,6 +84,12 @@ pub fn send(notice: Notice) {
     if let Err(error) = try_send(notice) {
         fail(format!("it cannot send {error}"));
     }
+}
+
+/// Tells slurmstepd of the protocol, the first time that a rank connects in it.
+pub fn note_protocol(protocol: Protocol) {
+    static NOTED: [Once; 3] = [const { Once::new() }; 3];
+    NOTED[protocol as usize].call_once(|| send(Notice::Protocol(protocol)));
 }
 
 /// Has slurmstepd end the step.

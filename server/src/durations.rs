@@ -21,3 +21,10 @@ pub const PROTOCOL_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 pub const FIRST_LOOK: Duration = Duration::from_millis(10);
 /// The tasks' age doubles from one look to the next, up to this. A container has started by then.
 pub const LAST_LOOK: Duration = Duration::from_secs(10);
+/// A rank's recent CPU use is measured over this time. The kernel counts in hundredths of a second.
+pub const CPU_SAMPLE_TIME: Duration = Duration::from_millis(250);
+/// A rank gets this long to stop for a sample of its stack. One in disk wait never does.
+pub const STOP_TIME: Duration = Duration::from_secs(2);
+pub const STOP_POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// Tools can find a step after this time, or once a rank has connected. A shorter step leaves no file to remove.
+pub const RENDEZVOUS_DELAY: Duration = Duration::from_secs(1);

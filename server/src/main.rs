@@ -1,7 +1,7 @@
 //! slurmstepd and `fenceline doctor` start this program. It is not for people to run.
 
 use fenceline_common::channel::RELEASE;
-use fenceline_server::{Libpmix, remove_leftovers, serve, try_library};
+use fenceline_server::{Libpmix, remove_leftovers, sample_stacks, serve, try_library};
 use std::{
     env, io,
     net::{TcpStream, ToSocketAddrs},
@@ -11,7 +11,7 @@ use std::{
 };
 
 const USAGE: &str = "usage: fenceline-server serve RELEASE | version LIBRARY | try [LIBRARY] \
-    | clean NAMESPACE DIRECTORY... | send HOST PORT";
+    | clean NAMESPACE DIRECTORY... | send HOST PORT | stacks";
 /// `fenceline status` listens before it asks, so an address that does not answer in this time is a wrong one.
 const SEND_TIME: Duration = Duration::from_secs(2);
 
@@ -27,6 +27,7 @@ fn main() -> ExitCode {
         ["try", library] => try_library(Some(Path::new(library))),
         ["clean", namespace, ref directories @ ..] => remove_leftovers(namespace, directories),
         ["send", host, port] => send(host, port).map_err(|error| error.to_string()),
+        ["stacks"] => sample_stacks().map_err(|error| error.to_string()),
         _ => Err(USAGE.into()),
     };
     match outcome {

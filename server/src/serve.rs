@@ -4,7 +4,7 @@ use crate::acceptor::{self, Acceptor};
 use crate::channel::{self, Commands, send};
 use crate::pmi::{self, Pmi};
 use crate::pmix::{library, server::Server, setup, workarounds};
-use crate::{crash, descriptors, process_map, scratch, store::Store};
+use crate::{crash, descriptors, inspect, process_map, rendezvous::Rendezvous, scratch, store::Store};
 use fenceline_common::channel::{Command, LocalStep, Notice, Ready, Start};
 use fenceline_common::step::Rank;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
@@ -25,9 +25,10 @@ pub fn serve() -> Result<(), String> {
     let Command::Start { start, listener, socket_owners, pmi_sockets } = commands.receive() else {
         return Err("the step was not described".into());
     };
-    let Started { server, acceptor, mut pmi, mut warning } =
+    let Started { server, acceptor, mut pmi, mut warning, mut rendezvous } =
         start_up(*start, inherited(listener), socket_owners.map(inherited), pmi_sockets.map(inherited))
             .unwrap_or_else(|reason| channel::fail(reason));
+    let clients = acceptor.clients();
     let mut unstarted_acceptor = Some(acceptor);
     let mut has_bindings = false;
     let mut parent_request = None;
@@ -39,8 +40,12 @@ pub fn serve() -> Result<(), String> {
         let acceptor = unstarted_acceptor.as_ref().filter(|_| has_bindings && parent_request.is_none());
         let sources =
             [acceptor.map(|acceptor| acceptor.listener().as_fd()), pmi.as_ref().map(Pmi::descriptor)];
+        let deadlines = [pmi.as_ref().and_then(Pmi::next_deadline), rendezvous.as_ref().map(|file| file.due)];
         let (has_command, [has_connection, has_pmi_input]) =
-            commands.wait(sources, pmi.as_ref().and_then(Pmi::next_deadline));
+            commands.wait(sources, deadlines.into_iter().flatten().min());
+        if let Some(file) = rendezvous.take_if(|file| has_connection || file.due <= Instant::now()) {
+            file.write();
+        }
         if let Some(pmi) = &mut pmi {
             if has_connection {
                 pmi.singletons.stop();
@@ -62,6 +67,9 @@ pub fn serve() -> Result<(), String> {
         if !has_command {
             continue;
         }
+        let calls = |pmi: &Option<Pmi>| {
+            clients.unanswered_calls().into_iter().chain(pmi.iter().flat_map(Pmi::calls)).collect()
+        };
         match commands.receive() {
             Command::Start { .. } => channel::fail("it was started twice".into()),
             Command::Bindings(cpus) => {
@@ -85,6 +93,9 @@ pub fn serve() -> Result<(), String> {
                 }
                 server.answer_probe(exited);
             }
+            Command::FindWaits(tasks) => send(Notice::Waits(inspect::waits(calls(&pmi), &tasks))),
+            Command::Inspect { id, tasks, stacks } => inspect::start(id, tasks, stacks, calls(&pmi)),
+            Command::Signal(tasks, signal) => inspect::signal(&tasks, signal),
         }
     }
 }
@@ -95,6 +106,7 @@ struct Started {
     pmi: Option<Pmi>,
     /// A line for the user, which matters only if a rank connects.
     warning: Option<String>,
+    rendezvous: Option<Rendezvous>,
 }
 
 fn start_up(
@@ -121,6 +133,7 @@ fn start_up(
     descriptors::prepare(&listener, step.local_ranks().len());
     scratch::create_for_server(&directory)?;
     scratch::create(&step.scratch)?;
+    let scratch_on_host = step.scratch.clone();
     if let Some(mount) = &container_mount {
         step.scratch = scratch::in_container(&step.scratch, mount);
         step.scratch_base = scratch::in_container(&step.scratch_base, mount);
@@ -141,7 +154,7 @@ fn start_up(
     let has_shared_store = store.shares_description();
 
     let serial_closes = survives_losses && workarounds::serial_closes::are_needed(version, &step);
-    let config = acceptor::Config { step: &step, version, serial_closes };
+    let config = acceptor::Config { step: &step, version, serial_closes, admits_tools: settings.tools };
     let mut acceptor = Acceptor::new(listener.into(), socket_owners, config)
         .map_err(|error| format!("cannot listen for ranks: {error}"))?;
     let (clients, process_map) = (acceptor.clients(), process_map::of(&step.layout));
@@ -184,10 +197,13 @@ fn start_up(
     let environments = server.step.local_ranks().iter().enumerate().map(&mut environment_of);
     let mut rank_variables = environments.collect::<Result<Vec<_>, _>>()?;
     let common_variables = take_common(&mut rank_variables);
+    let uri = common_variables.iter().find(|(name, _)| name.starts_with("PMIX_SERVER_URI"));
+    let rendezvous =
+        uri.filter(|_| settings.tools).map(|(_, uri)| Rendezvous::new(&scratch_on_host, uri, version));
     let thread = server.thread_id();
     send(Notice::Ready(Ready { common_variables, rank_variables, has_shared_store, process_map, thread }));
     workarounds::timers::warn_of_group_crash(version);
-    Ok(Started { server, acceptor, pmi, warning })
+    Ok(Started { server, acceptor, pmi, warning, rendezvous })
 }
 
 /// Takes out the variables that all ranks have. slurmstepd keeps the rest for each rank, and forks with them.

@@ -3,15 +3,14 @@
 
 use crate::channel::send;
 use crate::durations::{FIRST_LOOK, LAST_LOOK};
+use crate::process::{self, descendants};
 use fenceline_common::channel::{LocalStep, Notice};
 use fenceline_common::step::text::one_line;
 use memchr::memmem;
 use nix::unistd::Pid;
-use std::{fs, time::Duration, time::Instant};
+use std::{time::Duration, time::Instant};
 
 const TASKS: usize = 4;
-/// The most that one look examines of a task's processes.
-const PROCESSES: usize = 32;
 const MPI_LIBRARIES: [&[u8]; 3] = [b"/libmpi.so", b"/libmpich", b"/libmpi_"];
 /// MPICH's launcher gives its ranks the first, and its proxies the second.
 const SET_BY_HYDRA: [&str; 2] = ["MPI_LOCALNRANKS", "HYDI_CONTROL_FD"];
@@ -86,7 +85,7 @@ impl Singletons {
     }
 
     fn examine(&self, process: Pid) -> Option<Finding> {
-        let read = |file| fs::read(format!("/proc/{process}/{file}")).ok();
+        let read = |file| process::read(process, file);
         let environment = read("environ")?;
         let variable = |name: &str| {
             let mut pairs = environment.split(|&byte| byte == 0);
@@ -108,19 +107,4 @@ impl Singletons {
         // The first reading may have been of the program that the process ran before.
         (read("environ")? == environment).then_some(Finding::CutOff(name))
     }
-}
-
-/// The task and its descendants, parents first.
-fn descendants(task: Pid) -> Vec<Pid> {
-    let mut all = vec![task];
-    let mut next = 0;
-    while let Some(&parent) = all.get(next).filter(|_| all.len() < PROCESSES) {
-        let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
-        for children in threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()) {
-            all.extend(children.split_whitespace().filter_map(|child| child.parse().ok()).map(Pid::from_raw));
-        }
-        next += 1;
-    }
-    all.truncate(PROCESSES);
-    all
 }

@@ -50,7 +50,7 @@ fn may_come_from_another_step(message: &Message, me: Peer) -> bool {
         Message::Broadcast(Broadcast::NodeLost { peer, .. }) => *peer != me,
         Message::Broadcast(Broadcast::Cancelled { victim, .. }) => victim.is_some(),
         Message::Broadcast(_) | Message::Done | Message::Routed { .. } | Message::StepFound(..) => false,
-        _ => true,
+        _ => !message.is_optional(),
     }
 }
 
@@ -69,15 +69,16 @@ fn may_come_from_an_ended_step(message: &Message) -> bool {
 /// A node that is ending the step does no more work for ranks. It still shows that it lives, and passes on
 /// what the step's end needs.
 fn matters_while_ending(message: &Message) -> bool {
-    matches!(
-        message,
-        Message::Ping
-            | Message::Pong
-            | Message::StallProbe { .. }
-            | Message::Broadcast(_)
-            | Message::Done
-            | Message::Print { .. }
-    )
+    message.is_optional()
+        || matches!(
+            message,
+            Message::Ping
+                | Message::Pong
+                | Message::StallProbe { .. }
+                | Message::Broadcast(_)
+                | Message::Done
+                | Message::Print { .. }
+        )
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use super::timer_queue::Timers;
 use crate::collective::TreeView;
 use crate::durations::{LONGEST_CHECK_INTERVAL, SHORTEST_CHECK_INTERVAL};
 use crate::step::{Budget, Failure, Peer, Proc, ProcSet, Rank, RankSet, Settings, Signature, StepId, limits};
-use crate::wire::{Broadcast, HeadMessage, Message, MissingNode, RankState, Report, Routed};
+use crate::wire::{Broadcast, HeadMessage, Message, MissingNode, Optional, RankState, Report, Routed};
 use fenceline_common::{Reply, Ticket, channel::Command};
 use std::{
     collections::{BTreeSet, VecDeque},
@@ -112,6 +112,20 @@ impl Context {
 
     pub fn route_to_head(&mut self, message: Routed) {
         self.route(self.tree.head(), message);
+    }
+
+    /// To the parent in the step's tree, if there is one.
+    pub fn send_up(&mut self, message: Optional) {
+        if let Some(parent) = self.tree.parent() {
+            self.send(parent, message.into());
+        }
+    }
+
+    /// To the neighbours in the step's tree, but for the one that it came from.
+    pub fn spread(&mut self, from: Peer, message: &Optional) {
+        for neighbour in self.tree.neighbours().into_iter().filter(|&peer| peer != from) {
+            self.send(neighbour, message.clone().into());
+        }
     }
 
     /// From this step's head to another's, if the two have met.

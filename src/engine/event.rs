@@ -1,8 +1,8 @@
 //! How the engine's parts meet: one emits an event, and `Engine::dispatch` hands it to those that it concerns.
 
 use crate::collective::TreeView;
-use crate::step::{Failure, Loss, Peer, Proc, Signature, StepDescriptor, StepId};
-use crate::wire::{Broadcast, Message, Name, Report, SlowGet};
+use crate::step::{Failure, Loss, Peer, Proc, Rank, Signature, StepDescriptor, StepId};
+use crate::wire::{Blame, Broadcast, Message, Name, Note, Report, SlowGet, stacks::Stacks};
 use fenceline_common::{Reply, Request, Ticket};
 use std::{
     sync::Arc,
@@ -53,7 +53,25 @@ pub enum Event {
     /// A collective has waited for the whole timeout, perhaps for a node that was silent all that time.
     TimedOut {
         silent: Option<Peer>,
+        /// The node that it waited for most, with the first of the ranks there.
+        culprit: Option<(Peer, Option<Rank>)>,
         line: String,
+    },
+    /// A wait ends the step with this line, after the ranks' stacks if the job wants them.
+    EndsByTimeout(String),
+    /// A wait has been reported that may never end.
+    LongWait,
+    /// At the head: the stacks that it is to print.
+    StacksSampled(Stacks),
+
+    /// For the step's record.
+    Note(Note),
+    /// The step is about to end, and this is why.
+    Blamed(Blame),
+    /// srun is being told of the step's end.
+    Ending {
+        cause: String,
+        code: u8,
     },
 
     /// Some node waits in this collective.
@@ -69,6 +87,8 @@ pub enum Event {
     CollectiveDone {
         signature: Signature,
         entered: Instant,
+        /// At the root: the last node to enter, and how long after the first that was.
+        last: Option<(Peer, Duration)>,
     },
     /// The local members' call is to fail, if they can safely be told.
     CallFailed {

@@ -1,6 +1,9 @@
 use crate::collective::{Members, Shape};
 use crate::step::{Exit, Failure, NodeId, Peer, Rank, Settings, StepDescriptor, StepId};
-use crate::wire::{Introduction, Message, Report, RoundRecord, SpawnPlan, Spawned};
+use crate::wire::inspection::{Inspection, Waits};
+use crate::wire::{
+    InspectRequest, Introduction, Message, Note, Report, RoundRecord, SpawnPlan, Spawned, StatusRequest,
+};
 use bytes::Bytes;
 use fenceline_common::{Reply, Request, Ticket, channel::Command};
 use std::{sync::Arc, time::Duration};
@@ -83,6 +86,22 @@ pub enum Input {
     StepOver,
     /// The job has been suspended for this much of the time since the last input, which no wait is to count.
     Suspended(Duration),
+    /// A rank's socket has been used.
+    RanksActive,
+    /// The answer to [`Command::FindWaits`].
+    Waits(Waits),
+    /// From `fenceline status`. [`Output::Inspected`] follows.
+    Inspect(InspectRequest),
+    /// The answer to [`Command::Inspect`].
+    Inspected(u64, Inspection),
+    /// An [`Output::PrintStacks`] is done.
+    StacksPrinted,
+    /// The answer to [`Output::AskTimeLimit`], if the controller gave one.
+    TimeLeft(Option<Duration>),
+    /// For the step's record.
+    Note(Note),
+    /// This node cannot connect to the peer, as the report says.
+    LinkBlocked(Peer, Report),
     Tick,
 }
 
@@ -124,6 +143,11 @@ pub enum Output {
     /// Print a rank's texts. [`Input::Served`] follows.
     Log(Ticket, Vec<Report>),
     AskTimeLeft(Ticket),
+    /// The same for the engine itself. [`Input::TimeLeft`] follows.
+    AskTimeLimit,
+    Inspected(StatusRequest, Inspection),
+    /// Have the launcher print this. [`Input::StacksPrinted`] follows.
+    PrintStacks(Report),
     /// Have the launcher start a step. [`Input::Spawned`] follows.
     Spawn {
         ticket: Ticket,

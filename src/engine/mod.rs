@@ -28,9 +28,12 @@ pub use timer_queue::Timers;
 
 use crate::collective::Chunk;
 use crate::step::{Failure, Peer, StepDescriptor, StepId};
-use crate::wire::{Broadcast, HeadMessage, Message, NodeStatus, Routed};
+use crate::step_record::StepRecord;
+use crate::wire::inspection::Inspection;
+use crate::wire::{Broadcast, HeadMessage, InspectRequest, Message, NodeStatus, Note, Optional, Routed};
 use admission::Disposition;
 use context::Context;
+use diagnosis::surveys::Asker;
 use event::{Event, Held};
 use std::{mem, sync::Arc, time::Duration, time::Instant};
 use timer::Timer;
@@ -61,7 +64,7 @@ impl Engine {
             peers: peers::Peers::new(&mut cx),
             steps: Default::default(),
             lifecycle,
-            diagnosis: Default::default(),
+            diagnosis: diagnosis::Diagnosis::new(&mut cx),
             suspended: Duration::ZERO,
             cx,
         }
@@ -138,6 +141,12 @@ impl Engine {
         self.diagnosis.status(&self.cx, self.collectives.registry(), self.cx.now.max(now - self.suspended))
     }
 
+    /// Completes the step's record. Returns false if that is another node's to write.
+    pub fn complete_record(&self, record: &mut StepRecord) -> bool {
+        self.diagnosis.recorder.complete(&self.cx, record);
+        self.cx.is_head()
+    }
+
     fn take_input(&mut self, input: Input) {
         let cx = &mut self.cx;
         match input {
@@ -165,14 +174,19 @@ impl Engine {
             Input::ServerEnded => {
                 self.lifecycle.set_server_behind(cx, false);
                 self.dmodex.server_ended(cx);
+                self.diagnosis.surveys.server_ended(cx);
             }
             Input::ServerFailed { line, maybe_cancelled } => {
                 self.lifecycle.server_failed(cx, line, maybe_cancelled)
             }
 
             Input::Rank(rank, event) => {
+                self.diagnosis.recorder.rank_changed(cx, rank, event);
                 self.lifecycle.rank_changed(cx, rank, event);
                 self.diagnosis.start_up.ranks_changed(cx);
+                if event == RankEvent::Connected {
+                    self.diagnosis.local_waits.ranks_active(cx);
+                }
             }
             Input::TasksEnded => {
                 self.lifecycle.tasks_ended();
@@ -184,7 +198,36 @@ impl Engine {
             Input::OutOfMemory => self.lifecycle.ran_out_of_memory(cx),
             Input::Warning(report) => cx.report(report),
             Input::Undelivered(report) => cx.emit(Event::Undelivered(report)),
-            Input::EndReported(outcome) => self.lifecycle.end_reported(cx, outcome),
+            Input::EndReported(outcome) => {
+                self.diagnosis.recorder.end_reported(cx, outcome);
+                self.lifecycle.end_reported(cx, outcome)
+            }
+
+            Input::RanksActive => self.diagnosis.local_waits.ranks_active(cx),
+            Input::Waits(mut waits) => {
+                let (registry, diagnosis) = (self.collectives.registry(), &mut self.diagnosis);
+                // The kernel's clock runs on while the job is suspended.
+                for (_, age) in &mut waits.ranks {
+                    *age = age.saturating_sub(self.suspended);
+                }
+                diagnosis.local_waits.judge(cx, registry, &diagnosis.stalls, &waits);
+                diagnosis.stalls.take_waits(cx, registry, &waits);
+            }
+            Input::Inspect(InspectRequest { reply_to, stacks }) => {
+                self.diagnosis.surveys.start(cx, Asker::Command(reply_to), stacks)
+            }
+            Input::Inspected(id, answer) => self.diagnosis.surveys.take_answer(cx, cx.me, id, answer),
+            Input::StacksPrinted => self.diagnosis.stack_reports.shown(cx, cx.me),
+            Input::TimeLeft(left) => {
+                self.diagnosis.stack_reports.time_left(cx, &mut self.diagnosis.surveys, left)
+            }
+            Input::Note(note) => cx.emit(Event::Note(note)),
+            Input::LinkBlocked(peer, report) => {
+                cx.report(report);
+                if peer.step == cx.me.step {
+                    cx.emit(Event::Note(Note::Blocked { from: cx.me.node, to: peer.node }));
+                }
+            }
 
             Input::Spawned { ticket, rank, result } => self.steps.spawned(cx, ticket, rank, result),
             Input::SpawnedBy { parent, it_waits } => self.steps.spawned_by(cx, parent, it_waits),
@@ -221,6 +264,10 @@ impl Engine {
                 self.pubsub.client.unpublish(cx, ticket, rank, &keys, range)
             }
             Request::Notify { event, whole_job } => self.events.notify(cx, ticket, event, whole_job),
+            Request::Signal { ranks, signal } => {
+                self.events.signal(cx, cx.me, ranks, signal);
+                cx.answer(ticket, Ok(Reply::Done))
+            }
             Request::Tasks { local_only } => self.diagnosis.proc_tables.query(cx, ticket, local_only),
             Request::Namespaces => cx.answer(ticket, Ok(Reply::Namespaces(cx.steps.namespaces()))),
             Request::FindStep(_) => cx.answer(ticket, Ok(Reply::Done)),
@@ -246,6 +293,9 @@ impl Engine {
     }
 
     fn deliver(&mut self, from: Peer, message: Message) {
+        if let Some(message) = message.optional() {
+            return self.deliver_optional(from, message);
+        }
         let (cx, stalls) = (&mut self.cx, &mut self.diagnosis.stalls);
         match message {
             Message::Arrive { signature, serial, contribution } => {
@@ -283,6 +333,22 @@ impl Engine {
             }
             Message::StepFound(step, descriptor) => self.steps.found(cx, step, descriptor),
             Message::HeadMessage(message) => self.deliver_from_head(from, message),
+        }
+    }
+
+    fn deliver_optional(&mut self, from: Peer, message: Optional) {
+        let (cx, diagnosis) = (&mut self.cx, &mut self.diagnosis);
+        match message {
+            Optional::SampleStacks { id, budget } => {
+                diagnosis.surveys.start(cx, Asker::Peer(from, id), Some(budget))
+            }
+            Optional::Stacks { id, stacks } => {
+                diagnosis.surveys.take_answer(cx, from, id, Inspection { ranks: Vec::new(), stacks })
+            }
+            Optional::StacksWanted => diagnosis.stack_reports.wanted(cx, &mut diagnosis.surveys),
+            Optional::StacksShown => diagnosis.stack_reports.shown(cx, from),
+            Optional::Signal { ranks, signal } => self.events.signal(cx, from, ranks, signal),
+            Optional::Note(note) => diagnosis.recorder.hear(cx, from, note),
         }
     }
 
@@ -345,6 +411,7 @@ impl Engine {
         match timer {
             Timer::State => self.lifecycle.state_expired(cx),
             Timer::Completion => self.peers.check_completion(cx),
+            Timer::Survey(id) => self.diagnosis.surveys.close(cx, id),
             // The other timers serve the ranks. They are put off, since the end may turn out to be a cancel.
             _ if !cx.status.serves_ranks() => cx.timers.set(timer, cx.next_check()),
 
@@ -366,6 +433,9 @@ impl Engine {
             Timer::StallProbe(signature) => stalls.close_probe(cx, signature),
             Timer::ProcTable(id) => self.diagnosis.proc_tables.close(cx, id),
             Timer::StartUp => self.diagnosis.start_up.check(cx, stalls),
+            Timer::LocalWaits => self.diagnosis.local_waits.ask(cx),
+            Timer::HeldEnd => self.diagnosis.stack_reports.release_end(cx),
+            Timer::TimeLimit => cx.output(Output::AskTimeLimit),
         }
     }
 
@@ -390,6 +460,7 @@ impl Engine {
                 self.dmodex.rank_exited(cx, proc.rank);
                 self.pubsub.client.rank_exited(cx, proc.rank);
                 self.diagnosis.stalls.rank_exited(cx, proc);
+                self.diagnosis.local_waits.rank_exited(cx, proc.rank);
             }
             Event::RankLost(proc, loss) => self.collectives.rank_lost(cx, proc, loss),
             Event::NodeLost { peer, had_finished, head_changed } => {
@@ -408,14 +479,24 @@ impl Engine {
             Event::Awaiting(peer, reason) => self.peers.watch(cx, peer, reason),
             Event::Probed(peer) => self.peers.expect_reply(cx, peer),
             Event::HopChecked(get) => self.dmodex.explain_slow_get(cx, get),
-            Event::TimedOut { silent, line } => self.peers.timed_out(cx, silent, line),
+            Event::TimedOut { silent, culprit, line } => self.peers.timed_out(cx, silent, culprit, line),
+            Event::EndsByTimeout(line) => {
+                self.diagnosis.stack_reports.timed_out(cx, &mut self.diagnosis.surveys, line)
+            }
+            Event::LongWait => self.diagnosis.stack_reports.long_wait(cx, &mut self.diagnosis.surveys),
+            Event::StacksSampled(stacks) => self.diagnosis.stack_reports.sampled(cx, &stacks),
+
+            Event::Note(note) => self.diagnosis.recorder.note(cx, note),
+            Event::Blamed(blame) => self.diagnosis.recorder.blame(blame),
+            Event::Ending { cause, code } => self.diagnosis.recorder.ending(cause, code),
 
             Event::CollectiveAwaited(signature) => self.lifecycle.share_loss(cx, &signature.set),
             Event::RoundStalled(signature, tree) => self.diagnosis.stalls.start(cx, &signature, tree),
             Event::RoundBroken(signature, failure) => self.collectives.break_round(cx, &signature, &failure),
             Event::RoundRefused(signature, failure) => self.collectives.refuse(cx, signature, failure),
             Event::RoundClosed(signature) => self.diagnosis.stalls.stop(cx, &signature),
-            Event::CollectiveDone { signature, entered } => {
+            Event::CollectiveDone { signature, entered, last } => {
+                self.diagnosis.recorder.collective_done(cx, &signature, last);
                 self.dmodex.collective_done(cx, &signature, entered);
                 self.steps.collective_done(cx, &signature);
                 self.peers.collective_done(cx, &signature.set);

@@ -1,8 +1,8 @@
 //! `PMIx_Notify_event`: a rank's event reaches every node in its range, once.
 
 use super::context::Context;
-use crate::step::Peer;
-use crate::wire::{Broadcast, EventBody, Notification, Routed};
+use crate::step::{Peer, RankSet};
+use crate::wire::{Broadcast, EventBody, Notification, Optional, Routed};
 use fenceline_common::{Reply, Ticket, channel::Command};
 use std::collections::VecDeque;
 
@@ -16,6 +16,18 @@ pub struct Events {
 }
 
 impl Events {
+    /// For `PMIx_Job_control`. Each node's server signals its own ranks, with the rights of the job's user.
+    pub fn signal(&self, cx: &mut Context, from: Peer, ranks: RankSet, signal: i32) {
+        let mut tasks = cx.ranks.running_tasks();
+        tasks.retain(|&(rank, _)| ranks.contains(rank));
+        if tasks.len() < ranks.len() {
+            cx.spread(from, &Optional::Signal { ranks, signal });
+        }
+        if !tasks.is_empty() {
+            cx.command(Command::Signal(tasks, signal));
+        }
+    }
+
     pub fn notify(&mut self, cx: &mut Context, ticket: Ticket, body: EventBody, whole_job: bool) {
         let notification = Notification { id: (cx.me, cx.next_number()), body };
         if whole_job {

@@ -27,6 +27,11 @@ pub enum Timer {
     NeverConnected,
     Unfinalized,
     StartUp,
+    LocalWaits,
+    Survey(u64),
+    /// The stacks that a timeout waits for have not been shown in time.
+    HeldEnd,
+    TimeLimit,
     LingeringAbort,
     /// The step's state has lasted its time.
     State,

@@ -13,7 +13,7 @@ use crate::stepd::directories::{Directories, Places};
 use crate::stepd::node::{NodeConfig, TaskSetup};
 use crate::stepd::srun_client::{SrunClient, UNPRIVILEGED_PORTS};
 use crate::stepd::{event_loop::EventLoop, pmi_sockets::PmiSockets, programs::Programs};
-use crate::stepd::{tasks::Gate, topology::cached_topology, trace};
+use crate::stepd::{step_log::StepLog, tasks::Gate, topology::cached_topology, trace};
 use crate::threads::{guarded, lock};
 use crate::transport::{connection::Identity, socket_name};
 use crate::wire::{self, Bootstrap, LauncherRequest, Report, SpawnPlan};
@@ -35,6 +35,7 @@ use std::{
 /// All that a forked task needs, made before the fork.
 struct Prepared {
     gate: Gate,
+    server_pid: u32,
     pmi_sockets: Option<PmiSockets>,
     host: Host,
     /// If the step was spawned: what its tasks are to run, and the job's `PATH`.
@@ -74,17 +75,23 @@ pub unsafe extern "C" fn fenceline_step_start(
         let me = Peer { step: step.id, node: step.node.unwrap_or(NodeId(0)) };
         let identity = Identity::new(step.job, me, bootstrap.secret);
         let srun_address = srun_address(&step, &bootstrap);
+        let step_log = step_log_of(&step);
+        let first_node = Some(step.node_name.clone()).filter(|_| me.node == NodeId(0));
         let outcome = guarded(|| {
             let bootstrap = Bootstrap::from_text(&text).map_err(|error| {
                 io::Error::other(format!("srun's Fenceline sent {error}; install one release on all hosts"))
             })?;
-            serve(host, step, &bootstrap, (identity, srun_address), started_at, environment)
+            serve(host, step, &bootstrap, (identity, srun_address), started_at, step_log.clone(), environment)
         });
         let Err(cause) = outcome else { return Ok(()) };
         let text = format!("{cannot_start}: {cause}");
         let mut srun = SrunClient::new(identity, srun_address);
         srun.call(&LauncherRequest::End { report: Report::once(&text), code: 1 });
         is_to_kill_step = srun.is_to_kill_step();
+        if let Some((mut log, node)) = step_log.zip(first_node) {
+            log.blame_node(&node, &text);
+            log.write();
+        }
         Err(io::Error::other(text))
     });
     if started.is_none() {
@@ -94,6 +101,12 @@ pub unsafe extern "C" fn fenceline_step_start(
         }
     }
     started.is_some()
+}
+
+/// The job's environment has no say in it.
+fn step_log_of(step: &Step) -> Option<StepLog> {
+    let target = settings::resolve(&step.mpi_conf, &[]).settings.step_log?;
+    Some(StepLog::new(target, step.job, step.id, step.owner.uid, step.layout.as_ref().ok()?))
 }
 
 fn srun_address(step: &Step, bootstrap: &Bootstrap) -> Option<SocketAddr> {
@@ -111,6 +124,7 @@ fn serve(
     bootstrap: &Bootstrap,
     (mut identity, srun_address): (Identity, Option<SocketAddr>),
     started_at: Instant,
+    step_log: Option<StepLog>,
     environment: abi::fenceline_environment,
 ) -> io::Result<()> {
     let Step { job, id, spool, job_environment, .. } = step;
@@ -121,7 +135,7 @@ fn serve(
     if let Some(plan) = &plan {
         layout = layout.with_apps(plan.apps()).map_err(io::Error::other)?;
     }
-    let settings::Resolved { mut settings, complaints, .. } =
+    let settings::Resolved { mut settings, complaints, in_force } =
         settings::resolve(&step.mpi_conf, &with_sruns_options(&job_environment));
     settings.is_interactive = step.has_terminal && layout.size() == 1;
     let settings = Arc::new(settings);
@@ -207,7 +221,7 @@ fn serve(
         // The node sets this when it knows which libpmix the server has loaded.
         fence_errors_reach_all: false,
     };
-    let (event_loop, TaskSetup { gate, ready, pmi_sockets, fence_errors_reach_all }) =
+    let (event_loop, TaskSetup { gate, ready, server_pid, pmi_sockets, fence_errors_reach_all }) =
         EventLoop::start(NodeConfig {
             engine,
             server,
@@ -219,6 +233,7 @@ fn serve(
             ports: step.ports,
             slurm: Arc::new(host),
             plan: plan.clone(),
+            step_log,
         })?;
     *lock(&SERVING) = Some((event_loop, directories));
 
@@ -230,7 +245,16 @@ fn serve(
     let spawned = plan.map(|plan| (plan, variable("PATH").to_owned()));
     let shared_store = CString::new(shared.as_os_str().as_bytes()).ok().filter(|_| ready.has_shared_store);
     PREPARED
-        .set(Prepared { gate, pmi_sockets, host, spawned, common_variables, rank_variables, shared_store })
+        .set(Prepared {
+            gate,
+            server_pid,
+            pmi_sockets,
+            host,
+            spawned,
+            common_variables,
+            rank_variables,
+            shared_store,
+        })
         .map_err(|_| io::Error::other("this process has served a step already"))?;
     variables::set_for_open_mpi(
         environment,
@@ -240,6 +264,7 @@ fn serve(
         fence_errors_reach_all,
     );
     variables::set_for_pmi(environment, &job_environment, settings.pmi);
+    variables::show_settings(environment, &job_environment, &in_force);
     variables::set_general(environment, &settings.site_env, &ready.process_map);
     Ok(())
 }
@@ -333,6 +358,9 @@ pub unsafe extern "C" fn fenceline_task_start(rank: u32, environment: abi::fence
             // Most tasks never use the socket, so none fails for want of it. An MPI library reports the bad number.
             environment.assign_text("PMI_FD", Some(&sockets.connect_task(rank).unwrap_or(-1).to_string()));
         }
+        // Under Yama this lets the server sample the task's stack. Without Yama the call fails, and is not needed.
+        // SAFETY: the call takes only numbers.
+        unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::c_ulong::from(prepared.server_pid), 0, 0, 0) };
         // A SPANK plugin may have given the task a /dev/shm of its own by now.
         if prepared.shared_store.as_deref().is_some_and(|path| nix::sys::stat::stat(path).is_err()) {
             environment.assign(c"PMIX_GDS_MODULE", Some(c"hash"));

@@ -1,7 +1,7 @@
 //! The variables that all tasks of a step get. Those of one rank come from the server.
 
 use super::abi::fenceline_environment as Environment;
-use crate::step::settings::{Pairs, lookup};
+use crate::step::settings::{InForce, Pairs, SHOW_VARIABLE, lookup, switch};
 use crate::step::{Secret, Settings};
 use crate::wire;
 use fenceline_common::spawn::PMI_SPAWNED;
@@ -41,6 +41,14 @@ pub fn set_for_pmi(environment: Environment, job: &Pairs, is_served: bool) {
         for name in ["PMI_FD", "PMI_RANK", "PMI_SIZE", "PMI_JOBID", PMI_SPAWNED] {
             environment.assign_text(name, None);
         }
+    }
+}
+
+/// Tells `fenceline doctor --cluster` what the running slurmd has read from `mpi.conf`.
+pub fn show_settings(environment: Environment, job: &Pairs, in_force: &[InForce]) {
+    if lookup(job, SHOW_VARIABLE).and_then(switch) == Some(true) {
+        let lines = in_force.iter().map(|entry| format!("{}={}\n", entry.setting.key, entry.value));
+        environment.assign_text(SHOW_VARIABLE, Some(&lines.collect::<String>()));
     }
 }
 

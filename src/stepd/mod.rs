@@ -13,6 +13,7 @@ pub(crate) mod programs;
 mod rpc;
 pub mod server;
 pub(crate) mod srun_client;
+pub(crate) mod step_log;
 mod supervisor;
 pub(crate) mod tasks;
 pub(crate) mod topology;

@@ -6,6 +6,7 @@ use super::programs::Programs;
 use super::rpc::RpcWorkers;
 use super::server::process::ServerProcess;
 use super::server::{Admission, Server};
+use super::step_log::StepLog;
 use super::supervisor::Supervisor;
 use super::tasks::{Gate, Tasks};
 use crate::durations::{SERVER_START_LEAST, SHUTDOWN_TIMEOUT, SUSPENSION_POLL_INTERVAL};
@@ -34,12 +35,14 @@ pub struct NodeConfig {
     pub slurm: Arc<dyn Slurm>,
     /// What the tasks are to run, if a rank of another step spawned this one.
     pub plan: Option<Arc<SpawnPlan>>,
+    pub step_log: Option<StepLog>,
 }
 
 /// What the tasks need from a node that has started.
 pub struct TaskSetup {
     pub gate: Gate,
     pub ready: Ready,
+    pub server_pid: u32,
     pub pmi_sockets: Option<PmiSockets>,
     /// Whether this libpmix gives a fence's error to every rank.
     pub fence_errors_reach_all: bool,
@@ -59,6 +62,7 @@ pub struct Node {
     /// For the replies to `fenceline status`. `None` if Slurm would take a program's exit for an error.
     programs: Option<Arc<Programs>>,
     plan: Option<Arc<SpawnPlan>>,
+    step_log: Option<StepLog>,
     /// Runs from when the engine has finished, while the last messages go out.
     shutdown: Timers<()>,
     last_turn: Instant,
@@ -77,7 +81,11 @@ impl Node {
         let deadline = Instant::now() + settings.timeout.max(SERVER_START_LEAST);
         let (pmi_sockets, servers_end) = settings.pmi.then(PmiSockets::open).transpose()?.unzip();
         let mut process = ServerProcess::launch(&config.programs, config.server, servers_end)?;
-        let (pmix_major, fence_errors_reach_all) = process.wait_until_loaded(deadline)?;
+        let ([pmix_major, minor, micro], fence_errors_reach_all) = process.wait_until_loaded(deadline)?;
+        let server_pid = process.child.id;
+        if let Some(log) = &mut config.step_log {
+            log.record.libpmix = Some(format!("{pmix_major}.{minor}.{micro}"));
+        }
         config.engine.fence_errors_reach_all = fence_errors_reach_all;
 
         // This part overlaps with libpmix's initialisation.
@@ -112,6 +120,7 @@ impl Node {
             slurm,
             programs: if config.waits_for_children { None } else { Some(config.programs) },
             plan: config.plan,
+            step_log: config.step_log,
             shutdown: Timers::default(),
             last_turn: Instant::now(),
             is_suspended: false,
@@ -119,7 +128,7 @@ impl Node {
             mailbox,
         };
         crate::fault::panic_if_asked("start");
-        Ok((node, TaskSetup { gate, ready, pmi_sockets, fence_errors_reach_all }))
+        Ok((node, TaskSetup { gate, ready, server_pid, pmi_sockets, fence_errors_reach_all }))
     }
 
     /// Whether the engine has finished, and its last messages are out or have had their time.
@@ -148,15 +157,24 @@ impl Node {
     /// Ends the step if the event loop has failed, and waits for the calls that are still running.
     pub fn close(mut self, outcome: io::Result<()>) {
         self.slurm.end_forking();
-        if let Err(error) = outcome {
-            self.rpc
-                .end_step_now(&format!("{} cannot go on: {error}", self.engine.node_name(self.identity.me)));
+        let name = self.engine.node_name(self.identity.me);
+        let fault = outcome.err().map(|error| format!("{name} cannot go on: {error}"));
+        if let Some(line) = &fault {
+            self.rpc.end_step_now(line);
             self.supervisor.tasks.kill_all();
         }
         self.supervisor.server.stop();
         let now = Instant::now();
         self.network.wait_for_slurm(now);
         self.rpc.wait_until_idle(now);
+        if let Some(mut log) = self.step_log
+            && self.engine.complete_record(&mut log.record)
+        {
+            if let Some(line) = &fault {
+                log.blame_node(&name, line);
+            }
+            log.write();
+        }
     }
 
     /// The engine must learn what libpmix says of a rank, then the rank's exit, and only then new upcalls. So
@@ -298,6 +316,7 @@ impl Node {
                 Delivery::Status(request) => {
                     self.rpc.answer_status(request, self.programs.clone(), || self.engine.status(now))
                 }
+                Delivery::Inspect(request) => self.engine.handle(now, Input::Inspect(request)),
                 Delivery::Introduction(introduction) => {
                     self.engine.handle(now, Input::Introduced(introduction))
                 }
@@ -331,6 +350,12 @@ impl Node {
             Output::Record(record) => self.rpc.tell_srun(LauncherRequest::Record(record)),
             Output::Log(ticket, reports) => self.rpc.log(ticket, reports),
             Output::AskTimeLeft(ticket) => self.rpc.ask_time_left(ticket),
+            Output::AskTimeLimit => self.rpc.ask_time_limit(),
+            Output::Inspected(request, found) => {
+                let name = self.engine.node_name(self.identity.me);
+                self.rpc.answer_status(request, self.programs.clone(), || (name, found))
+            }
+            Output::PrintStacks(report) => self.rpc.print_stacks(report),
             Output::Spawn { ticket, rank, plan } => self.rpc.spawn(ticket, rank, plan),
             Output::Introduce { descriptor, known } => self.rpc.introduce(descriptor, known),
             Output::End { report, code, unless_cancelled } => {

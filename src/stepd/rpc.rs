@@ -9,9 +9,8 @@ use crate::slurm::DeferredSlurm;
 use crate::step::{Failure, Rank, StepDescriptor, StepId, limits};
 use crate::threads::{Mailbox, ThreadPool, lock};
 use crate::transport::{connection::Identity, relay};
-use crate::wire::{
-    self, Introduction, LauncherReply, LauncherRequest, NodeStatus, Report, SpawnPlan, StatusRequest,
-};
+use crate::wire::{self, Introduction, LauncherReply, LauncherRequest, Report, SpawnPlan, StatusRequest};
+use serde::Serialize;
 use std::{
     io::{self, Write},
     net::{SocketAddr, TcpStream},
@@ -114,6 +113,14 @@ impl RpcWorkers {
         });
     }
 
+    pub fn print_stacks(&mut self, report: Report) {
+        let srun = self.srun.clone();
+        self.reports.run(move |mailbox| {
+            deliver(&srun, mailbox, LauncherRequest::Report(report));
+            mailbox.post(Input::StacksPrinted);
+        });
+    }
+
     pub fn report_end(&mut self, report: Report, code: u8, unless_cancelled: bool) {
         let (slurm, srun) = (self.slurm.clone(), self.srun.clone());
         self.reports.run(move |mailbox| {
@@ -159,6 +166,11 @@ impl RpcWorkers {
         });
     }
 
+    pub fn ask_time_limit(&mut self) {
+        let slurm = self.slurm.clone();
+        self.controller.run(move |mailbox| mailbox.post(Input::TimeLeft(slurm.rpc().time_left())));
+    }
+
     /// Sends this step's descriptor through Slurm to each running step of the job that is not `known`.
     pub fn introduce(&mut self, descriptor: Arc<StepDescriptor>, known: Vec<StepId>) {
         let (slurm, Identity { job, me, .. }) = (self.slurm.clone(), self.identity);
@@ -200,11 +212,11 @@ impl RpcWorkers {
 
     /// The job's user names the address for the reply, so a process with that user's ids connects to it.
     /// Without `programs` none may be started, and then root answers only to srun's host.
-    pub fn answer_status(
+    pub fn answer_status<T: Serialize>(
         &mut self,
         request: StatusRequest,
         programs: Option<Arc<Programs>>,
-        status: impl FnOnce() -> NodeStatus,
+        status: impl FnOnce() -> T,
     ) {
         if is_full(&self.status_replies) {
             return;

@@ -7,7 +7,7 @@ use super::tasks::Tasks;
 use crate::durations::SERVER_GRACE;
 use crate::engine::{Engine, Input, RankEvent, Request, Timers};
 use crate::step::Rank;
-use crate::wire::Report;
+use crate::wire::{Note, Report};
 use fenceline_common::channel::{ClientEvent, Notice};
 use std::{
     collections::{BTreeMap, HashSet, VecDeque},
@@ -168,13 +168,16 @@ impl Supervisor {
             Notice::WarningOnBrokenPipe(text) => self.warning_on_broken_pipe = Some(text),
             Notice::WarningAtEnd(text) => self.warning_at_end = text,
             Notice::Alive { unread } => self.tasks.end_probe(&unread.into_iter().collect()),
+            Notice::Activity => engine.handle(now, Input::RanksActive),
+            Notice::Waits(waits) => engine.handle(now, Input::Waits(waits)),
+            Notice::Inspected(id, answer) => engine.handle(now, Input::Inspected(id, answer)),
+            Notice::Protocol(protocol) => engine.handle(now, Input::Note(Note::Protocol(protocol))),
             // `Server` handles these itself.
             Notice::Loaded { .. }
             | Notice::Ready(_)
             | Notice::Failed(_)
             | Notice::WarningOnError(_)
-            | Notice::KnownBug(_)
-            | Notice::Activity => {}
+            | Notice::KnownBug(_) => {}
         }
     }
 

@@ -6,11 +6,12 @@ use super::connection::Identity;
 use super::listener::{Caller, Listener, Progress};
 use crate::step::{NodeId, Peer, Secret, StepId, limits};
 use crate::wire::handshake::{self, HELLO_BYTES, Hello, PROOF_BYTES, Refusal};
-use crate::wire::{self, Frame, Introduction, StatusRequest};
+use crate::wire::{self, Frame, InspectRequest, Introduction, StatusRequest};
 use bytes::{Buf, Bytes};
 use fenceline_common::frame::{Format, FrameError, FrameReader, Received};
 use mio::{Registry, Token, event::Source, net::UnixListener, net::UnixStream};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use serde::de::DeserializeOwned;
 use std::{
     fmt, fs, io,
     os::unix::fs::{PermissionsExt, chown},
@@ -58,6 +59,7 @@ pub enum Delivery {
     /// To be passed on unchanged to this node of the step.
     ForOther(NodeId, Bytes),
     Status(StatusRequest),
+    Inspect(InspectRequest),
     Introduction(Introduction),
 }
 
@@ -171,6 +173,13 @@ impl RelayCaller {
     }
 }
 
+fn decode_request<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DeliveryError> {
+    if bytes.len() > LONGEST_STATUS_REQUEST {
+        return Err(DeliveryError::StatusRequestTooLong);
+    }
+    Ok(wire::decode(bytes)?)
+}
+
 fn open(mut data: Bytes, identity: &Identity, from_daemon: bool) -> Result<Delivery, DeliveryError> {
     if let Some(rest) = data.strip_prefix(Introduction::PREFIX) {
         let body = rest.strip_prefix(&wire::VERSION.to_be_bytes()).ok_or(DeliveryError::OtherVersion)?;
@@ -184,10 +193,10 @@ fn open(mut data: Bytes, identity: &Identity, from_daemon: bool) -> Result<Deliv
         return Err(DeliveryError::ForeignStep);
     }
     if let Some(request) = data.strip_prefix(StatusRequest::PREFIX) {
-        if request.len() > LONGEST_STATUS_REQUEST {
-            return Err(DeliveryError::StatusRequestTooLong);
-        }
-        return Ok(Delivery::Status(wire::decode(request)?));
+        return decode_request(request).map(Delivery::Status);
+    }
+    if let Some(request) = data.strip_prefix(InspectRequest::PREFIX) {
+        return decode_request(request).map(Delivery::Inspect);
     }
     let (whole, mut via, mut to) = (data.clone(), None, identity.me);
     if data.starts_with(DETOUR_PREFIX) {

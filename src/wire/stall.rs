@@ -3,8 +3,8 @@ use fenceline_common::RankState;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
-/// A node that has not entered a collective. libpmix does not tell which of its connected ranks is
-/// late, so `ranks` are the members in the gravest state.
+/// A node that has not entered a collective. `ranks` are its members in the gravest state. If all are
+/// connected, they are those that are likely late, or all of them where that cannot be told.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MissingNode {
     pub peer: Peer,

@@ -44,3 +44,15 @@ impl StatusRequest {
     /// Tells a request from a peer's frames, on the socket that Slurm forwards both to.
     pub const PREFIX: &[u8] = b"FLSTATUS";
 }
+
+/// The answer is the node's name and an `Inspection`. A node of the first release gives none.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InspectRequest {
+    pub reply_to: StatusRequest,
+    /// Asks for the whole step's stacks within this time, in place of the details of the node's own ranks.
+    pub stacks: Option<Duration>,
+}
+
+impl InspectRequest {
+    pub const PREFIX: &[u8] = b"FLINSPCT";
+}

@@ -1,6 +1,7 @@
 //! The findings of `fenceline doctor`. Every warning and fault must come with a remedy.
 
 use crate::output::table;
+use fenceline::step::text::counted;
 use serde::Serialize;
 use std::fmt::{self, Display};
 
@@ -38,6 +39,14 @@ impl Findings {
 
     pub fn count(&self, level: Level) -> usize {
         self.0.iter().filter(|finding| finding.level == level).count()
+    }
+
+    pub fn counts(&self) -> String {
+        format!(
+            "{} and {}",
+            counted(self.count(Level::Fault), "fault"),
+            counted(self.count(Level::Warning), "warning")
+        )
     }
 
     fn add_problem(&mut self, level: Level, topic: &'static str, text: impl Display, remedy: impl Display) {

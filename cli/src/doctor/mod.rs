@@ -1,5 +1,6 @@
 //! `fenceline doctor`: examines this host from its files alone, so it works while Slurm is down.
 
+pub mod cluster;
 mod daemons;
 mod directories;
 mod findings;
@@ -12,7 +13,6 @@ use crate::arguments::Doctor;
 use crate::output::{self, Exit};
 use crate::slurm::{self, conf::Conf};
 use anyhow::Result;
-use fenceline::step::text::counted;
 use findings::{Findings, Level};
 use serde::Serialize;
 use std::path::{Path, PathBuf};
@@ -26,6 +26,9 @@ struct Report {
 }
 
 pub fn run(options: &Doctor, json: bool) -> Result<Exit> {
+    if options.cluster {
+        return cluster::run(options, json);
+    }
     let host = slurm::host_name()?;
     let host = host.split('.').next().unwrap_or_default();
     let node = options.node.clone().or_else(|| env::var("SLURMD_NODENAME").ok()).unwrap_or(host.into());
@@ -75,8 +78,6 @@ fn read_slurm_conf(options: &Doctor, findings: &mut Findings) -> Option<(Conf, P
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}\n{}", self.findings, settings::table(&self.settings))?;
-        let faults = counted(self.findings.count(Level::Fault), "fault");
-        let warnings = counted(self.findings.count(Level::Warning), "warning");
-        writeln!(f, "{faults} and {warnings} on {}", output::printable(&self.node))
+        writeln!(f, "{} on {}", self.findings.counts(), output::printable(&self.node))
     }
 }

@@ -1,12 +1,13 @@
 //! Sends the requests, and listens for the nodes to call back.
 
-use crate::slurm::Libslurm;
+use crate::slurm::{Libslurm, listen};
 use anyhow::{Context, Result};
 use fenceline::step::hostlist;
-use fenceline::wire::{self, NodeStatus, StatusRequest};
+use fenceline::wire::{self, InspectRequest, NodeStatus, StatusRequest, inspection::Inspection};
+use serde::de::DeserializeOwned;
 use std::collections::HashMap;
 use std::io::{self, Read};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 use std::{ops::RangeInclusive, thread};
@@ -18,8 +19,34 @@ const LONGEST_ANSWER: u64 = 16 << 20;
 /// A random value that a node sends back, to show which request it answers.
 type Token = [u8; 16];
 
-/// A node's status, or why there is none.
-pub type Answer = Result<NodeStatus, String>;
+/// A node's reply, or why there is none.
+pub type Answer<T> = Result<T, String>;
+/// Every node that was asked, with its answer.
+pub type Answers<T> = Vec<(String, Answer<T>)>;
+
+pub trait Reply: DeserializeOwned {
+    fn node(&self) -> &str;
+}
+
+impl Reply for NodeStatus {
+    fn node(&self) -> &str {
+        &self.node
+    }
+}
+
+impl Reply for (String, Inspection) {
+    fn node(&self) -> &str {
+        &self.0
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Question {
+    Status,
+    Ranks,
+    /// Of the whole step, within this time.
+    Stacks(Duration),
+}
 
 enum Event {
     Reply(Token, Vec<u8>),
@@ -28,10 +55,10 @@ enum Event {
 }
 
 /// The request to one step.
-struct StepRequest {
+struct StepRequest<T> {
     token: Token,
     nodes: Vec<String>,
-    answers: HashMap<String, Option<Answer>>,
+    answers: HashMap<String, Option<Answer<T>>>,
     missing: usize,
     forwarded: bool,
     other_version: Option<u16>,
@@ -41,7 +68,6 @@ pub struct StatusClient {
     libslurm: Libslurm,
     host: String,
     port: u16,
-    requests: Vec<StepRequest>,
     events: (Sender<Event>, Receiver<Event>),
 }
 
@@ -60,55 +86,70 @@ impl StatusClient {
                 listener.incoming().flatten().flat_map(read_reply).try_for_each(|event| sender.send(event))
             });
         }
-        Ok(Self { libslurm, host, port: listener.local_addr()?.port(), requests: Vec::new(), events })
+        Ok(Self { libslurm, host, port: listener.local_addr()?.port(), events })
     }
 
-    pub fn ask(&mut self, nodes: &[String], socket: String) -> Result<()> {
+    fn send<T>(&self, question: Question, nodes: &[String], socket: String) -> Result<StepRequest<T>> {
         let mut token = Token::default();
         getrandom::fill(&mut token)?;
         let request =
             StatusRequest { version: wire::VERSION, host: self.host.clone(), port: self.port, token };
-        let request = [StatusRequest::PREFIX, &wire::encode(&request)].concat();
+        let inspect = |reply_to, stacks| {
+            [InspectRequest::PREFIX, &wire::encode(&InspectRequest { reply_to, stacks })].concat()
+        };
+        let request = match question {
+            Question::Status => [StatusRequest::PREFIX, &wire::encode(&request)].concat(),
+            Question::Ranks => inspect(request, None),
+            Question::Stacks(time) => inspect(request, Some(time)),
+        };
         let answers: HashMap<_, _> = nodes.iter().map(|node| (node.clone(), None)).collect();
         let (libslurm, sender) = (self.libslurm.clone(), self.events.0.clone());
         let list = nodes.to_vec();
         // The call gets a thread of its own, because one dead node blocks it for Slurm's MessageTimeout.
-        thread::spawn(move || {
-            sender.send(Event::Forwarded(token, libslurm.forward(&list, &socket, &request)))
-        });
+        if !list.is_empty() {
+            thread::spawn(move || {
+                sender.send(Event::Forwarded(token, libslurm.forward(&list, &socket, &request)))
+            });
+        }
         let missing = answers.len();
-        self.requests.push(StepRequest {
+        Ok(StepRequest {
             token,
             nodes: nodes.into(),
             answers,
             missing,
             forwarded: false,
             other_version: None,
-        });
-        Ok(())
+        })
     }
 
-    /// For each request, every node with its answer, in the order asked.
-    pub fn collect(mut self, timeout: Duration) -> Result<Vec<Vec<(String, Answer)>>> {
+    /// Each of `steps` is some of a step's nodes, and its socket on them. The answers are in the same order.
+    pub fn ask<T: Reply>(
+        &self,
+        question: Question,
+        steps: impl IntoIterator<Item = (Vec<String>, String)>,
+        timeout: Duration,
+    ) -> Result<Vec<Answers<T>>> {
+        let requests = steps.into_iter().map(|(nodes, socket)| self.send(question, &nodes, socket));
+        let mut requests = requests.collect::<Result<Vec<_>>>()?;
         let deadline = Instant::now() + timeout;
-        while self.requests.iter().any(|request| request.missing > 0) {
+        while requests.iter().any(|request| request.missing > 0) {
             let Some(left) = deadline.checked_duration_since(Instant::now()) else { break };
             let Ok(event) = self.events.1.recv_timeout(left) else { break };
             let (Event::Reply(token, _) | Event::Forwarded(token, _)) = &event;
-            if let Some(request) = self.requests.iter_mut().find(|request| request.token == *token) {
+            if let Some(request) = requests.iter_mut().find(|request| request.token == *token) {
                 request.handle(event)?;
             }
         }
         let place = format!("{}:{}", self.host, self.port);
-        Ok(self.requests.into_iter().map(|request| request.into_answers(timeout, &place)).collect())
+        Ok(requests.into_iter().map(|request| request.into_answers(timeout, &place)).collect())
     }
 }
 
-impl StepRequest {
+impl<T: Reply> StepRequest<T> {
     fn handle(&mut self, event: Event) -> Result<()> {
         match event {
-            Event::Reply(_, bytes) => match wire::decode::<(u16, NodeStatus)>(&bytes) {
-                Ok((wire::VERSION, status)) => self.record(&status.node.clone(), Ok(status)),
+            Event::Reply(_, bytes) => match wire::decode::<(u16, T)>(&bytes) {
+                Ok((wire::VERSION, reply)) => self.record(&String::from(reply.node()), Ok(reply)),
                 _ => self.other_version = version_of(&bytes).filter(|&version| version != wire::VERSION),
             },
             Event::Forwarded(_, failed) => {
@@ -124,7 +165,7 @@ impl StepRequest {
     }
 
     /// Slurm may report a failure for a request that it did deliver, so a status always wins.
-    fn record(&mut self, node: &str, answer: Answer) {
+    fn record(&mut self, node: &str, answer: Answer<T>) {
         if let Some(slot) = self.answers.get_mut(node).filter(|slot| !matches!(slot, Some(Ok(_)))) {
             if slot.is_none() {
                 self.missing -= 1;
@@ -133,7 +174,7 @@ impl StepRequest {
         }
     }
 
-    fn into_answers(mut self, timeout: Duration, place: &str) -> Vec<(String, Answer)> {
+    fn into_answers(mut self, timeout: Duration, place: &str) -> Answers<T> {
         let seconds = timeout.as_secs();
         let why = match self.other_version {
             Some(version) => {
@@ -156,12 +197,6 @@ impl StepRequest {
 /// bytes.
 fn version_of(answer: &[u8]) -> Option<u16> {
     (1..=3).find_map(|length| wire::decode(answer.get(..length)?).ok())
-}
-
-fn listen(port: u16) -> io::Result<TcpListener> {
-    let addresses: [SocketAddr; 2] =
-        [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
-    TcpListener::bind(&addresses[..])
 }
 
 fn read_reply(mut stream: TcpStream) -> io::Result<Event> {

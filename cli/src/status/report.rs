@@ -1,9 +1,12 @@
 //! Merges the nodes' answers into one picture of each step.
 
-use super::{answers::Answer, steps::Step};
-use crate::output::{printable, table};
-use fenceline::step::{RankSet, hostlist, text::counted};
-use fenceline::wire::{Awaited, WaitStatus};
+use super::groups::{Group, by_state, group_table};
+use super::ranks::{self, RankRow};
+use super::stacks::StackReport;
+use super::{answers::Answers, steps::Step};
+use crate::output::{fold_nodes, printable};
+use fenceline::step::text::counted;
+use fenceline::wire::{Awaited, NodeStatus, WaitStatus, inspection::Inspection};
 use serde::Serialize;
 use std::{collections::BTreeMap, fmt};
 
@@ -15,29 +18,32 @@ pub struct Report {
 #[derive(Serialize)]
 pub struct StepReport {
     job: u32,
-    step: u32,
-    nodes: usize,
-    answered: usize,
-    ranks: Vec<Group>,
-    waits: Vec<Wait>,
+    pub step: u32,
+    pub nodes: usize,
+    pub answered: usize,
+    pub ranks: Vec<Group>,
+    pub waits: Vec<Wait>,
     unanswered: Vec<Unanswered>,
-}
-
-/// The ranks that are in one state.
-#[derive(Debug, PartialEq, Serialize)]
-struct Group {
-    state: String,
-    ranks: String,
-    nodes: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rank_details: Option<Vec<RankRow>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stacks: Option<StackReport>,
+    #[serde(skip)]
+    pub label: String,
+    #[serde(skip)]
+    pub answering_nodes: Vec<String>,
+    /// As each node has them.
+    #[serde(skip)]
+    states: Vec<Awaited>,
 }
 
 #[derive(Serialize)]
-struct Wait {
-    collective: String,
-    seconds: u64,
-    waiting_for: Vec<Group>,
-    unlisted_nodes: u32,
-    likely_deadlock: Option<String>,
+pub struct Wait {
+    pub collective: String,
+    pub seconds: u64,
+    pub waiting_for: Vec<Group>,
+    pub unlisted_nodes: u32,
+    pub likely_deadlock: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -47,16 +53,16 @@ struct Unanswered {
 }
 
 impl StepReport {
-    pub fn new(step: &Step, answers: Vec<(String, Answer)>) -> Self {
+    pub fn new(step: &Step, answers: Answers<NodeStatus>) -> Self {
         let nodes = answers.len();
-        let mut answered = 0;
+        let mut answering_nodes = Vec::new();
         let mut ranks = Vec::new();
         let mut waits = BTreeMap::<_, Vec<_>>::new();
         let mut silent = BTreeMap::<_, Vec<_>>::new();
         for (node, answer) in answers {
             match answer {
                 Ok(status) => {
-                    answered += 1;
+                    answering_nodes.push(node);
                     ranks.extend(status.ranks);
                     for wait in status.waits {
                         waits.entry(wait.collective.clone()).or_default().push(wait);
@@ -66,22 +72,47 @@ impl StepReport {
             }
         }
         let silence = |(reason, nodes): (_, Vec<String>)| Unanswered {
-            nodes: hostlist::fold(nodes.iter().map(String::as_str)),
+            nodes: fold_nodes(nodes.iter().map(String::as_str).collect()),
             reason,
         };
         Self {
             job: step.job,
             step: step.id.0,
             nodes,
-            answered,
+            answered: answering_nodes.len(),
             ranks: by_state(&ranks),
             waits: waits.into_iter().map(|(collective, views)| Wait::merge(collective, &views)).collect(),
             unanswered: silent.into_iter().map(silence).collect(),
+            rank_details: None,
+            stacks: None,
+            label: step.label.clone(),
+            answering_nodes,
+            states: ranks,
+        }
+    }
+
+    pub fn add_details(&mut self, answers: Answers<(String, Inspection)>, is_shown: bool) {
+        let inspections = answers.into_iter().filter_map(|(_, answer)| answer.ok());
+        let rows = ranks::rows(&self.states, inspections.flat_map(|(_, found)| found.ranks));
+        if self.waits.is_empty() {
+            self.waits.extend(ranks::likely_wait(&rows));
+        }
+        self.rank_details = Some(rows).filter(|_| is_shown);
+    }
+
+    pub fn add_stacks(&mut self, mut answers: Answers<(String, Inspection)>) {
+        match answers.pop() {
+            Some((_, Ok((_, found)))) => self.stacks = Some(StackReport::new(found.stacks, &self.states)),
+            Some((nodes, Err(reason))) => {
+                let reason = format!("it gave no stacks, which the first release cannot do: {reason}");
+                self.unanswered.push(Unanswered { nodes, reason })
+            }
+            None => {}
         }
     }
 
     pub fn is_complete(&self) -> bool {
-        self.answered == self.nodes
+        self.unanswered.is_empty()
     }
 }
 
@@ -96,31 +127,6 @@ impl Wait {
             likely_deadlock: views.iter().find_map(|view| view.likely_deadlock.clone()),
         }
     }
-}
-
-fn by_state<'a>(entries: impl IntoIterator<Item = &'a Awaited>) -> Vec<Group> {
-    let mut states = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
-    for entry in entries {
-        let (ranges, nodes) = states.entry(&entry.state).or_default();
-        ranges.extend(entry.ranks.split(',').filter_map(half_open));
-        nodes.push(entry.node.as_str());
-    }
-    let group = |(state, (ranges, mut nodes)): (&String, (Vec<_>, Vec<&str>))| {
-        nodes.sort_by_key(|node| (node.trim_end_matches(|c: char| c.is_ascii_digit()), node.len(), *node));
-        nodes.dedup();
-        Group { state: state.clone(), ranks: RankSet::from(ranges).to_string(), nodes: hostlist::fold(nodes) }
-    };
-    states.into_iter().map(group).collect()
-}
-
-fn half_open(range: &str) -> Option<(u32, u32)> {
-    let (first, last) = range.split_once('-').unwrap_or((range, range));
-    Some((first.parse().ok()?, last.parse::<u32>().ok()?.checked_add(1)?))
-}
-
-fn group_table(heading: &str, groups: &[Group]) -> String {
-    let rows = groups.iter().map(|group| [&group.ranks, &group.nodes, &group.state].map(String::clone));
-    table([heading, "NODES", "STATE"], rows)
 }
 
 impl fmt::Display for StepReport {
@@ -142,7 +148,9 @@ impl fmt::Display for StepReport {
         write!(f, "\n{}", group_table("RANKS", &self.ranks))?;
         for wait in &self.waits {
             writeln!(f, "\nWaiting for {} s: {}", wait.seconds, printable(&wait.collective))?;
-            f.write_str(&group_table("WAITS FOR", &wait.waiting_for))?;
+            if !wait.waiting_for.is_empty() {
+                f.write_str(&group_table("WAITS FOR", &wait.waiting_for))?;
+            }
             if wait.unlisted_nodes > 0 {
                 writeln!(f, "and {}", counted(wait.unlisted_nodes as usize, "more node"))?;
             }
@@ -150,8 +158,14 @@ impl fmt::Display for StepReport {
                 writeln!(f, "Likely deadlock: {}", printable(cycle))?;
             }
         }
-        if self.waits.is_empty() {
+        if self.waits.is_empty() && self.stacks.is_none() {
             writeln!(f, "\nNo node that answered tells of a collective that is held up.")?;
+        }
+        if let Some(rows) = &self.rank_details {
+            write!(f, "\n{}", ranks::table(rows))?;
+        }
+        if let Some(stacks) = &self.stacks {
+            write!(f, "\n{stacks}")?;
         }
         Ok(())
     }
@@ -159,30 +173,9 @@ impl fmt::Display for StepReport {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.steps.is_empty() {
+            return writeln!(f, "{}", super::list::NO_STEP);
+        }
         f.write_str(&self.steps.iter().map(StepReport::to_string).collect::<Vec<_>>().join("\n"))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn ranks_in_one_state_are_folded_across_nodes() {
-        let entries = [("n10", "1,3", "connected"), ("n9", "0,2,6-7", "connected"), ("n9", "4", "exited")]
-            .map(|(node, ranks, state)| Awaited {
-                node: node.into(),
-                ranks: ranks.into(),
-                state: state.into(),
-            });
-        let group = |state: &str, ranks: &str, nodes: &str| Group {
-            state: state.into(),
-            ranks: ranks.into(),
-            nodes: nodes.into(),
-        };
-        assert_eq!(
-            by_state(&entries),
-            [group("connected", "0-3,6-7", "n[9-10]"), group("exited", "4", "n9")]
-        );
     }
 }

@@ -10,7 +10,17 @@ pub struct Step {
     /// The number that the plugin knows: an array task's own, or a heterogeneous job's first.
     pub job: u32,
     pub id: StepId,
+    /// As squeue shows the job.
+    pub label: String,
     pub nodes: Vec<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{text}")]
+pub struct NoStep {
+    text: String,
+    /// The job runs, and may start another step.
+    pub may_come: bool,
 }
 
 struct Job {
@@ -23,11 +33,17 @@ struct Job {
     state: String,
 }
 
+pub fn of_caller() -> Result<Vec<Step>> {
+    let uid = nix::unistd::geteuid().to_string();
+    let mut jobs = listed(&["--user", &uid, "--states=running,suspended,stopped,completing"])?;
+    jobs.sort_by_key(|job| job.id);
+    if jobs.is_empty() { Ok(Vec::new()) } else { steps_of(&jobs, &["--user", &uid]) }
+}
+
 pub fn find(target: &Target) -> Result<Vec<Step>> {
     let name = &target.job;
-    let listed = jobs(name)?;
-    let named =
-        listed.iter().find(|job| job.label == *name || job.id.to_string() == *name).or(listed.first());
+    let found = jobs(name)?;
+    let named = found.iter().find(|job| job.label == *name || job.id.to_string() == *name).or(found.first());
     let job = named.with_context(|| format!("there is no job {name}"))?;
     let uid = nix::unistd::geteuid().as_raw();
     if uid != 0 && uid != job.uid {
@@ -37,22 +53,22 @@ pub fn find(target: &Target) -> Result<Vec<Step>> {
 
     let mut components = jobs(&job.leader.to_string())?;
     components.retain(|component| component.leader == job.leader);
-    let mut nodes_by_step = BTreeMap::<StepId, Vec<String>>::new();
-    for component in &components {
-        for (id, nodes) in steps_of(component)? {
-            nodes_by_step.entry(id).or_default().extend(nodes);
-        }
-    }
-    nodes_by_step.retain(|id, _| target.step.is_none_or(|wanted| wanted == *id));
+    let ids = Vec::from_iter(components.iter().map(|component| component.id.to_string()));
+    let mut steps = steps_of(&components, &["--jobs", &ids.join(",")])?;
+    steps.retain(|step| target.step.is_none_or(|wanted| wanted == step.id));
     let which = target.step.map(|id| format!(" {id}")).unwrap_or_default();
-    ensure!(!nodes_by_step.is_empty(), "job {} is {} and has no running step{which}", job.label, job.state);
-    Ok(nodes_by_step.into_iter().map(|(id, nodes)| Step { job: job.leader, id, nodes }).collect())
+    let text = format!("job {} is {} and has no running step{which}", job.label, job.state);
+    ensure!(!steps.is_empty(), NoStep { text, may_come: job.state == "RUNNING" && target.step.is_none() });
+    Ok(steps)
 }
 
 fn jobs(name: &str) -> Result<Vec<Job>> {
+    listed(&["--states=all", "--jobs", name]).with_context(|| format!("cannot find job {name}"))
+}
+
+fn listed(filter: &[&str]) -> Result<Vec<Job>> {
     const FORMAT: &str = "--Format=JobID:|,JobArrayID:|,HetJobID:|,UserID:|,UserName:|,State:|";
-    let lines = slurm::output_of("squeue", &["--noheader", "--all", "--states=all", FORMAT, "--jobs", name]);
-    let lines = lines.with_context(|| format!("cannot find job {name}"))?;
+    let lines = slurm::output_of("squeue", &[&["--noheader", "--all", FORMAT], filter].concat())?;
     let parse = |line: &str| {
         let [id, label, leader, uid, user, state, ..] =
             line.split('|').map(str::trim).collect::<Vec<_>>()[..]
@@ -76,16 +92,28 @@ fn jobs(name: &str) -> Result<Vec<Job>> {
 }
 
 /// The batch, extern and interactive steps are left out: they have names in place of numbers, and no PMIx server.
-fn steps_of(job: &Job) -> Result<Vec<(StepId, Vec<String>)>> {
-    let id = job.id.to_string();
-    let lines =
-        slurm::output_of("squeue", &["--noheader", "--all", "--steps", "--format=%i|%N", "--jobs", &id])?;
+fn steps_of(jobs: &[Job], filter: &[&str]) -> Result<Vec<Step>> {
+    let lines = slurm::output_of(
+        "squeue",
+        &[&["--noheader", "--all", "--steps", "--format=%i|%N"], filter].concat(),
+    )?;
+    let by_id = jobs.iter().map(|job| (job.id.to_string(), job));
+    let by_name = BTreeMap::from_iter(by_id.chain(jobs.iter().map(|job| (job.label.clone(), job))));
     let parse = |line: &str| {
         let (name, nodes) = line.trim().split_once('|')?;
         let (label, step) = name.split_once('.')?;
         let step = StepId(step.split('+').next()?.parse().ok()?);
         // An array's own number also brings the steps of its other tasks.
-        (label == job.label || label == id).then_some((step, hostlist::expand(nodes)?))
+        Some((*by_name.get(label)?, step, hostlist::expand(nodes)?))
     };
-    Ok(lines.lines().filter_map(parse).collect())
+    let mut steps = BTreeMap::new();
+    for (job, id, nodes) in lines.lines().filter_map(parse) {
+        let label = job.label.split('+').next().unwrap_or_default().into();
+        steps
+            .entry((job.leader, id))
+            .or_insert(Step { job: job.leader, id, label, nodes: Vec::new() })
+            .nodes
+            .extend(nodes);
+    }
+    Ok(steps.into_values().collect())
 }

@@ -62,3 +62,9 @@ pub const PENDING_CALL_BYTES: u64 = 4096 * MIB;
 pub const SERVER_QUEUE_BYTES: u64 = 4096 * MIB;
 /// Local ranks' data that a node keeps for when its PMIx server has ended; it keeps no more.
 pub const SAVED_BYTES: u64 = 2048 * MIB;
+/// Requests for stacks or ranks' details that a node works on; further ones get an empty answer.
+pub const SURVEYS: usize = 8;
+/// The different stacks in one answer. The ranks of further ones are listed as not sampled.
+pub const STACKS_BYTES: u64 = 2 * MIB;
+/// Frames of one stack.
+pub const STACK_FRAMES: usize = 128;

@@ -63,6 +63,19 @@ impl RankSet {
         self.0.iter().flat_map(|&(start, end)| (start..end).map(Rank))
     }
 
+    pub fn without(&self, others: &Self) -> Self {
+        let mut left = Vec::new();
+        for &(mut start, end) in &self.0 {
+            let first = others.0.partition_point(|gap| gap.1 <= start);
+            for gap in others.0[first..].iter().take_while(|gap| gap.0 < end) {
+                left.push((start, gap.0));
+                start = gap.1;
+            }
+            left.push((start, end));
+        }
+        left.into()
+    }
+
     pub fn join(sets: impl IntoIterator<Item = Self>) -> Self {
         sets.into_iter().flat_map(|set| set.0).collect::<Vec<_>>().into()
     }

@@ -17,7 +17,7 @@ use crate::pmix::workarounds::serial_closes::SerialCloses;
 use crate::version::Version;
 use fenceline_common::channel::{LocalStep, Notice};
 use fenceline_common::{step::Rank, step::limits};
-use handshake::{Handshake, Progress};
+use handshake::{Caller, Handshake, Progress};
 use mio::{Events, Interest, Poll, Token, Waker, unix::SourceFd};
 use owner::SocketOwners;
 use relay::Relay;
@@ -40,6 +40,8 @@ pub struct Config<'a> {
     pub version: Version,
     /// libpmix must see ranks' connections close one at a time.
     pub serial_closes: bool,
+    /// Whether tools from outside the step may connect.
+    pub admits_tools: bool,
 }
 
 /// A connection whose handshake is still to come.
@@ -60,6 +62,7 @@ pub struct Acceptor {
     ids: (u32, u32),
     version: Version,
     local_ranks: usize,
+    admits_tools: bool,
     clients: Arc<Clients>,
     /// Tokens only increase, so the first entry is the oldest.
     pending: BTreeMap<Token, PendingClient>,
@@ -80,7 +83,7 @@ impl Acceptor {
         socket_owners: Option<OwnedFd>,
         config: Config<'_>,
     ) -> io::Result<Self> {
-        let Config { step, version, serial_closes } = config;
+        let Config { step, version, serial_closes, admits_tools } = config;
         let poll = Poll::new()?;
         listener.set_nonblocking(true)?;
         poll.registry().register(&mut SourceFd(&listener.as_raw_fd()), LISTENER, Interest::READABLE)?;
@@ -95,7 +98,10 @@ impl Acceptor {
         if serial_closes {
             clients.wake_on_disconnect(Waker::new(poll.registry(), WAKER)?);
         }
+        // A tool knows no secret of the step, so only the kernel can vouch for it.
+        let admits_tools = admits_tools && owners.is_some();
         Ok(Self {
+            admits_tools,
             poll,
             listener,
             owners,
@@ -268,13 +274,20 @@ impl Acceptor {
         if client.is_none() && (self.version.is_seen() || self.owners.is_none()) {
             return self.refuse("it is no rank of this step");
         }
-        if let Some(version) =
-            client.and_then(|(_, version)| version).filter(|its| its.major() != self.version.major())
+        let (caller, version) = client.unzip();
+        if caller == Some(Caller::Tool) && !self.admits_tools {
+            return self.refuse("it is a tool, and this step admits none");
+        }
+        if let Some(version) = version.flatten().filter(|its| its.major() != self.version.major())
+            && matches!(caller, Some(Caller::Rank(_)))
             && let Some(warning) = self.clients.record_version_mismatch(version, self.version)
         {
             send(Notice::WarningOnError(warning));
         }
-        let rank = client.map(|(rank, _)| rank).filter(|_| self.version.is_seen());
+        let rank = match caller {
+            Some(Caller::Rank(rank) | Caller::ToolAsRank(rank)) if self.version.is_seen() => Some(rank),
+            _ => None,
+        };
         // libpmix would count both as the rank, and their collectives would wait for ever.
         if let Some(rank) = rank.filter(|&rank| self.clients.is_live(rank)) {
             return send(Notice::Warning(format!(
@@ -283,6 +296,8 @@ impl Acceptor {
                 self.node
             )));
         }
+        // libpmix does not say when a tool's handshake is over, so a tool's bytes are always relayed.
+        let rank = rank.filter(|_| matches!(caller, Some(Caller::Rank(_))));
         if let Err(error) = self.forward(token, socket, rank, handshake.bytes()) {
             self.refuse(&format!("libpmix cannot be reached: {error}"));
         }

@@ -5,6 +5,7 @@
 //! handed over: it replaces the socket behind libpmix's descriptor. Otherwise the acceptor relays the bytes.
 
 mod activity;
+mod socket;
 
 use crate::durations::CLOCK_TICKS;
 use crate::version::Version;
@@ -12,10 +13,11 @@ use activity::Activity;
 use fenceline_common::step::{Rank, settings::LIBRARY_VARIABLE};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use socket::{idle_time, is_open, unanswered_for, unread_bytes};
 use std::{
     collections::{BTreeMap, BTreeSet},
     io::{self, Read, Write},
-    mem::{self, ManuallyDrop},
+    mem::ManuallyDrop,
     net::TcpStream,
     ops::RangeInclusive,
     os::fd::{AsFd, AsRawFd, FromRawFd, RawFd},
@@ -201,6 +203,12 @@ impl Clients {
                 .any(|(&rank, state)| state.any() != Some(false) && is_member(rank))
     }
 
+    /// The ranks that likely wait in a call, each with the call's age.
+    pub fn unanswered_calls(&self) -> Vec<(Rank, Duration)> {
+        let connected = self.connected.lock().unwrap();
+        connected.iter().filter_map(|(&rank, its)| Some((rank, unanswered_for(&its.socket)?))).collect()
+    }
+
     /// An upper bound on the time since any of these ranks last sent something.
     pub fn time_since_last_data(&self, is_member: impl Fn(Rank) -> bool) -> Duration {
         let connected = self.connected.lock().unwrap();
@@ -242,34 +250,5 @@ impl Pending {
         let mut answer = Vec::new();
         let _ = (&*self.upstream).read_to_end(&mut answer);
         let _ = (&*self.client).write_all(&answer);
-    }
-}
-
-fn is_open(socket: &TcpStream) -> bool {
-    let mut state = [PollFd::new(socket.as_fd(), PollFlags::from_bits_retain(libc::POLLRDHUP))];
-    poll(&mut state, PollTimeout::ZERO) == Ok(0)
-}
-
-fn unread_bytes(socket: &TcpStream) -> libc::c_int {
-    let mut count = 0;
-    // SAFETY: `FIONREAD` writes one `int`, or nothing if it fails.
-    unsafe { libc::ioctl(socket.as_raw_fd(), libc::FIONREAD, &raw mut count) };
-    count
-}
-
-/// The time since the socket last received data.
-fn idle_time(socket: &TcpStream) -> Option<Duration> {
-    // SAFETY: all zeros is a valid record, and the kernel writes no more than its length.
-    unsafe {
-        let mut about = mem::zeroed::<libc::tcp_info>();
-        let mut length = size_of::<libc::tcp_info>() as libc::socklen_t;
-        let status = libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::IPPROTO_TCP,
-            libc::TCP_INFO,
-            (&raw mut about).cast(),
-            &mut length,
-        );
-        (status == 0).then(|| Duration::from_millis(about.tcpi_last_data_recv.into()))
     }
 }

@@ -7,7 +7,7 @@ use fenceline_common::channel::LocalStep;
 use fenceline_common::step::{Kind, NodeId, Rank, RankSet};
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -47,6 +47,7 @@ pub struct Gathering {
     /// Each caller, with its values for its left and its right neighbour if this is a ring exchange.
     pub callers: BTreeMap<Rank, (Caller, Entry)>,
     pub missing: BTreeSet<Rank>,
+    since: Instant,
     next_check: Instant,
 }
 
@@ -66,6 +67,7 @@ impl Gatherings {
             missing: local_ranks.iter().copied().filter(|&rank| group.ranks.contains(rank)).collect(),
             group: group.clone(),
             callers: BTreeMap::new(),
+            since: Instant::now(),
             next_check: Instant::now() + PROTOCOL_CHECK_INTERVAL,
         });
         if !gathering.missing.remove(&caller.rank) {
@@ -79,6 +81,13 @@ impl Gatherings {
 
     pub fn take_waiting_for(&mut self, rank: Rank) -> Vec<Gathering> {
         self.0.extract_if(|_, gathering| gathering.missing.contains(&rank)).map(|(_, taken)| taken).collect()
+    }
+
+    /// Each caller, with the age of the gathering that it waits in.
+    pub fn calls(&self) -> impl Iterator<Item = (Rank, Duration)> {
+        self.0
+            .values()
+            .flat_map(|gathering| gathering.callers.keys().map(|&rank| (rank, gathering.since.elapsed())))
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {

@@ -32,7 +32,7 @@ use std::{
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 use store::Store;
 use wire::{BadInput, Message, Version};
@@ -119,8 +119,17 @@ impl Pmi {
         self.gatherings.next_deadline().into_iter().chain(self.singletons.next_deadline()).min()
     }
 
+    /// The ranks that wait for others of this node, each with the age of that wait.
+    pub fn calls(&self) -> impl Iterator<Item = (Rank, Duration)> {
+        self.gatherings.calls()
+    }
+
     pub fn tick(&mut self, now: Instant) {
         self.singletons.tick(now);
+        // Nothing else tells slurmstepd of a barrier that the node's ranks have not all entered.
+        if self.gatherings.next_deadline().is_some_and(|at| at <= now) {
+            send(Notice::Activity);
+        }
         for gathering in self.gatherings.take_mixed(now, |rank| self.clients.uses_pmix(rank)) {
             self.submit(gathering, Some(Failure::MixedProtocols));
         }

@@ -8,8 +8,9 @@ use super::requests::Pending;
 use super::store::Entry;
 use super::wire::{Message, Version};
 use super::{Pmi, spawn};
+use crate::channel::note_protocol;
 use bytes::Bytes;
-use fenceline_common::channel::ClientEvent;
+use fenceline_common::channel::{ClientEvent, Protocol};
 use fenceline_common::step::{Kind, Rank, open_mpi};
 use fenceline_common::{Lookup, Persistence, Range, Request};
 use nix::unistd::Pid;
@@ -112,6 +113,7 @@ impl Pmi {
             return Err(Refusal::Invalid("version of PMI", version.into()));
         }
         self.begin_session(caller.rank, sender)?;
+        note_protocol(if version == b"1" { Protocol::Pmi1 } else { Protocol::Pmi2 });
         Ok(caller.success(&[]))
     }
 

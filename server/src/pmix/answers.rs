@@ -85,6 +85,9 @@ impl Server {
                 };
                 answer_infos(callback, context, status, results);
             }
+            Callback::Done(callback) => {
+                self.on_progress_thread(move |_| answer_infos(callback, context, status, Infos::default()))
+            }
             Callback::Lookup(callback) => {
                 let names = if let Ok(Reply::Names(names)) = result { names } else { Vec::new() };
                 self.on_progress_thread(move |_| self.answer_lookup(callback, context, status, &names));

@@ -29,6 +29,8 @@ pub enum Callback {
     OpUntil(sys::pmix_op_cbfunc_t, std::time::Instant),
     /// A group's construction or destruction, with its members.
     Group(sys::pmix_info_cbfunc_t, Vec<sys::pmix_proc_t>),
+    /// It takes results, and there are none.
+    Done(sys::pmix_info_cbfunc_t),
     Lookup(sys::pmix_lookup_cbfunc_t),
     Query(PendingQuery),
     Spawn(sys::pmix_spawn_cbfunc_t),

@@ -35,6 +35,7 @@ pub struct Released {
 impl Released {
     pub fn complete(self, cx: &mut Context, data: Payload, context_id: Option<u64>) {
         let (Call { ticket, number, since, .. }, bytes) = (self.call, data.len() as u64);
+        let last = self.decision.as_ref().map(|decision| (decision.last_to_arrive, decision.waited));
         if let Some(Decision { algorithm, at, waited, last_to_arrive }) = self.decision {
             let last_node = || cx.words().node(last_to_arrive);
             log::debug!(
@@ -49,7 +50,7 @@ impl Released {
             }
         }
         log::debug!("round {number} ends with {bytes} bytes after {:.3?}", cx.now - since);
-        cx.emit(Event::CollectiveDone { signature: self.signature, entered: since });
+        cx.emit(Event::CollectiveDone { signature: self.signature, entered: since, last });
         cx.answer(ticket, Ok(Reply::Collective { data, context_id }));
     }
 }

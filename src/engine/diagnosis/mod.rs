@@ -1,31 +1,54 @@
 //! Finds out why a step waits, and tells the user.
 
 mod cycles;
+mod local_waits;
 mod proc_table;
+pub mod recorder;
 mod reports;
+mod stack_reports;
 mod stalls;
 mod start_up;
+pub mod surveys;
 #[cfg(test)]
 mod tests;
 pub mod wording;
 
-use super::context::Context;
+use super::{context::Context, timer::Timer};
 use crate::collective::Registry;
-use crate::durations::STALL_DELAY;
+use crate::durations::{FIRST_TIME_LIMIT_CHECK, STALL_DELAY};
 use crate::step::{Peer, RankSet, Signature};
-use crate::wire::{Awaited, NodeStatus, RankState, StallReport, WaitStatus};
+use crate::wire::{Awaited, NodeStatus, StallReport, WaitStatus};
 use stalls::StallMonitor;
 use std::time::Instant;
 
-#[derive(Default)]
 pub struct Diagnosis {
     pub stalls: stalls::Stalls,
     pub start_up: start_up::StartUp,
     pub proc_tables: proc_table::ProcTables,
     pub reports: reports::Reports,
+    pub local_waits: local_waits::LocalWaits,
+    pub surveys: surveys::Surveys,
+    pub stack_reports: stack_reports::StackReports,
+    pub recorder: recorder::Recorder,
 }
 
 impl Diagnosis {
+    pub fn new(cx: &mut Context) -> Self {
+        if cx.settings.stacks && cx.is_head() {
+            cx.timers.set(Timer::TimeLimit, cx.now + FIRST_TIME_LIMIT_CHECK);
+        }
+        Self {
+            stalls: Default::default(),
+            start_up: Default::default(),
+            proc_tables: Default::default(),
+            reports: Default::default(),
+            local_waits: Default::default(),
+            surveys: Default::default(),
+            stack_reports: Default::default(),
+            recorder: recorder::Recorder::new(cx.now),
+        }
+    }
+
     pub fn is_idle(&self) -> bool {
         self.stalls.monitors().next().is_none() && self.proc_tables.is_idle()
     }
@@ -35,7 +58,7 @@ impl Diagnosis {
         let wait = |(signature, monitor)| wait_status(cx, registry, signature, monitor, now);
         NodeStatus {
             node: cx.words().node(cx.me),
-            ranks: ranks.iter().map(|(state, ranks)| awaited(cx, cx.me, ranks, *state)).collect(),
+            ranks: ranks.iter().map(|(state, ranks)| awaited(cx, cx.me, ranks, state.to_string())).collect(),
             waits: self.stalls.monitors().filter_map(wait).collect(),
         }
     }
@@ -63,13 +86,13 @@ fn wait_status(
         waiting_for: stall
             .missing
             .iter()
-            .map(|node| awaited(cx, node.peer, &node.ranks, node.state))
+            .map(|node| awaited(cx, node.peer, &node.ranks, cx.words().state(node, &signature.set)))
             .collect(),
         unlisted_nodes: stall.unlisted,
         likely_deadlock: monitor.cycles.current(&stall, now).map(|cycle| cx.words().cycle(&cycle)),
     })
 }
 
-fn awaited(cx: &Context, peer: Peer, ranks: &RankSet, state: RankState) -> Awaited {
-    Awaited { node: cx.words().node(peer), ranks: ranks.to_string(), state: state.to_string() }
+fn awaited(cx: &Context, peer: Peer, ranks: &RankSet, state: String) -> Awaited {
+    Awaited { node: cx.words().node(peer), ranks: ranks.to_string(), state }
 }

@@ -10,10 +10,14 @@ use crate::durations::{NOTABLE_SILENCE, STALL_DELAY, STALL_PROBE_PAUSE, STALL_PR
 use crate::engine::context::Context;
 use crate::engine::event::{Event, Reason};
 use crate::engine::timer::Timer;
-use crate::step::{Failure, Peer, Proc, Reservation, Signature, limits, size_in_bytes};
-use crate::wire::{Broadcast, Message, MissingNode, RankState, Report, StallReport, Wait};
+use crate::step::{Failure, Peer, Proc, RankSet, Reservation, Signature, limits, size_in_bytes};
+use crate::wire::{
+    Broadcast, Message, MissingNode, Note, RankState, Report, StallReport, Wait, inspection::Waits,
+};
+use fenceline_common::channel::Command;
 use std::{
     collections::{BTreeMap, BTreeSet},
+    mem,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -24,6 +28,8 @@ const MOST_WAITS_OF_A_NODE: usize = 8;
 struct Probe {
     number: u64,
     awaited: BTreeSet<Peer>,
+    /// The server has been asked which of this node's ranks are late.
+    awaits_server: bool,
     stall: StallReport,
 }
 
@@ -54,6 +60,7 @@ pub struct StallMonitor {
 #[derive(Default)]
 pub struct Stalls {
     monitors: BTreeMap<Signature, StallMonitor>,
+    has_asked_server: bool,
 }
 
 impl Stalls {
@@ -205,7 +212,12 @@ impl Stalls {
         };
         // A loss that the root has yet to hear of may have failed this node's call already.
         if !registry.has_entered(&signature) && loss.is_none() {
-            stall.missing.extend(own_missing_ranks(cx, registry, &signature));
+            stall.missing.extend(own_missing_ranks(cx, registry, &signature, &RankSet::default()));
+        }
+        let awaits_server =
+            stall.missing.iter().any(|own| own.state == RankState::Connected && own.ranks.len() > 1);
+        if awaits_server && !mem::replace(&mut self.has_asked_server, true) {
+            cx.command(Command::FindWaits(Vec::new()));
         }
         for &child in &awaited {
             cx.emit(Event::Probed(child));
@@ -214,9 +226,30 @@ impl Stalls {
                 Message::StallProbe { signature: signature.clone(), probe: number, budget: budget * 3 / 4 },
             );
         }
-        cx.timers
-            .set(Timer::StallProbe(signature), if awaited.is_empty() { cx.now } else { cx.now + budget });
-        monitor.probe = Some(Probe { number, awaited, stall });
+        let is_complete = awaited.is_empty() && !awaits_server;
+        cx.timers.set(Timer::StallProbe(signature), if is_complete { cx.now } else { cx.now + budget });
+        monitor.probe = Some(Probe { number, awaited, awaits_server, stall });
+    }
+
+    /// Narrows this node's missing ranks down to those that have not called.
+    pub fn take_waits(&mut self, cx: &mut Context, registry: &Registry, waits: &Waits) {
+        self.has_asked_server = false;
+        let waiting = RankSet::from_iter(waits.ranks.iter().map(|&(rank, _)| rank));
+        let mut complete = Vec::new();
+        for (signature, monitor) in &mut self.monitors {
+            let Some(probe) = monitor.probe.as_mut().filter(|probe| probe.awaits_server) else { continue };
+            probe.awaits_server = false;
+            probe.stall.missing.retain(|missing| missing.peer != cx.me);
+            if !registry.has_entered(signature) && cx.known_loss(&signature.set).is_none() {
+                probe.stall.missing.extend(own_missing_ranks(cx, registry, signature, &waiting));
+            }
+            if probe.awaited.is_empty() {
+                complete.push(signature.clone());
+            }
+        }
+        for signature in complete {
+            self.close_probe(cx, signature);
+        }
     }
 
     pub fn reply(
@@ -239,7 +272,7 @@ impl Stalls {
             missing.waits_in.truncate(MOST_WAITS_OF_A_NODE);
             probe.stall.missing.push(missing);
         }
-        if probe.awaited.is_empty() {
+        if probe.awaited.is_empty() && !probe.awaits_server {
             self.close_probe(cx, signature);
         }
     }
@@ -248,7 +281,7 @@ impl Stalls {
     pub fn close_probe(&mut self, cx: &mut Context, signature: Signature) {
         cx.timers.cancel(&Timer::StallProbe(signature.clone()));
         let Some(monitor) = self.monitors.get_mut(&signature) else { return };
-        let Some(Probe { number, awaited, mut stall }) = monitor.probe.take() else { return };
+        let Some(Probe { number, awaited, mut stall, .. }) = monitor.probe.take() else { return };
         stall.missing.extend(awaited.into_iter().map(|child| cx.silent_member(child, &signature.set)));
         stall.missing.sort_by_key(|missing| (missing.state, missing.peer));
         let beyond = stall.missing.len().saturating_sub(limits::REPORTED_NODES);
@@ -340,7 +373,9 @@ impl StallMonitor {
             if cycle.is_some() || !self.cycles.may_yet_find(stall) {
                 let silent = stall.missing.iter().find(|missing| missing.is_silent_for(timeout));
                 let line = cx.words().timed_out(signature, timeout, stall, cycle);
-                cx.emit(Event::TimedOut { silent: silent.map(|missing| missing.peer), line });
+                let culprit =
+                    silent.or(stall.missing.first()).map(|missing| (missing.peer, missing.ranks.first()));
+                cx.emit(Event::TimedOut { silent: silent.map(|missing| missing.peer), culprit, line });
             }
             return;
         }
@@ -364,16 +399,38 @@ impl StallMonitor {
                 }
                 _ => text.clone(),
             };
-            cx.report(Report::on(topic, text));
+            cx.report(Report::on(topic, &text));
+            let awaited = culprit.or(stall.missing.first()).filter(|missing| missing.peer.step == cx.me.step);
+            if let Some(missing) = awaited.filter(|_| cx.settings.step_log.is_some()) {
+                cx.emit(Event::Note(Note::Stall(missing.peer.node, text)));
+            }
+            if cycle.is_some() || due == Reported::Timeout {
+                cx.emit(Event::LongWait);
+            }
         }
     }
 }
 
-fn own_missing_ranks(cx: &Context, registry: &Registry, signature: &Signature) -> Option<MissingNode> {
-    let (state, ranks) = cx.ranks.by_state(&signature.set).into_iter().next()?;
+/// `waiting` are the ranks that seem to be in some call.
+fn own_missing_ranks(
+    cx: &Context,
+    registry: &Registry,
+    signature: &Signature,
+    waiting: &RankSet,
+) -> Option<MissingNode> {
+    let (state, mut ranks) = cx.ranks.by_state(&signature.set).into_iter().next()?;
     // The ranks may have called without the server having read it. The server's watchdog reports that.
     if cx.status.server_is_behind() && !matches!(state, RankState::Exited(_)) {
         return None;
+    }
+    if state == RankState::Connected && !waiting.is_empty() {
+        let entered = registry.select(|_, round| !round.calls.is_empty());
+        let is_elsewhere = |rank| entered.iter().any(|other| other.set.contains(cx.proc(rank)));
+        let late =
+            RankSet::from_iter(ranks.iter().filter(|&rank| !waiting.contains(rank) || is_elsewhere(rank)));
+        if !late.is_empty() {
+            ranks = late;
+        }
     }
     let holds_them = |other: &Signature| ranks.iter().all(|rank| other.set.contains(cx.proc(rank)));
     let entered = registry.select(|other, round| !round.calls.is_empty() && holds_them(other));

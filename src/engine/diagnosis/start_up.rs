@@ -8,7 +8,7 @@ use crate::durations::START_UP_REPORT_DELAY;
 use crate::engine::context::Context;
 use crate::engine::event::Event;
 use crate::engine::timer::Timer;
-use crate::wire::{RankState, Report};
+use crate::wire::{Blame, Note, Outcome, RankState, Report};
 use std::time::Instant;
 
 #[derive(Default)]
@@ -50,15 +50,19 @@ impl StartUp {
         let who = format!("{} on {} ({state})", cx.words().ranks(cx.me.step, late), cx.words().node(cx.me));
         // The late task may be a helper that has no use for PMIx, so the site's timeout does not end the step.
         if waited >= timeout && cx.settings.timeout_is_strict {
-            cx.emit(Event::Fault(format!(
+            cx.emit(Event::Blamed(Blame {
+                outcome: Outcome::TimedOut,
+                node: Some(cx.me.node),
+                rank: late.first(),
+            }));
+            cx.emit(Event::EndsByTimeout(format!(
                 "the start-up timed out after {} s, waiting for {who}",
                 timeout.as_secs()
             )));
         } else {
-            cx.report(Report::on(
-                "start-up",
-                format!("the start-up has waited {} s for {who}", waited.as_secs()),
-            ));
+            let line = format!("the start-up has waited {} s for {who}", waited.as_secs());
+            cx.report(Report::on("start-up", &line));
+            cx.emit(Event::Note(Note::Stall(cx.me.node, line)));
         }
     }
 }

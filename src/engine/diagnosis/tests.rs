@@ -2,6 +2,7 @@ use super::*;
 use crate::engine::testing::{context, peer, proc};
 use crate::engine::{event::Event, io::Output};
 use crate::step::{Exit, Failure, Loss};
+use crate::wire::RankState;
 use crate::wire::{Message, MissingNode, Report};
 use std::time::Duration;
 

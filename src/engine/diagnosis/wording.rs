@@ -5,8 +5,8 @@ use crate::step::{
     Exit, Failure, Kind, Loss, Peer, Proc, ProcSet, RankSet, Signature, StepId, hostlist, limits,
     text::{counted, one_line},
 };
-use crate::wire::{MissingNode, Report, StallReport, Wait};
-use std::time::Duration;
+use crate::wire::{MissingNode, RankState, Report, StallReport, Wait};
+use std::{collections::BTreeSet, time::Duration};
 
 const LONGEST_LIST: usize = 200;
 const LISTED_WAITS: usize = 16;
@@ -159,7 +159,11 @@ impl Wording<'_> {
 
     pub fn stalled(&self, signature: &Signature, stall: &StallReport, cycle: Option<&[Wait]>) -> String {
         let seconds = stall.waited.unwrap_or_default().as_secs();
-        format!("{} has waited {seconds} s for {}", self.collective(signature), self.awaited(stall, cycle))
+        format!(
+            "{} has waited {seconds} s for {}",
+            self.collective(signature),
+            self.awaited(&signature.set, stall, cycle)
+        )
     }
 
     pub fn timed_out(
@@ -173,7 +177,7 @@ impl Wording<'_> {
             "{} timed out after {} s, waiting for {}",
             self.collective(signature),
             timeout.as_secs(),
-            self.awaited(stall, cycle)
+            self.awaited(&signature.set, stall, cycle)
         )
     }
 
@@ -198,9 +202,52 @@ impl Wording<'_> {
         format!("{} has waited {} s for someone to publish \"{key}\"", self.proc(proc), waited.as_secs())
     }
 
-    fn awaited(&self, stall: &StallReport, cycle: Option<&[Wait]>) -> String {
+    /// A node lists only some of its connected members if the others seem to have called.
+    pub fn state(&self, missing: &MissingNode, set: &ProcSet) -> String {
+        match missing.state {
+            RankState::Connected if missing.ranks != self.0.members_on(missing.peer, set) => {
+                "likely late".into()
+            }
+            state => state.to_string(),
+        }
+    }
+
+    /// `missing` has the node's other ranks, by their states.
+    pub fn local_wait(
+        &self,
+        node: Peer,
+        waiting: &RankSet,
+        waited: Duration,
+        missing: &[(RankSet, &str)],
+        has_timed_out: bool,
+    ) -> String {
+        let on_node = |ranks| format!("{} on {}", self.ranks(node.step, ranks), self.node(node));
+        let missing = missing.iter().filter(|(ranks, _)| !ranks.is_empty());
+        let missing = Vec::from_iter(missing.map(|(ranks, state)| format!("{} ({state})", on_node(ranks))));
+        let (verb, seconds) =
+            (if has_timed_out { "timed out after" } else { "has waited" }, waited.as_secs());
+        let start = format!("a call of {} {verb} {seconds} s", on_node(waiting));
+        if missing.is_empty() {
+            format!("{start}; likely deadlock: all the node's ranks wait, in different calls")
+        } else {
+            format!("{start}, likely in a fence that needs {}", missing.join(" or "))
+        }
+    }
+
+    pub fn task_ended(&self, proc: Proc, exit: Exit) -> String {
+        format!("{} {}", self.proc(proc), ended(exit))
+    }
+
+    /// Of the own step's ranks.
+    pub fn nodes_of(&self, ranks: &RankSet) -> String {
+        let layout = &self.0.own().layout;
+        let nodes = BTreeSet::from_iter(ranks.iter().filter_map(|rank| layout.node_of(rank)));
+        hostlist::fold(nodes.into_iter().filter_map(|node| layout.name(node)))
+    }
+
+    fn awaited(&self, set: &ProcSet, stall: &StallReport, cycle: Option<&[Wait]>) -> String {
         let alike = |a: &MissingNode, b: &MissingNode| {
-            a.peer.step == b.peer.step && a.state.to_string() == b.state.to_string()
+            a.peer.step == b.peer.step && self.state(a, set) == self.state(b, set)
         };
         let describe = |group: &[MissingNode]| {
             let ranks = RankSet::join(group.iter().map(|missing| missing.ranks.clone()));
@@ -208,7 +255,7 @@ impl Wording<'_> {
             peers.sort_unstable();
             let names: Vec<_> = peers.into_iter().map(|peer| self.node(peer)).collect();
             let nodes = hostlist::fold(names.iter().map(String::as_str));
-            format!("{} on {nodes} ({})", self.ranks(group[0].peer.step, &ranks), group[0].state)
+            format!("{} on {nodes} ({})", self.ranks(group[0].peer.step, &ranks), self.state(&group[0], set))
         };
         let mut text = stall.missing.chunk_by(alike).map(describe).collect::<Vec<_>>().join(", ");
         if stall.unlisted > 0 {
@@ -228,12 +275,15 @@ impl Wording<'_> {
     }
 }
 
-fn fate(loss: Loss) -> String {
-    let ended = |exit| match exit {
+fn ended(exit: Exit) -> String {
+    match exit {
         Exit::Code(code) => format!("exited with code {code}"),
         Exit::Signal(signal) => format!("was killed by {}", Exit::signal_name(signal)),
         Exit::Unknown => "exited".into(),
-    };
+    }
+}
+
+fn fate(loss: Loss) -> String {
     match loss {
         Loss::Finished(exit) => format!("finalized and {}", ended(exit)),
         Loss::NeverConnected(exit) => format!("{} before PMIx_Init", ended(exit)),

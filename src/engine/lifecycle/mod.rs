@@ -8,6 +8,7 @@ pub mod state;
 #[cfg(test)]
 mod tests;
 
+use super::diagnosis::recorder::blame_for;
 use super::event::Event;
 use super::timer::Timer;
 use super::{
@@ -22,7 +23,9 @@ use crate::step::{
     Exit, Failure, Kind, Loss, Peer, Proc, ProcSet, Rank, RankSet, Signature, StepDescriptor, StepId,
     text::one_line,
 };
-use crate::wire::{ABORT_TOPIC, Broadcast, CancelSign, DEATH_TOPIC, Message, OUT_OF_MEMORY, Report, Stream};
+use crate::wire::{
+    ABORT_TOPIC, Blame, Broadcast, CancelSign, DEATH_TOPIC, Message, OUT_OF_MEMORY, Outcome, Report, Stream,
+};
 use fenceline_common::{Ticket, channel::Command};
 use policy::{Consequence, SIGKILL, SIGTERM};
 use state::StepState;
@@ -143,6 +146,9 @@ impl Lifecycle {
         if needed_by.is_some() || !matches!(failure, Failure::RankLost(_, Loss::Finished(_))) {
             log::debug!(target: "loss", "{}; {consequence}", report(cx).text);
         }
+        if matches!(consequence, Consequence::GracePeriod { .. } | Consequence::End { .. }) {
+            cx.emit(Event::Blamed(blame_for(cx, &failure)));
+        }
         match consequence {
             Consequence::Nothing => {}
             Consequence::Deferred if self.deferred.is_some() => {}
@@ -188,6 +194,7 @@ impl Lifecycle {
                 format!("{}; the step goes on", report.text),
             )),
             StepState::Running | StepState::GracePeriod { is_vague: true, .. } => {
+                cx.emit(Event::Blamed(blame_for(cx, &failure)));
                 report_end(cx, report, 1, true)
             }
             _ => {}
@@ -303,10 +310,14 @@ impl Lifecycle {
             self.lingering_abort = Some((Report::once(format!("{text}, and runs on")), code));
             cx.timers.set(Timer::LingeringAbort, cx.now + ABORT_EXIT_TIME);
             cx.output(Output::Log(ticket, vec![Report { stream: Stream::Diagnosis, topic: None, text }]));
-        } else if status != 0 && cx.steps.own().layout.nodes().len() > 1 {
-            end(cx, Report::on(ABORT_TOPIC, text), code);
         } else {
-            end(cx, Report::once(text), code);
+            cx.emit(Event::Blamed(Blame {
+                outcome: Outcome::Aborted,
+                node: Some(cx.me.node),
+                rank: Some(rank),
+            }));
+            let may_be_provoked = status != 0 && cx.steps.own().layout.nodes().len() > 1;
+            end(cx, if may_be_provoked { Report::on(ABORT_TOPIC, text) } else { Report::once(text) }, code);
         }
     }
 
@@ -479,6 +490,7 @@ fn end(cx: &mut Context, report: Report, code: u8) {
 fn report_end(cx: &mut Context, report: Report, code: u8, unless_cancelled: bool) {
     cx.timers.cancel(&Timer::State);
     cx.status.state = StepState::Reporting { report: report.clone(), ranks_may_print: unless_cancelled };
+    cx.emit(Event::Ending { cause: report.text.clone(), code });
     cx.output(Output::End { report, code, unless_cancelled });
 }
 

@@ -64,6 +64,15 @@ impl LocalRanks {
         self.pids.get(&rank).copied()
     }
 
+    /// Each with its process id.
+    pub fn running_tasks(&self) -> Vec<(Rank, i32)> {
+        self.pids
+            .iter()
+            .filter(|(rank, _)| self.loss(**rank).is_none())
+            .map(|(&rank, &pid)| (rank, pid))
+            .collect()
+    }
+
     pub fn any_connected(&self) -> bool {
         self.any_in(Connected)
     }

@@ -54,7 +54,10 @@ fn the_step_is_killed_only_after_its_reason_is_printed() {
     assert!(matches!(cx.take_outputs()[..], [Output::End { code: 7, .. }]));
     lifecycle.end_reported(&mut cx, EndOutcome::Printed);
     assert!(matches!(cx.take_outputs()[..], [Output::KillStep]));
-    assert!(matches!(cx.take_events()[..], [Event::Broadcast(Broadcast::Abort)]));
+    assert!(matches!(
+        cx.take_events()[..],
+        [Event::Blamed(_), Event::Ending { code: 7, .. }, Event::Broadcast(Broadcast::Abort)]
+    ));
 }
 
 #[test]
@@ -72,7 +75,7 @@ fn ranks_that_die_of_a_failed_server_are_not_announced_as_lost() {
     let (mut lifecycle, mut cx) = running(RECOVER);
     lifecycle.server_failed(&mut cx, "the server was killed".into(), false);
     lifecycle.rank_changed(&mut cx, Rank(1), RankEvent::Exited(Exit::Code(1)));
-    assert!(matches!(cx.take_events()[..], [Event::RankExited(_)]));
+    assert!(matches!(cx.take_events()[..], [Event::Ending { .. }, Event::RankExited(_)]));
 }
 
 #[test]

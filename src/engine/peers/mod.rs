@@ -12,8 +12,8 @@ use super::event::{Event, Reason};
 use super::timer::Timer;
 use super::{context::Context, io::Output};
 use crate::durations::{FIRST_COMPLETION_CHECK, LONGEST_CHECK_INTERVAL};
-use crate::step::{Peer, ProcSet, StepId};
-use crate::wire::{Broadcast, Message, Report, Routed, SlowGet, StallReport};
+use crate::step::{Peer, ProcSet, Rank, StepId};
+use crate::wire::{Blame, Broadcast, Message, Outcome, Report, Routed, SlowGet, StallReport};
 use std::{collections::BTreeMap, mem, time::Duration};
 
 /// Routes may loop for a moment, while nodes learn of a death one by one.
@@ -104,7 +104,7 @@ impl Peers {
             _ => return,
         };
         if is_overdue {
-            cx.emit(Event::Fault(line));
+            self.timed_out(cx, None, Some((peer, None)), line);
         } else {
             cx.report(Report::on(words.silence_topic(peer), line));
         }
@@ -127,10 +127,21 @@ impl Peers {
     }
 
     /// The same decision, where a collective's root has learnt of the silence from its stall probes.
-    pub fn timed_out(&mut self, cx: &mut Context, silent: Option<Peer>, line: String) {
+    pub fn timed_out(
+        &mut self,
+        cx: &mut Context,
+        silent: Option<Peer>,
+        culprit: Option<(Peer, Option<Rank>)>,
+        line: String,
+    ) {
         match silent.filter(|_| cx.settings.recover) {
             Some(peer) => cx.broadcast(Broadcast::NodeLost { peer, had_finished: false }),
-            None => cx.emit(Event::Fault(line)),
+            None => {
+                let own = culprit.filter(|(peer, _)| peer.step == cx.me.step);
+                let (node, rank) = (own.map(|(peer, _)| peer.node), own.and_then(|(_, rank)| rank));
+                cx.emit(Event::Blamed(Blame { outcome: Outcome::TimedOut, node, rank }));
+                cx.emit(Event::EndsByTimeout(line));
+            }
         }
     }
 

@@ -23,7 +23,9 @@ fn a_silent_peer_is_reported_and_then_ends_the_step_or_is_lost() {
     for reason in reasons {
         assert!(after_silence(29, "no", reason).is_empty());
         assert!(matches!(after_silence(30, "no", reason)[..], [Event::Report(_)]));
-        assert!(matches!(&after_silence(300, "no", reason)[..], [Event::Fault(line)] if line.contains("n0")));
+        assert!(
+            matches!(&after_silence(300, "no", reason)[..], [Event::Blamed(_), Event::EndsByTimeout(line)] if line.contains("n0"))
+        );
         assert!(matches!(
             after_silence(300, "yes", reason)[..],
             [Event::Broadcast(Broadcast::NodeLost { .. })]

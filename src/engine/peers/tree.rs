@@ -37,7 +37,7 @@ impl StepTree {
         self.parent
     }
 
-    fn children(&self) -> impl Iterator<Item = Peer> + '_ {
+    pub fn children(&self) -> impl Iterator<Item = Peer> + '_ {
         self.children.iter().map(|subtree| self.whole.members.peers()[subtree.start])
     }
 

@@ -3,6 +3,7 @@
 use crate::engine::{Request, Ticket};
 use crate::step::{Budget, Rank, RankSet, Reservation, limits, text::one_line};
 use fenceline_common::channel::{KnownBug, Notice};
+use fenceline_common::inspection::Inspection;
 use std::{collections::HashMap, time::Duration};
 
 /// `PMIX_TIMEOUT` is a 32-bit number of seconds.
@@ -58,6 +59,16 @@ impl Admission {
                 self.check_rank(*rank)?
             }
             Notice::Alive { unread } => unread.iter().try_for_each(|&rank| self.check_rank(rank))?,
+            Notice::Waits(waits) => {
+                self.check_ranks(waits.ranks.len(), waits.ranks.iter().map(|&(rank, _)| rank))?;
+                if waits.ranks.iter().any(|&(_, age)| age > LONGEST_TIMEOUT) {
+                    return Err(Violation::ImpossibleCall);
+                }
+            }
+            Notice::Inspected(_, Inspection { ranks, stacks }) => {
+                self.check_ranks(ranks.len(), ranks.iter().map(|detail| detail.rank))?;
+                self.check_ranks(stacks.entries().len(), stacks.ranks().iter())?;
+            }
             Notice::KnownBug(KnownBug::Spins(_, after)) if *after > LONGEST_TIMEOUT => {
                 return Err(Violation::ImpossibleCall);
             }
@@ -69,7 +80,10 @@ impl Admission {
             | Notice::KnownBug(KnownBug::Crashes(text) | KnownBug::Spins(text, _)) => {
                 *text = one_line(text, LONGEST_LINE)
             }
-            Notice::LocalData { .. } | Notice::WarningAtEnd(None) | Notice::Activity => {}
+            Notice::LocalData { .. }
+            | Notice::WarningAtEnd(None)
+            | Notice::Activity
+            | Notice::Protocol(_) => {}
         }
         Ok(())
     }
@@ -80,6 +94,12 @@ impl Admission {
 
     fn check_rank(&self, rank: Rank) -> Result<(), Violation> {
         if self.local_ranks.contains(rank) { Ok(()) } else { Err(Violation::ForeignRank(rank)) }
+    }
+
+    /// For a list of `entries`, of which each local rank has at most one.
+    fn check_ranks(&self, entries: usize, mut ranks: impl Iterator<Item = Rank>) -> Result<(), Violation> {
+        ranks.try_for_each(|rank| self.check_rank(rank))?;
+        if entries > self.local_ranks.len() { Err(Violation::ImpossibleCall) } else { Ok(()) }
     }
 
     fn check_request(&self, request: &Request) -> Result<(), Violation> {
@@ -105,7 +125,7 @@ impl Admission {
                 (None, sizes.sum::<usize>() <= limits::EVENT_BYTES)
             }
             Request::Tasks { .. } | Request::Namespaces | Request::TimeLeft => (None, true),
-            Request::FindStep(_) => (None, true),
+            Request::FindStep(_) | Request::Signal { .. } => (None, true),
             Request::Adopt(_) => (None, false),
         };
         caller.map_or(Ok(()), |rank| self.check_rank(rank))?;

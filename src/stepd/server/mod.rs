@@ -238,7 +238,10 @@ impl Server {
                 self.remedy_for_spin = Some(remedy);
                 self.watchdog.may_spin_from(now + after);
             }
-            Notice::Activity => self.watchdog.note_activity(now),
+            Notice::Activity => {
+                self.watchdog.note_activity(now);
+                self.events.push_back(ServerEvent::Notice(notice));
+            }
             notice => {
                 if matches!(notice, Notice::Alive { .. }) {
                     self.watchdog.answered(now);

@@ -94,8 +94,8 @@ impl ServerProcess {
         let _ = self.unsent.flush(&self.socket);
     }
 
-    /// Returns libpmix's major version, and whether it gives a fence's error to every rank.
-    pub fn wait_until_loaded(&mut self, deadline: Instant) -> io::Result<(u16, bool)> {
+    /// Returns libpmix's version, and whether it gives a fence's error to every rank.
+    pub fn wait_until_loaded(&mut self, deadline: Instant) -> io::Result<([u16; 3], bool)> {
         let Notice::Loaded { version: [major, minor, micro], fence_errors_reach_all } =
             self.wait_for_notice(deadline)?
         else {
@@ -103,7 +103,7 @@ impl ServerProcess {
         };
         log::debug!("the PMIx server has loaded libpmix {major}.{minor}.{micro}");
         self.name += &format!(" (libpmix {major}.{minor}.{micro})");
-        Ok((major, fence_errors_reach_all))
+        Ok(([major, minor, micro], fence_errors_reach_all))
     }
 
     pub fn wait_until_ready(&mut self, deadline: Instant) -> io::Result<Ready> {

@@ -2,7 +2,7 @@
 
 use crate::engine::{Engine, Input};
 use crate::step::{NodeId, Peer, Secret};
-use crate::wire::{Frame, Message, Report, WireError, handshake::Protocol};
+use crate::wire::{Frame, Message, Note, Report, WireError, handshake::Protocol};
 use std::{fmt::Arguments, net::SocketAddr};
 
 /// Names an authenticated connection. Whoever owns the sockets chooses the numbers.
@@ -107,7 +107,10 @@ impl LinkEvent {
             }
             Self::Down(peer) => trace(peer, format_args!("down")),
             Self::DialFailed(peer, reason) => trace(peer, format_args!("cannot connect: {reason}")),
-            Self::Relaying(peer) => trace(peer, format_args!("messages go through Slurm")),
+            Self::Relaying(peer) => {
+                trace(peer, format_args!("messages go through Slurm"));
+                return Some(Input::Note(Note::ThroughSlurm));
+            }
             Self::Blocked { peer, address, reason } => {
                 trace(peer, format_args!("blocked: {reason}"));
                 let place = address.map(|address| format!(" at {address} ({reason})"));
@@ -117,7 +120,7 @@ impl LinkEvent {
                     name(peer),
                     place.unwrap_or_else(|| format!(" ({reason})"))
                 );
-                return Some(Input::Warning(Report::on("blocked links", text)));
+                return Some(Input::LinkBlocked(peer, Report::on("blocked links", text)));
             }
             Self::Gone(peer) => {
                 trace(peer, format_args!("the node is gone"));

@@ -253,7 +253,7 @@ fn unacknowledged_frames_go_again_on_the_newest_connection_alone() {
     assert_eq!(rig.frame_numbers(1), [1, 2, 3]);
     rig.links.receive(PEER, ping(1, 1));
     rig.links.accepted(&HELLO, ConnectionId(2));
-    assert_eq!(rig.frame_numbers(1), []);
+    assert!(rig.frame_numbers(1).is_empty());
     assert_eq!(rig.frame_numbers(2), [2, 3]);
     rig.links.closed(PEER, ConnectionId(2));
     assert_eq!(rig.frame_numbers(1), [2, 3]);

@@ -190,6 +190,21 @@ impl Cluster {
         }
     }
 
+    /// Restarts slurmctld on `head`, or a node's slurmd.
+    pub fn restart(&self, host: &str) {
+        let (daemon, pid_file, answers) = match host {
+            "head" => ("slurmctld", "slurmctld.pid".into(), "squeue"),
+            node => ("slurmd", format!("{node}/slurmd.pid"), "scontrol show slurmd"),
+        };
+        let pid_file = self.dir().join(pid_file);
+        let script = format!(
+            "pid=$(cat {}); kill $pid; while [ -e /proc/$pid ]; do sleep 0.1; done
+             {daemon}; until {answers}; do sleep 0.1; done",
+            pid_file.display()
+        );
+        self.on(host, &script);
+    }
+
     /// `scripts/cluster`, aimed at this cluster.
     pub fn script(&self) -> Command {
         script(&self.name)

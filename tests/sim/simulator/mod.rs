@@ -387,7 +387,12 @@ impl Cluster {
                 }
                 self.begin_exit(node);
             }
+            // A node's ranks make each call together, so none waits for another of its node.
+            Output::Command(Command::FindWaits(_)) => self.give_soon(node, Input::Waits(Default::default())),
             Output::Record(_) | Output::Command(_) => {}
+            Output::AskTimeLimit | Output::Inspected(..) | Output::PrintStacks(_) => {
+                panic!("no simulated step asks for stacks")
+            }
         }
     }
 }

@@ -4,12 +4,15 @@ mod table;
 mod values;
 
 pub use table::{LONGEST_KILL_GRACE, Setting, TABLE, switch};
-pub use values::{Origin, Settings, SpawnPrefix};
+pub use values::{Origin, Settings, SpawnPrefix, StepLogTarget};
 
 use super::text::one_line;
 
 /// Picks among `PMIxLibrary`. It has no row in the table, since no key of `mpi.conf` goes with it.
 pub const LIBRARY_VARIABLE: &str = "SLURM_PMIX_LIBRARY";
+
+/// A job that sets this to `yes` finds the node's settings in it, as `key=value` lines. `fenceline doctor` does.
+pub const SHOW_VARIABLE: &str = "SLURM_PMIX_SHOW_SETTINGS";
 
 /// Names and values, as an environment or `mpi.conf` holds them.
 pub type Pairs = [(String, String)];

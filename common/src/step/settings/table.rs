@@ -1,4 +1,4 @@
-use super::values::{Origin, Settings, SpawnPrefix};
+use super::values::{Origin, Settings, SpawnPrefix, StepLogTarget};
 use crate::spawn::PREFIX_VARIABLE;
 use crate::step::{Algorithm, hostlist};
 use std::{ops::RangeInclusive, path::PathBuf, time::Duration};
@@ -75,6 +75,12 @@ pub static TABLE: &[Setting] = &[
         |s, value, _| switch(value).map(|on| s.summary = on)),
     row("PMIxTrace", "SLURM_PMIX_TRACE", YES_OR_NO, "no",
         |s, value, _| switch(value).map(|on| s.trace = on)),
+    row("PMIxStacks", "SLURM_PMIX_STACKS", YES_OR_NO, "no",
+        |s, value, _| switch(value).map(|on| s.stacks = on)),
+    row("PMIxStepLog", "", "an absolute path, or syslog", "",
+        |s, value, _| step_log(value).map(|target| s.step_log = Some(target))),
+    row("PMIxTools", "SLURM_PMIX_TOOLS", YES_OR_NO, "yes",
+        |s, value, _| switch(value).map(|on| s.tools = on)),
     row("PMIxMaxGroups", "SLURM_PMIX_MAX_GROUPS", "a number from 1 to 1048576", "65536",
         |s, value, _| number(value, 1..=1 << 20).map(|most| s.max_groups = most as usize)),
     row("PMIxTreeWidth", "SLURM_PMIX_TREE_WIDTH", "a number from 2 to 1024", "16",
@@ -139,6 +145,14 @@ fn store(value: &str) -> Option<Option<bool>> {
         "auto" => Some(None),
         "shared" => Some(Some(true)),
         "private" => Some(Some(false)),
+        _ => None,
+    }
+}
+
+fn step_log(value: &str) -> Option<StepLogTarget> {
+    match value {
+        _ if value.eq_ignore_ascii_case("syslog") => Some(StepLogTarget::Syslog),
+        _ if value.starts_with('/') => Some(StepLogTarget::File(value.into())),
         _ => None,
     }
 }

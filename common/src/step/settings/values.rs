@@ -50,6 +50,10 @@ pub struct Settings {
     pub recover: bool,
     pub summary: bool,
     pub trace: bool,
+    /// Whether the ranks' stacks are printed when a step hangs.
+    pub stacks: bool,
+    pub tools: bool,
+    pub step_log: Option<StepLogTarget>,
     pub max_groups: usize,
     pub tree_width: usize,
     /// In Gbit/s.
@@ -72,6 +76,12 @@ pub struct SpawnPrefix {
     pub text: String,
     /// It comes from `PMIxEnv`, so it also overrules a spawn's own.
     pub is_forced: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum StepLogTarget {
+    File(PathBuf),
+    Syslog,
 }
 
 impl Settings {

@@ -2,10 +2,10 @@
 
 use crate::pmix::server::with_server;
 use crate::pmix::tickets::{Callback, CallbackData};
-use crate::pmix::{info, info::Directives, namespace};
-use crate::{channel::send, sys};
+use crate::pmix::{info, info::Directives};
+use crate::{channel::note_protocol, channel::send, sys};
 use fenceline_common::Request;
-use fenceline_common::channel::{ClientEvent, Notice};
+use fenceline_common::channel::{ClientEvent, Notice, Protocol};
 use std::{
     ffi::{c_char, c_int, c_void},
     ptr,
@@ -23,6 +23,7 @@ pub unsafe extern "C" fn connected(
     with_server(|server| {
         // SAFETY: libpmix's arguments are valid during the call.
         if let Some(rank) = unsafe { server.own_rank(proc) } {
+            note_protocol(Protocol::Pmix);
             send(Notice::Client(rank, ClientEvent::Connected));
             server.clients.connected(rank);
             server.save_at_first_commit(rank);
@@ -111,32 +112,4 @@ pub unsafe extern "C" fn abort(
         let Some(rank) = rank else { return sys::PMIX_ERR_BAD_PARAM };
         server.request(Callback::Op(callback), context, Request::Abort { rank, status, message })
     })
-}
-
-/// Refuses every PMIx tool. Without this upcall, libpmix admits any local process that brings a name of its own.
-pub unsafe extern "C" fn refuse_tool(
-    _: *mut sys::pmix_info_t,
-    _: usize,
-    callback: sys::pmix_tool_connection_cbfunc_t,
-    context: *mut c_void,
-) {
-    let mut nobody = namespace::proc("", sys::RANK_UNDEF);
-    if let Some(callback) = callback {
-        // SAFETY: this is the upcall's own callback and context, and libpmix copies the name.
-        unsafe { callback(sys::PMIX_ERR_NOT_SUPPORTED, &mut nobody, context) };
-    }
-}
-
-/// If this upcall exists, libpmix itself removes the files that a rank names for clean-up, as Open MPI does
-/// with its shared memory. Only other requests come here.
-pub unsafe extern "C" fn control_job(
-    _: *const sys::pmix_proc_t,
-    _: *const sys::pmix_proc_t,
-    _: usize,
-    _: *const sys::pmix_info_t,
-    _: usize,
-    _: sys::pmix_info_cbfunc_t,
-    _: *mut c_void,
-) -> sys::pmix_status_t {
-    sys::PMIX_ERR_NOT_SUPPORTED
 }

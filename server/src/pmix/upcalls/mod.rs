@@ -10,6 +10,7 @@ mod modex;
 mod names;
 mod query;
 mod spawn;
+mod tools;
 
 use crate::sys;
 
@@ -26,8 +27,8 @@ pub fn table() -> Table {
         client_connected: Some(clients::connected),
         client_finalized: Some(clients::finalized),
         abort: Some(clients::abort),
-        tool_connected: Some(clients::refuse_tool),
-        job_control: Some(clients::control_job),
+        tool_connected: Some(tools::connected),
+        job_control: Some(tools::control_job),
         fence_nb: Some(collectives::fence),
         connect: Some(collectives::connect),
         disconnect: Some(collectives::disconnect),

@@ -26,9 +26,11 @@ const QUALIFIERS: &[&CStr] = &[
     sys::PMIX_USERID,
     sys::PMIX_GRPID,
 ];
-const OFFERED: [&CStr; 10] = [
+const OFFERED: [&CStr; 12] = [
     sys::PMIX_QUERY_SUPPORTED_KEYS,
     sys::PMIX_QUERY_NAMESPACES,
+    sys::PMIX_QUERY_NAMESPACE_INFO,
+    sys::PMIX_JOB_SIZE,
     sys::PMIX_QUERY_NUM_PSETS,
     sys::PMIX_QUERY_PSET_NAMES,
     sys::PMIX_QUERY_PSET_MEMBERSHIP,
@@ -139,6 +141,23 @@ impl Server {
             Some(Reply::TimeLeft(left)) => Value::U32(left.as_secs().try_into().unwrap_or(u32::MAX)),
             _ if key == sys::PMIX_QUERY_SUPPORTED_KEYS => {
                 Value::Text(OFFERED.map(CStr::to_string_lossy).join(","))
+            }
+            _ if key == sys::PMIX_QUERY_NAMESPACE_INFO => {
+                let mut steps = Infos::default();
+                self.for_each_step(query_key, |name, layout| {
+                    let command =
+                        layout.apps().iter().find_map(|app| app.command.clone()).unwrap_or_default();
+                    let about = Infos::default()
+                        .with(sys::PMIX_NSPACE, Value::Text(name.into()))
+                        .with(sys::PMIX_CMD_LINE, Value::Text(command));
+                    steps.add(sys::PMIX_JOB_INFO_ARRAY, Value::Infos(about));
+                });
+                Value::Infos(steps)
+            }
+            _ if key == sys::PMIX_JOB_SIZE => {
+                let mut size = None;
+                self.for_each_step(query_key, |_, layout| _ = size.get_or_insert(layout.size()));
+                Value::U32(size?)
             }
             _ if key == sys::PMIX_QUERY_NUM_PSETS => Value::Size(apps.len()),
             _ if key == sys::PMIX_QUERY_PSET_NAMES => {

@@ -56,17 +56,7 @@ impl Site {
             "" => Ok(()),
             left => Err(format!("{left} has not ended")),
         });
-        let (daemon, pid_file, answers) = match host {
-            "head" => ("slurmctld", "slurmctld.pid".into(), "squeue"),
-            node => ("slurmd", format!("{node}/slurmd.pid"), "scontrol show slurmd"),
-        };
-        let pid_file = self.cluster.dir().join(pid_file);
-        let script = format!(
-            "pid=$(cat {}); kill $pid; while [ -e /proc/$pid ]; do sleep 0.1; done
-             {daemon}; until {answers}; do sleep 0.1; done",
-            pid_file.display()
-        );
-        self.cluster.on(host, &script);
+        self.cluster.restart(host);
     }
 
     /// A new job on both nodes must succeed, under the expected plugin.

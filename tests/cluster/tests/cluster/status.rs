@@ -4,12 +4,12 @@ use fenceline_cluster_tests::{Cluster, Outcome, wait_for};
 
 use crate::command::fenceline;
 
-fn status(cluster: &Cluster, user: &str, arguments: &str) -> Outcome {
+pub fn status(cluster: &Cluster, user: &str, arguments: &str) -> Outcome {
     cluster.attempt(user, &format!("{} status {arguments}", fenceline(cluster)))
 }
 
 /// Asks until the answer has `text`: a wait shows only once it has lasted a second.
-fn status_with(cluster: &Cluster, user: &str, arguments: &str, text: &str) -> Outcome {
+pub fn status_with(cluster: &Cluster, user: &str, arguments: &str, text: &str) -> Outcome {
     wait_for(|| {
         let outcome = status(cluster, user, arguments);
         if outcome.stdout.contains(text) { Ok(outcome) } else { Err(outcome.to_string()) }
@@ -76,4 +76,35 @@ fn a_step_without_pmix_is_told_apart() {
     cluster.run("sbatch -N2 --wrap 'srun --mpi=none sleep 100'");
     let outcome = status_with(&cluster, "nobody", "1", "0 of 2 nodes");
     outcome.assert_code(1).assert_line(&["No answer from n[0-1]", "another --mpi"]);
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn the_callers_steps_are_listed_and_their_ranks_described_and_watched() {
+    let cluster = Cluster::start(2);
+    status(&cluster, "alice", "").assert_code(0).assert_line(&["No step is running"]);
+    let job = cluster.srun("-N2 --ntasks-per-node=2").user("alice").program("mpi_hang", "spin").spawn();
+    job.wait_for_lines(4, "waits");
+    status(&cluster, "alice", "").assert_code(0).assert_line(&["1.0 2 4 4 connected"]);
+    status(&cluster, "bob", "").assert_code(0).assert_line(&["No step is running"]);
+
+    let report = json(&status(&cluster, "alice", "1 --ranks --json"));
+    let row = &report["steps"][0]["rank_details"][2];
+    assert_eq!([&row["node"], &row["kernel_state"]], ["n1", "running"], "{report}");
+    assert!(row["cpu_percent"].is_u64(), "{report}");
+    let environment = cluster.on("n1", &format!("cat /proc/{}/environ", row["pid"]));
+    assert!(environment.contains("\0PMIX_RANK=2\0"), "{report}");
+
+    let watch = format!("{} status --watch=1 1 >watched &", fenceline(&cluster));
+    let watched = "until [ $(grep -c Step watched) -ge 2 ]; do sleep 0.2; done; touch go; wait $!";
+    cluster
+        .attempt("alice", &format!("touch watched; {watch} {watched}"))
+        .assert_code(0)
+        .assert_report(&["no running step"]);
+    job.wait().assert_ok(4);
+}
+
+#[track_caller]
+pub fn json(outcome: &Outcome) -> serde_json::Value {
+    serde_json::from_str(&outcome.stdout).unwrap_or_else(|error| panic!("{error}{outcome}"))
 }

@@ -9,4 +9,5 @@ mod private_tmp;
 mod server;
 mod signals;
 mod site;
+mod stacks;
 mod wait_for_children;

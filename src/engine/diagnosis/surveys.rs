@@ -1,0 +1,109 @@
+//! Asks the server for the ranks' details or stacks. A request for stacks spreads over the step's tree from the node
+//! that got it, and the answers merge on their way back.
+
+use crate::durations::{LONGEST_SURVEY, SURVEY_HOP_TIME};
+use crate::engine::{context::Context, event::Event, io::Output, timer::Timer};
+use crate::step::{Peer, RankSet, limits};
+use crate::wire::{Optional, RankState, StatusRequest, inspection::Inspection};
+use fenceline_common::channel::Command;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+pub enum Asker {
+    /// A neighbour, with its number for the request.
+    Peer(Peer, u64),
+    Command(StatusRequest),
+    /// This node, for the job's output.
+    Itself,
+}
+
+struct Survey {
+    asker: Asker,
+    is_for_stacks: bool,
+    /// The neighbours that have yet to answer, and this node if its server has.
+    awaited: BTreeSet<Peer>,
+    found: Inspection,
+}
+
+#[derive(Default)]
+pub struct Surveys(BTreeMap<u64, Survey>);
+
+impl Surveys {
+    /// With `stacks`, they are sampled within that time.
+    pub fn start(&mut self, cx: &mut Context, asker: Asker, stacks: Option<Duration>) {
+        let mut survey = Survey {
+            asker,
+            is_for_stacks: stacks.is_some(),
+            awaited: BTreeSet::new(),
+            found: Inspection::default(),
+        };
+        if self.0.len() >= limits::SURVEYS {
+            return survey.finish(cx, "too many requests for stacks are under way");
+        }
+        let (id, budget) = (cx.next_number(), stacks.unwrap_or(LONGEST_SURVEY).min(LONGEST_SURVEY));
+        let time_left = budget.saturating_sub(SURVEY_HOP_TIME);
+        if survey.is_for_stacks {
+            let exited = cx.ranks.states().filter(|(_, state)| matches!(state, RankState::Exited(_)));
+            survey.found.stacks.add_not_sampled(exited.map(|(rank, _)| rank).collect(), "exited");
+            for neighbour in cx.tree.neighbours() {
+                if !matches!(survey.asker, Asker::Peer(from, _) if from == neighbour) && !time_left.is_zero()
+                {
+                    cx.send(neighbour, Optional::SampleStacks { id, budget: time_left }.into());
+                    survey.awaited.insert(neighbour);
+                }
+            }
+        }
+        if cx.ranks.any_running() {
+            cx.command(Command::Inspect {
+                id,
+                tasks: cx.ranks.running_tasks(),
+                stacks: stacks.and(Some(time_left)),
+            });
+            survey.awaited.insert(cx.me);
+        }
+        cx.timers.set(Timer::Survey(id), if survey.awaited.is_empty() { cx.now } else { cx.now + budget });
+        self.0.insert(id, survey);
+    }
+
+    /// `from` is this node for its server's answer.
+    pub fn take_answer(&mut self, cx: &mut Context, from: Peer, id: u64, answer: Inspection) {
+        let Some(survey) = self.0.get_mut(&id) else { return };
+        if survey.awaited.remove(&from) {
+            survey.found.ranks.extend(answer.ranks);
+            survey.found.stacks.merge(answer.stacks);
+        }
+        if survey.awaited.is_empty() {
+            self.close(cx, id);
+        }
+    }
+
+    /// The server has gone with the node's last task, and its answers will not come.
+    pub fn server_ended(&mut self, cx: &mut Context) {
+        for id in Vec::from_iter(self.0.keys().copied()) {
+            self.take_answer(cx, cx.me, id, Inspection::default());
+        }
+    }
+
+    pub fn close(&mut self, cx: &mut Context, id: u64) {
+        cx.timers.cancel(&Timer::Survey(id));
+        if let Some(survey) = self.0.remove(&id) {
+            survey.finish(cx, "no answer came from the node");
+        }
+    }
+}
+
+impl Survey {
+    fn finish(mut self, cx: &mut Context, why_missing: &str) {
+        if self.is_for_stacks && !matches!(self.asker, Asker::Peer(..)) {
+            let all = RankSet::from(0..cx.steps.own().layout.size());
+            self.found.stacks.add_not_sampled(all.without(&self.found.stacks.ranks()), why_missing);
+        }
+        match self.asker {
+            Asker::Peer(peer, id) => cx.send(peer, Optional::Stacks { id, stacks: self.found.stacks }.into()),
+            Asker::Command(request) => cx.output(Output::Inspected(request, self.found)),
+            Asker::Itself => cx.emit(Event::StacksSampled(self.found.stacks)),
+        }
+    }
+}
