@@ -84,7 +84,7 @@ fn check_outside_a_step_says_how_to_run_it() {
 
 #[test]
 fn a_bad_command_line_exits_with_2() {
-    for arguments in [&[][..], &["status"], &["status", "1;2"], &["check", "--timeout=0"]] {
+    for arguments in [&[][..], &["report"], &["status", "1;2"], &["check", "--timeout=0"]] {
         assert_eq!(fenceline(arguments, &[]).status.code(), Some(2), "{arguments:?}");
     }
 }

@@ -13,8 +13,8 @@ pub type Tasks = Vec<(Rank, i32)>;
 pub struct Waits {
     /// Each with the age of its call.
     pub ranks: Vec<(Rank, Duration)>,
-    /// Whether the main threads of all these ranks sleep as they do in a blocking call.
-    pub are_blocked: bool,
+    /// A few of libpmix's messages get no answer. This says that some rank's main thread also behaves as in a wait.
+    pub is_confirmed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

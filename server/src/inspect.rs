@@ -1,23 +1,39 @@
 //! Answers slurmstepd's questions about the ranks' processes. What takes time gets a thread of its own.
 
 use crate::channel::send;
-use crate::durations::CPU_SAMPLE_TIME;
+use crate::durations::{CPU_SAMPLE_TIME, POLLING_SAMPLE_TIME};
 use crate::process::{self, Stat};
 use crate::stacks;
 use fenceline_common::channel::Notice;
 use fenceline_common::inspection::{Inspection, RankDetail, Tasks, Waits};
 use fenceline_common::step::Rank;
-use nix::unistd::{SysconfVar, sysconf};
+use nix::unistd::{Pid, SysconfVar, sysconf};
 use std::{collections::BTreeMap, thread, time::Duration, time::Instant};
+
+const SLEEPS_OF_POLLING: u64 = 5;
 
 /// The age of each rank's unanswered call.
 pub type Calls = BTreeMap<Rank, Duration>;
 
-pub fn waits(calls: Calls, tasks: &Tasks) -> Waits {
-    let mut waiting = tasks.iter().filter(|(rank, _)| calls.contains_key(rank)).peekable();
-    let are_blocked =
-        waiting.peek().is_some() && waiting.all(|&(_, task)| process::waits_on_futex(process::of_rank(task)));
-    Waits { ranks: calls.into_iter().collect(), are_blocked }
+/// `is_certain`: one of the calls is PMI's, which the server has read itself.
+pub fn waits(calls: Calls, is_certain: bool, tasks: &Tasks) -> Waits {
+    let waiting = tasks.iter().filter(|(rank, _)| calls.contains_key(rank));
+    let is_confirmed =
+        is_certain || any_waits(&Vec::from_iter(waiting.map(|&(_, task)| process::of_rank(task))));
+    Waits { ranks: calls.into_iter().collect(), is_confirmed }
+}
+
+/// A blocking call of libpmix sleeps on a futex. Open MPI polls, with a short sleep between two looks.
+fn any_waits(processes: &[Pid]) -> bool {
+    if processes.iter().any(|&process| process::sleeps_in(process, &["futex"])) {
+        return true;
+    }
+    let sleeps = |&process: &Pid| process::number(process, "voluntary_ctxt_switches:").unwrap_or(0);
+    let before = Vec::from_iter(processes.iter().map(sleeps));
+    if !before.is_empty() {
+        thread::sleep(POLLING_SAMPLE_TIME);
+    }
+    processes.iter().zip(before).any(|(process, before)| sleeps(process) >= before + SLEEPS_OF_POLLING)
 }
 
 pub fn start(id: u64, tasks: Tasks, stacks: Option<Duration>, calls: Calls) {

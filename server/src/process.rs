@@ -28,20 +28,33 @@ pub fn descendants(task: Pid) -> Vec<Pid> {
     all
 }
 
-/// The process that is a task's rank: the first with a library of MPI, or else the one that wrappers have started last.
+/// The process that is a task's rank. Wrappers wait for their children, and have MPI's library only if it is
+/// preloaded. libpmix gives its client a second thread.
 pub fn of_rank(task: i32) -> Pid {
     let all = descendants(Pid::from_raw(task));
-    let has_library = |&&process: &&Pid| {
+    let likeness = |&process: &Pid| {
         let maps = read(process, "maps").unwrap_or_default();
-        RANK_LIBRARIES.iter().any(|name| memmem::find(&maps, format!("/{name}").as_bytes()).is_some())
+        let has_library =
+            RANK_LIBRARIES.iter().any(|name| memmem::find(&maps, format!("/{name}").as_bytes()).is_some());
+        let is_wrapper = sleeps_in(process, &["do_wait", "sigsuspend", "sigtimedwait"]);
+        (has_library, has_library && number(process, "Threads:") > Some(1), !is_wrapper)
     };
-    let (last, others) = all.split_last().expect("the task is among them");
-    *others.iter().find(has_library).unwrap_or(last)
+    match all[..] {
+        [only] => only,
+        _ => all.into_iter().rev().max_by_key(likeness).expect("the task is among them"),
+    }
 }
 
-/// Whether the main thread waits for a lock or a condition, as it does in a blocking call of libpmix.
-pub fn waits_on_futex(process: Pid) -> bool {
-    read(process, "wchan").is_some_and(|function| memmem::find(&function, b"futex").is_some())
+/// Whether the main thread sleeps in a function of the kernel with one of these words in its name.
+pub fn sleeps_in(process: Pid, words: &[&str]) -> bool {
+    let function = read(process, "wchan").unwrap_or_default();
+    words.iter().any(|word| memmem::find(&function, word.as_bytes()).is_some())
+}
+
+/// A field of the main thread's `status`.
+pub fn number(process: Pid, name: &str) -> Option<u64> {
+    let status = read(process, "status")?;
+    String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
 }
 
 #[derive(Clone, Copy, Default)]

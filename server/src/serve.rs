@@ -40,11 +40,12 @@ pub fn serve() -> Result<(), String> {
         let acceptor = unstarted_acceptor.as_ref().filter(|_| has_bindings && parent_request.is_none());
         let sources =
             [acceptor.map(|acceptor| acceptor.listener().as_fd()), pmi.as_ref().map(Pmi::descriptor)];
-        let deadlines = [pmi.as_ref().and_then(Pmi::next_deadline), rendezvous.as_ref().map(|file| file.due)];
+        let deadlines =
+            [pmi.as_ref().and_then(Pmi::next_deadline), rendezvous.as_ref().and_then(|file| file.due)];
         let (has_command, [has_connection, has_pmi_input]) =
             commands.wait(sources, deadlines.into_iter().flatten().min());
-        if let Some(file) = rendezvous.take_if(|file| has_connection || file.due <= Instant::now()) {
-            file.write();
+        if let Some(file) = &mut rendezvous {
+            file.write_if_due(has_connection);
         }
         if let Some(pmi) = &mut pmi {
             if has_connection {
@@ -91,9 +92,15 @@ pub fn serve() -> Result<(), String> {
                 if let Some(pmi) = &mut pmi {
                     pmi.drain(&exited);
                 }
+                if let Some(file) = &mut rendezvous {
+                    file.restore_soon();
+                }
                 server.answer_probe(exited);
             }
-            Command::FindWaits(tasks) => send(Notice::Waits(inspect::waits(calls(&pmi), &tasks))),
+            Command::FindWaits(tasks) => {
+                let has_pmi_call = pmi.iter().flat_map(Pmi::calls).next().is_some();
+                send(Notice::Waits(inspect::waits(calls(&pmi), has_pmi_call, &tasks)))
+            }
             Command::Inspect { id, tasks, stacks } => inspect::start(id, tasks, stacks, calls(&pmi)),
             Command::Signal(tasks, signal) => inspect::signal(&tasks, signal),
         }

@@ -50,6 +50,8 @@ pub struct Engine {
     diagnosis: diagnosis::Diagnosis,
     /// The parts' clock stands still while the job is suspended, and is this far behind the caller's.
     suspended: Duration,
+    /// When the last suspension ended, on that clock.
+    resumed: Instant,
 }
 
 impl Engine {
@@ -66,6 +68,7 @@ impl Engine {
             lifecycle,
             diagnosis: diagnosis::Diagnosis::new(&mut cx),
             suspended: Duration::ZERO,
+            resumed: now,
             cx,
         }
     }
@@ -75,6 +78,7 @@ impl Engine {
             && self.cx.status.is_healthy()
         {
             self.suspended += time;
+            self.resumed = now - self.suspended;
         }
         self.cx.now = self.cx.now.max(now - self.suspended);
         self.take_input(input);
@@ -208,7 +212,7 @@ impl Engine {
                 let (registry, diagnosis) = (self.collectives.registry(), &mut self.diagnosis);
                 // The kernel's clock runs on while the job is suspended.
                 for (_, age) in &mut waits.ranks {
-                    *age = age.saturating_sub(self.suspended);
+                    *age = age.saturating_sub(self.suspended).max((*age).min(cx.now - self.resumed));
                 }
                 diagnosis.local_waits.judge(cx, registry, &diagnosis.stalls, &waits);
                 diagnosis.stalls.take_waits(cx, registry, &waits);
@@ -221,6 +225,8 @@ impl Engine {
             Input::TimeLeft(left) => {
                 self.diagnosis.stack_reports.time_left(cx, &mut self.diagnosis.surveys, left)
             }
+            // Links break as a step ends, which says nothing about the network.
+            Input::Note(Note::ThroughSlurm) if !cx.status.is_healthy() || cx.status.all_tasks_ended() => {}
             Input::Note(note) => cx.emit(Event::Note(note)),
             Input::LinkBlocked(peer, report) => {
                 cx.report(report);

@@ -62,15 +62,15 @@ impl StepLog {
             self.record.user =
                 User::from_uid(Uid::from_raw(self.record.uid)).ok().flatten().map(|user| user.name);
             let line = to_line(&self.record);
-            sender.send(match &self.target {
-                StepLogTarget::File(path) => {
-                    append(path, &line).map_err(|error| format!("{}: {error}", path.display()))
-                }
-                StepLogTarget::Syslog => sys::syslog(line).map_err(|error| error.to_string()),
-            })
+            let outcome = match &self.target {
+                StepLogTarget::File(path) => append(path, &line),
+                StepLogTarget::Syslog => sys::syslog(line.clone()),
+            };
+            sender.send(outcome.map_err(|error| (error.to_string(), line)))
         });
-        if let Err(why) = outcome.recv_timeout(STEP_LOG_TIMEOUT).unwrap_or(Err("it took too long".into())) {
-            log::info!("cannot write to PMIxStepLog ({why}): {without_name}");
+        let too_slow = Err(("it took too long".into(), without_name));
+        if let Err((why, line)) = outcome.recv_timeout(STEP_LOG_TIMEOUT).unwrap_or(too_slow) {
+            log::info!("cannot write to PMIxStepLog ({why}): {line}");
         }
     }
 }
@@ -84,6 +84,9 @@ fn append(path: &Path, line: &str) -> io::Result<()> {
     let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
     let mut file =
         File::options().read(true).append(true).create(true).mode(0o640).custom_flags(flags).open(path)?;
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
     // On NFS, two hosts that append without a lock overwrite each other's lines.
     let deadline = Instant::now() + STEP_LOG_LOCK_WAIT;
     while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && Instant::now() < deadline {

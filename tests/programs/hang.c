@@ -5,9 +5,12 @@
  *   exited    they finalize and exit
  *   crossed   each rank waits for the next, in a fence of the two
  *   cycle     ranks 0 and 3 wait for each other, and 1 and 4 with them
- *   idle      no rank waits, but each one's last message to its server gets no answer
+ *   idle      no rank waits, but the listed ones' last message to their server gets no answer
+ *   epoll     each rank waits in epoll_wait for six seconds, which must not be interrupted
  */
 #include "rank.h"
+
+#include <sys/epoll.h>
 
 static void fence_of(pmix_rank_t first, pmix_rank_t second, pmix_rank_t third)
 {
@@ -33,8 +36,14 @@ int main(int count, char **words)
 	printf("rank %u waits\n", me.rank);
 	if (!strcmp(mode, "idle")) {
 		pmix_info_t beat = flag(PMIX_SEND_HEARTBEAT);
-		PMIx_Process_monitor_nb(&beat, PMIX_SUCCESS, NULL, 0, NULL, NULL);
+		if (is_listed)
+			PMIx_Process_monitor_nb(&beat, PMIX_SUCCESS, NULL, 0, NULL, NULL);
 		sleep(6);
+	} else if (!strcmp(mode, "epoll")) {
+		/* An array of variable length needs a frame pointer, for which the sampler must stop the rank. */
+		struct epoll_event events[job_size];
+		if (epoll_wait(epoll_create1(0), events, 1, 6000))
+			FAIL("epoll_wait: %m");
 	} else if (!strcmp(mode, "crossed")) {
 		pmix_rank_t next = (me.rank + 1) % job_size;
 		fence_of(me.rank, next, next);

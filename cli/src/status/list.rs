@@ -21,6 +21,9 @@ fn summary(step: &StepReport) -> String {
     if step.answered == 0 {
         return "no answer: it uses another --mpi, or is starting or ending".into();
     }
+    if let Some(state) = &step.paused {
+        return state.clone();
+    }
     let mut text = match step.waits.iter().max_by_key(|wait| wait.seconds) {
         Some(wait) if wait.likely_deadlock.is_some() => {
             format!("likely in a deadlock for {} s", wait.seconds)

@@ -94,7 +94,7 @@ impl<'a> Asker<'a> {
 
         // Stacks show who is late, too, and each question takes seconds where nodes are overloaded.
         if self.options.ranks || !self.options.stacks {
-            let live_nodes = reports.iter().map(|report| report.answering_nodes.clone());
+            let live_nodes = reports.iter().map(|report| report.askable_nodes.clone());
             let details =
                 self.client.ask(Question::Ranks, live_nodes.zip(sockets()), timeout(ANSWER_TIME))?;
             for (report, details) in reports.iter_mut().zip(details) {
@@ -103,9 +103,8 @@ impl<'a> Asker<'a> {
         }
         if self.options.stacks {
             let time = timeout(STACKS_TIME);
-            let one_node =
-                reports.iter().map(|report| Vec::from_iter(report.answering_nodes.first().cloned()));
-            let question = Question::Stacks(time.saturating_sub(STACKS_RETURN_TIME));
+            let one_node = reports.iter().map(|report| Vec::from_iter(report.askable_nodes.first().cloned()));
+            let question = Question::Stacks(time - STACKS_RETURN_TIME.min(time / 10));
             let answers = self.client.ask(question, one_node.zip(sockets()), time)?;
             for (report, answer) in reports.iter_mut().zip(answers) {
                 report.add_stacks(answer);

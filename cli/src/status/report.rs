@@ -21,6 +21,7 @@ pub struct StepReport {
     pub step: u32,
     pub nodes: usize,
     pub answered: usize,
+    pub paused: Option<String>,
     pub ranks: Vec<Group>,
     pub waits: Vec<Wait>,
     unanswered: Vec<Unanswered>,
@@ -30,8 +31,9 @@ pub struct StepReport {
     pub stacks: Option<StackReport>,
     #[serde(skip)]
     pub label: String,
+    /// Those whose servers can look at the ranks.
     #[serde(skip)]
-    pub answering_nodes: Vec<String>,
+    pub askable_nodes: Vec<String>,
     /// As each node has them.
     #[serde(skip)]
     states: Vec<Awaited>,
@@ -86,7 +88,8 @@ impl StepReport {
             rank_details: None,
             stacks: None,
             label: step.label.clone(),
-            answering_nodes,
+            paused: step.paused.clone(),
+            askable_nodes: if step.paused.is_some() { Vec::new() } else { answering_nodes },
             states: ranks,
         }
     }
@@ -141,6 +144,9 @@ impl fmt::Display for StepReport {
         )?;
         for Unanswered { nodes, reason } in &self.unanswered {
             writeln!(f, "No answer from {nodes}: {}", printable(reason))?;
+        }
+        if let Some(state) = &self.paused {
+            writeln!(f, "The job is {state}, so its ranks' processes cannot be looked at.")?;
         }
         if self.answered == 0 {
             return Ok(());

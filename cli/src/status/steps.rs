@@ -12,6 +12,8 @@ pub struct Step {
     pub id: StepId,
     /// As squeue shows the job.
     pub label: String,
+    /// The job's state, if Slurm has stopped its processes, and their servers with them.
+    pub paused: Option<String>,
     pub nodes: Vec<String>,
 }
 
@@ -108,10 +110,11 @@ fn steps_of(jobs: &[Job], filter: &[&str]) -> Result<Vec<Step>> {
     };
     let mut steps = BTreeMap::new();
     for (job, id, nodes) in lines.lines().filter_map(parse) {
+        let paused = matches!(&*job.state, "SUSPENDED" | "STOPPED").then(|| job.state.to_lowercase());
         let label = job.label.split('+').next().unwrap_or_default().into();
         steps
             .entry((job.leader, id))
-            .or_insert(Step { job: job.leader, id, label, nodes: Vec::new() })
+            .or_insert(Step { job: job.leader, id, label, paused, nodes: Vec::new() })
             .nodes
             .extend(nodes);
     }

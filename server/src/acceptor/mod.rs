@@ -13,7 +13,7 @@ use crate::channel::{fail, send};
 use crate::clients::{Clients, ConnectionId};
 use crate::descriptors::{self, HANDOVERS_AT_ONCE};
 use crate::durations::{ACCEPT_PAUSE, HANDSHAKE_TIME, UNKNOWN_HANDSHAKE_TIME};
-use crate::pmix::workarounds::serial_closes::SerialCloses;
+use crate::pmix::workarounds::{serial_closes::SerialCloses, tool_closes::ToolConnections};
 use crate::version::Version;
 use fenceline_common::channel::{LocalStep, Notice};
 use fenceline_common::{step::Rank, step::limits};
@@ -73,6 +73,7 @@ pub struct Acceptor {
     awaiting_handover: HashMap<Token, (ConnectionId, Arc<TcpStream>)>,
     relays: HashMap<Token, Relay>,
     closes: Option<SerialCloses<Token>>,
+    tool_connections: ToolConnections,
     last_token: usize,
     refusals: u64,
 }
@@ -117,6 +118,7 @@ impl Acceptor {
             awaiting_handover: HashMap::new(),
             relays: HashMap::new(),
             closes: serial_closes.then(SerialCloses::default),
+            tool_connections: ToolConnections::new(version, step.local_ranks().len()),
             last_token: WAKER.0,
             refusals: 0,
         })
@@ -300,6 +302,9 @@ impl Acceptor {
         let rank = rank.filter(|_| matches!(caller, Some(Caller::Rank(_))));
         if let Err(error) = self.forward(token, socket, rank, handshake.bytes()) {
             self.refuse(&format!("libpmix cannot be reached: {error}"));
+        }
+        if let (Some(Caller::ToolAsRank(_)), Some(relay)) = (caller, self.relays.get(&token)) {
+            self.tool_connections.keep_open(relay.upstream.clone());
         }
     }
 

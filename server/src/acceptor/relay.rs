@@ -19,7 +19,7 @@ pub enum State {
 
 pub struct Relay {
     client: Arc<TcpStream>,
-    upstream: Arc<TcpStream>,
+    pub upstream: Arc<TcpStream>,
     /// `None` with a release of libpmix whose handshake is not known.
     pub id: Option<ConnectionId>,
     to_server: Vec<u8>,

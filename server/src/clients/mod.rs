@@ -182,6 +182,10 @@ impl Clients {
         })
     }
 
+    pub fn any_connected(&self) -> bool {
+        !self.connected.lock().unwrap().is_empty()
+    }
+
     pub fn is_connected(&self, id: ConnectionId) -> bool {
         self.connected.lock().unwrap().get(&id.rank).is_some_and(|connected| connected.serial == id.serial)
     }

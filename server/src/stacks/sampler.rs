@@ -1,7 +1,7 @@
 //! Takes a sample of all the node's ranks, and disturbs them as little as it can.
 //!
-//! A sleeping rank is first read as it lies, since a stop would make some system calls fail with `EINTR`, and a rank
-//! in disk wait cannot be stopped at all. The kernel then gives only two registers, which are not always enough.
+//! A sleeping rank is first read as it lies, since a stop restarts its system call, and a rank in disk wait cannot be
+//! stopped at all. The kernel then gives only two registers, which are not always enough.
 
 use super::elf::Files;
 use super::symbols::Symbols;

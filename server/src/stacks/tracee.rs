@@ -71,7 +71,24 @@ impl Tracee {
         if libc::WIFSTOPPED(status) && status >> 16 == 0 {
             self.signal = libc::WSTOPSIG(status);
         }
-        ptrace::getregs(self.pid).ok().map(|all| Registers::from_all(&all))
+        let all = ptrace::getregs(self.pid).ok()?;
+        #[cfg(target_arch = "x86_64")]
+        self.undo_interruption(all);
+        Some(Registers::from_all(&all))
+    }
+
+    /// The kernel restarts most calls after a stop, but has some, such as `epoll_wait`, fail with `EINTR`. This has
+    /// it restart those too, unless a signal's handler is to run. The two that are left out have had their effect.
+    #[cfg(target_arch = "x86_64")]
+    fn undo_interruption(&self, all: libc::user_regs_struct) {
+        const ERESTARTNOHAND: i64 = 514;
+        let (call, result) = (all.orig_rax as i64, all.rax as i64);
+        if call >= 0
+            && result == -i64::from(libc::EINTR)
+            && ![libc::SYS_close, libc::SYS_connect].contains(&call)
+        {
+            let _ = ptrace::setregs(self.pid, libc::user_regs_struct { rax: -ERESTARTNOHAND as u64, ..all });
+        }
     }
 }
 
@@ -83,11 +100,9 @@ impl Drop for Tracee {
 }
 
 fn why_refused(pid: Pid) -> String {
-    let status = String::from_utf8_lossy(&process::read(pid, "status").unwrap_or_default()).into_owned();
-    let tracer = status.lines().find_map(|line| line.strip_prefix("TracerPid:"));
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     match scope.trim() {
-        _ if tracer.is_some_and(|tracer| tracer.trim() != "0") => "a debugger is attached".into(),
+        _ if process::number(pid, "TracerPid:") > Some(0) => "a debugger is attached".into(),
         _ if process::read(pid, "maps").is_none() => "it is privileged, or not dumpable".into(),
         "" | "0" => "the kernel refuses to trace it".into(),
         "1" => "Yama's ptrace_scope is 1, so a wrapper must start the program with exec".into(),

@@ -69,10 +69,11 @@ impl LocalWaits {
             || stalls.monitors().next().is_some()
             || cx.status.server_is_behind();
         let next = self.thresholds(cx).filter_map(|age| age.checked_sub(waited)).min();
-        if let Some(pause) = next.or(Some(cx.settings.timeout).filter(|_| is_explained)) {
+        let is_clear = waits.is_confirmed && !is_explained;
+        if let Some(pause) = next.or(Some(cx.settings.timeout).filter(|_| !is_clear)) {
             cx.timers.set_by(Timer::LocalWaits, cx.now + pause.max(STALL_DELAY / 10));
         }
-        if !is_explained && self.thresholds(cx).any(|age| waited >= age) {
+        if is_clear && self.thresholds(cx).any(|age| waited >= age) {
             report(cx, waits, waited);
         }
     }
@@ -91,9 +92,7 @@ fn report(cx: &mut Context, waits: &Waits, waited: Duration) {
     let has_timed_out = waited >= cx.settings.timeout;
     // Before the timeout, a rank that still runs is only slow. One that has not connected is `StartUp`'s to report.
     let may_yet_come = !missing[0].0.is_empty() || !missing[1].0.is_empty();
-    // A few of libpmix's messages get no answer, and then ranks that are at work all seem to wait.
-    let only_seems_to_wait = culprit.is_none() && !waits.are_blocked;
-    if (may_yet_come && !has_timed_out) || cx.ranks.any_unconnected() || only_seems_to_wait {
+    if (may_yet_come && !has_timed_out) || cx.ranks.any_unconnected() {
         return;
     }
     let ends_step = has_timed_out && cx.settings.timeout_is_strict;

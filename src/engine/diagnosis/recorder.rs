@@ -149,7 +149,7 @@ impl Recorder {
         let outcome = if lost.is_empty() { Outcome::Completed } else { Outcome::NodeLost };
         let by_default = Blame { outcome, node: lost.first().copied(), rank: None };
         let Ending { blame, cause, code } =
-            self.cause_of_end().cloned().unwrap_or(Ending { blame: by_default, cause: None, code: None });
+            self.cause_of_end().unwrap_or(Ending { blame: by_default, cause: None, code: None });
         lost.extend(blame.node.filter(|_| blame.outcome == Outcome::NodeLost));
         record.lost_nodes = lost.into_iter().map(name).collect();
         record.outcome = outcome_name(blame.outcome).into();
@@ -159,8 +159,9 @@ impl Recorder {
         record.culprit_rank = blame.rank.map(|rank| rank.0);
     }
 
-    /// As in srun, a death by a signal outranks the abort that it may have provoked.
-    fn cause_of_end(&self) -> Option<&Ending> {
+    /// As in srun, a death by a signal outranks the abort that it may have provoked. The step may be killed before
+    /// the dead rank's node has blamed it, so the word of the task's end counts too.
+    fn cause_of_end(&self) -> Option<Ending> {
         let (mut of_step, mut of_tasks) = (Vec::new(), Vec::new());
         for note in &self.notes {
             match note {
@@ -169,14 +170,17 @@ impl Recorder {
                 _ => {}
             }
         }
-        let is_death =
-            |ending: &&Ending| ending.blame.outcome == Outcome::RankLost && ending.code > Some(128);
-        match of_step.first().copied().or(self.ending.as_ref()) {
-            Some(abort) if abort.blame.outcome == Outcome::Aborted => {
-                of_step.into_iter().find(is_death).or(Some(abort))
+        let first = of_step.first().copied().or(self.ending.as_ref()).or(of_tasks.first().copied())?;
+        let is_signal = |ending: &&Ending| ending.code > Some(128) && ending.blame.rank != first.blame.rank;
+        let is_kill = |ending: &&Ending| ending.code == Some(Exit::Signal(libc::SIGKILL as u8).code());
+        let losses = of_step.into_iter().filter(|ending| ending.blame.outcome == Outcome::RankLost);
+        let death = losses.chain(of_tasks.into_iter().filter(|ending| !is_kill(ending))).find(is_signal);
+        Some(match death.filter(|_| first.blame.outcome == Outcome::Aborted) {
+            Some(death) => {
+                Ending { blame: Blame { outcome: Outcome::RankLost, ..death.blame }, ..death.clone() }
             }
-            first => first.or(of_tasks.first().copied()),
-        }
+            None => first.clone(),
+        })
     }
 }
 
@@ -214,5 +218,28 @@ fn outcome_name(outcome: Outcome) -> &'static str {
         Outcome::NodeLost => "node_lost",
         Outcome::TimedOut => "timed_out",
         Outcome::Fault => "fault",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::testing::{context, peer};
+
+    #[test]
+    fn a_crash_outranks_the_abort_that_it_provoked_and_the_steps_kill_does_not() {
+        let ending = |outcome, rank, code| Ending {
+            blame: Blame { outcome, node: None, rank: Some(Rank(rank)) },
+            cause: None,
+            code: Some(code),
+        };
+        for (code, expected) in [(139, ("rank_lost", Some(5))), (137, ("aborted", Some(3)))] {
+            let mut cx = context(0, &[("PMIxStepLog", "syslog")]);
+            let (mut recorder, mut record) = (Recorder::new(cx.now), StepRecord::default());
+            recorder.hear(&mut cx, peer(1), Note::StepEnded(ending(Outcome::Aborted, 3, 14)));
+            recorder.hear(&mut cx, peer(4), Note::TaskEnded(ending(Outcome::TaskFailed, 5, code)));
+            recorder.complete(&cx, &mut record);
+            assert_eq!((&*record.outcome, record.culprit_rank), expected);
+        }
     }
 }

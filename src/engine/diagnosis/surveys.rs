@@ -88,7 +88,11 @@ impl Surveys {
 
     pub fn close(&mut self, cx: &mut Context, id: u64) {
         cx.timers.cancel(&Timer::Survey(id));
-        if let Some(survey) = self.0.remove(&id) {
+        if let Some(mut survey) = self.0.remove(&id) {
+            if survey.is_for_stacks && survey.awaited.contains(&cx.me) {
+                let ranks = cx.ranks.running_tasks().into_iter().map(|(rank, _)| rank).collect();
+                survey.found.stacks.add_not_sampled(ranks, "the node's server is stopped or busy");
+            }
             survey.finish(cx, "no answer came from the node");
         }
     }

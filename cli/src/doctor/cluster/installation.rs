@@ -17,6 +17,8 @@ pub struct Installation {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub enum NoAnswer {
     Busy,
+    /// The controller has not granted the job or the step.
+    Refused(String),
     Failed(String),
 }
 
@@ -29,10 +31,13 @@ pub fn ask(node: &Node, srun: &Srun) -> Result<Installation, NoAnswer> {
         let is_busy = ["nodes are busy", "Immediate execution impossible", "node not available"]
             .iter()
             .any(|words| why.contains(words));
-        return Err(if is_busy {
-            NoAnswer::Busy
-        } else {
-            NoAnswer::Failed(without_particulars(&why, &node.name))
+        let is_refused =
+            ["Unable to allocate", "Unable to create step", "invalid partition", "unrecognized option"];
+        let general = without_particulars(&why, &node.name);
+        return Err(match is_refused.iter().any(|words| why.contains(words)) {
+            _ if is_busy => NoAnswer::Busy,
+            true => NoAnswer::Refused(general),
+            false => NoAnswer::Failed(general),
         });
     }
     let pairs = |text: &str, separator| {

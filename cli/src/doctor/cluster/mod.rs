@@ -55,8 +55,13 @@ pub fn run(options: &Doctor, json: bool) -> Result<Exit> {
         match why {
             NoAnswer::Busy => findings.warn(
                 "nodes",
-                format!("{names} had no room for a step, and were not asked"),
+                format!("not asked, for lack of room: {names}"),
                 "ask again later, or give srun a reservation or another partition after --",
+            ),
+            NoAnswer::Refused(why) => findings.warn(
+                "nodes",
+                format!("not asked, since Slurm refused the step: {names}: {why}"),
+                "check --nodes, and the options for srun after --",
             ),
             NoAnswer::Failed(why) => findings.fault(
                 "plugin",

@@ -3,7 +3,7 @@
 use crate::pmix::server::with_server;
 use crate::pmix::tickets::{Callback, CallbackData};
 use crate::pmix::{info, info::Directives};
-use crate::{channel::note_protocol, channel::send, sys};
+use crate::{channel::note_protocol, channel::send, rendezvous, sys};
 use fenceline_common::Request;
 use fenceline_common::channel::{ClientEvent, Notice, Protocol};
 use std::{
@@ -44,6 +44,9 @@ pub unsafe extern "C" fn finalized(
         let Some(rank) = (unsafe { server.own_rank(proc) }) else { return sys::PMIX_OPERATION_SUCCEEDED };
         send(Notice::Client(rank, ClientEvent::Finalized));
         server.clients.disconnected(rank);
+        if !server.clients.any_connected() {
+            rendezvous::remove();
+        }
         let context = CallbackData(context);
         server.save_finally(rank, move || server.answer_op(callback, context, sys::PMIX_SUCCESS));
         sys::PMIX_SUCCESS

@@ -6,5 +6,6 @@ pub mod fence_errors;
 pub mod relative_ranks;
 pub mod serial_closes;
 pub mod timers;
+pub mod tool_closes;
 pub mod unknown_nodes;
 pub mod unreported_loss;

@@ -21,6 +21,8 @@ fn nodes_that_agree_are_folded_and_the_others_named() {
     assert!(outcome.stderr.contains("asked 5 of 5 nodes"), "{outcome}");
     doctor(&cluster, "--nodes n9").assert_code(3).assert_report(&["no node n9"]);
 
+    doctor(&cluster, "-- --partition=none").assert_code(1).assert_line(&["Slurm refused the step: n[0-4]"]);
+
     // Only the node whose slurmd has been restarted has the new value.
     cluster.on("head", "sed -i s/=100/=200/ $(dirname $SLURM_CONF)/mpi.conf");
     cluster.restart("n3");

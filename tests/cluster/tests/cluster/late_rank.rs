@@ -69,7 +69,9 @@ fn the_rank_that_mpi_finalize_waits_for_is_named() {
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn ranks_that_wait_for_no_server_outlive_the_jobs_timeout() {
     let cluster = Cluster::start(1);
-    bounded(&cluster, "-n3").program("hang", "idle").run().assert_ok(3);
+    for senders in ["idle 0", "idle 0 1 2"] {
+        bounded(&cluster, "-n3").program("hang", senders).run().assert_ok(3);
+    }
     let job = bounded(&cluster, "-n4").program("mpi_hang", "sleep").spawn();
     job.wait_for_lines(4, "waits");
     cluster.run("sleep 6; touch go");

@@ -54,6 +54,7 @@ fn ranks_are_found_under_wrappers_in_containers_and_after_a_rebuild() {
     let in_container = "mount -t tmpfs none /opt; cp $0 /opt/app; /opt/app sleep; true";
     let wrappers = [
         "timeout 60 $0 sleep | cat".into(),
+        "LD_PRELOAD=libmpi.so.40 bash -c '$0 sleep; true' $0".into(),
         format!("unshare --user --map-root-user --mount sh -ec '{in_container}' $0"),
         "cp $0 ./app.$SLURM_PROCID; (until [ -e remove ]; do sleep 0.1; done; rm app.$SLURM_PROCID) & ./app.$SLURM_PROCID sleep".into(),
     ];
@@ -64,6 +65,21 @@ fn ranks_are_found_under_wrappers_in_containers_and_after_a_rebuild() {
         assert_rank_2_is_odd(&status(&cluster, "nobody", &format!("--stacks {number}")));
         finish(&cluster, job);
     }
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_sample_interrupts_no_system_call_and_a_suspended_job_is_told_apart() {
+    let cluster = Cluster::start(1);
+    let job = waiting(cluster.srun("-n2").program("hang", "epoll"), 2);
+    status(&cluster, "nobody", "--stacks 1").assert_line(&["epoll_wait from hang.c:", "0-1"]);
+    job.wait().assert_ok(2);
+
+    let job = waiting(cluster.srun("-n2").program("hang", "late 1"), 2);
+    cluster.on("head", "scontrol suspend 2");
+    status(&cluster, "nobody", "--stacks 2").assert_code(0).assert_line(&["The job is suspended"]);
+    cluster.on("head", "scontrol resume 2; scancel 2");
+    job.wait().assert_failed();
 }
 
 #[test]

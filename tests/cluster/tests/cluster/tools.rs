@@ -21,7 +21,7 @@ fn a_task_connects_as_a_tool() {
     let cluster = Cluster::start(2);
     cluster.srun("-N2 --ntasks-per-node=2").program("control", "task").run().assert_ok(4);
     let script = format!(
-        "{} task >/dev/null && exec {} data 64",
+        "[ $SLURM_PROCID = 1 ] && sleep 1; {} task >/dev/null && exec {} data 64",
         cluster.program("control"),
         cluster.program("fence")
     );
@@ -57,6 +57,14 @@ fn the_owners_tools_find_a_step_and_another_users_do_not() {
     assert!(rows.contains("row 0 n0 has a pid") && rows.contains("row 3 n1 has a pid"), "{rows}");
     job.wait().assert_code(137).assert_report(&["rank 1 on n0 was killed by SIGKILL"]);
     cluster.assert_clean();
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_step_is_found_before_and_after_its_mpi_program() {
+    let cluster = Cluster::start(1);
+    let script = "found() { until env -i pps 2>&1 | grep -q slurm.pmix; do sleep 0.2; done; }; found; $0 data 1; found";
+    cluster.srun("-n1").args("sh -c").arg(script).program("fence", "").run().assert_ok(1);
 }
 
 #[test]
