@@ -21,6 +21,7 @@ if os.fork():
     os.wait()
 else:
     call(INIT)
+    call("cmd=put key=broken\nin two")
     child.send(b".")
     child.recv(1)
     for line in [INIT, "cmd=get_appnum", "cmd=finalize"]:

@@ -65,14 +65,14 @@ static void log_lines(void)
 static void not_offered(void)
 {
 	struct set all = ranks_from(0, 1);
-	pmix_info_t nonsense = required_nonsense(), kill = flag(PMIX_JOB_CTRL_KILL), *results = NULL;
+	pmix_info_t nonsense = required_nonsense(), restart = flag(PMIX_JOB_CTRL_RESTART), *results = NULL;
 	pmix_info_t nodes = info(PMIX_ALLOC_NUM_NODES, &(uint64_t){1}, PMIX_UINT64);
 	pmix_info_t name[] = {info("name", "value", PMIX_STRING), nonsense};
 	pmix_pdata_t found = {.key = "name"};
 	pmix_value_t answer;
 	size_t count = 0;
 
-	EXPECT(PMIX_ERR_NOT_SUPPORTED, PMIx_Job_control(&me, 1, &kill, 1, &results, &count));
+	EXPECT(PMIX_ERR_NOT_SUPPORTED, PMIx_Job_control(&me, 1, &restart, 1, &results, &count));
 	EXPECT(PMIX_ERR_NOT_SUPPORTED, PMIx_Allocation_request(PMIX_ALLOC_EXTEND, &nodes, 1, &results, &count));
 	EXPECT(PMIX_ERR_NOT_SUPPORTED, ask(PMIX_QUERY_QUEUE_LIST, NULL, &answer));
 	EXPECT(PMIX_ERR_NOT_SUPPORTED, PMIx_Publish(name, 2));

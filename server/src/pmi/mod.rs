@@ -204,6 +204,9 @@ impl Pmi {
                         Err(refusal) => self.refuse(&caller, &refusal),
                     }
                 }
+                // After a refused init MPICH 4.0 sends uninitialised bytes, which may hold a line's end. It reads one
+                // reply for the whole, and the rank would get the other.
+                Err(_) if self.connection(rank).refused == Some(sender) => {}
                 Err(bad) => {
                     let version = if let BadInput::Malformed(version) = bad { version } else { Version::One };
                     self.refuse(&Caller::of_bad_input(rank, session, version), &Refusal::BadInput(bad));

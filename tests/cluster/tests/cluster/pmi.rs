@@ -57,7 +57,8 @@ fn a_process_that_was_refused_can_be_the_rank_later() {
     let cluster = Cluster::start(1);
     let outcome = cluster.srun("-n1").arg("python3").program("pmi_retry.py", "").run();
     outcome.assert_code(0).assert_report(&["another process is that rank"]).assert_line(&["cmd=appnum rc=0"]);
-    assert_eq!(outcome.stdout.matches(" rc=-1 ").count(), 1, "{outcome}");
+    assert_eq!(outcome.stdout.matches(" rc=-1 ").count(), 2, "{outcome}");
+    assert_eq!(outcome.stdout.matches("cmd=finalize_ack").count(), 2, "{outcome}");
 }
 
 #[test]

@@ -11,8 +11,10 @@ fn the_timeout_names_a_rank_that_never_arrives() {
     in_every_variant(|v| {
         let job = v.srun().env("SLURM_PMIX_TIMEOUT", "2");
         let outcome = job.program("straggler", "connected").run();
-        let culprit = format!("{} on n3", v.ranks - 1);
-        outcome.assert_failed().assert_report(&["timed out after 2 s", &culprit, "(connected)"]);
+        // A node's only rank is known to be late.
+        let state = if v.ranks == 4 { "connected" } else { "likely late" };
+        let culprit = format!("waiting for rank {} on n3 ({state})", v.ranks - 1);
+        outcome.assert_failed().assert_report(&["timed out after 2 s", &culprit]);
         assert!(!outcome.stdout.contains("passed the fence"), "{outcome}");
     });
 }
