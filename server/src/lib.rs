@@ -8,6 +8,7 @@ mod clients;
 mod crash;
 mod descriptors;
 mod durations;
+mod heap;
 mod inspect;
 mod pmi;
 mod pmix;

@@ -4,7 +4,7 @@ use crate::acceptor::{self, Acceptor};
 use crate::channel::{self, Commands, send};
 use crate::pmi::{self, Pmi};
 use crate::pmix::{library, server::Server, setup, workarounds};
-use crate::{crash, descriptors, inspect, process_map, rendezvous::Rendezvous, scratch, store::Store};
+use crate::{crash, descriptors, heap, inspect, process_map, rendezvous::Rendezvous, scratch, store::Store};
 use fenceline_common::channel::{Command, LocalStep, Notice, Ready, Start};
 use fenceline_common::step::Rank;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
@@ -134,9 +134,7 @@ fn start_up(
     } = start;
     let (share_topology, survives_losses) = (settings.share_topology, !settings.loss_ends_step());
     crash::install_handler();
-    // With one arena, libpmix's thread reuses the megabytes that this thread frees once the step is described.
-    // SAFETY: no other thread has started.
-    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+    heap::use_one_arena();
     descriptors::prepare(&listener, step.local_ranks().len());
     scratch::create_for_server(&directory)?;
     scratch::create(&step.scratch)?;

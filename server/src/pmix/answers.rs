@@ -2,7 +2,7 @@
 
 use super::callbacks::{answer_infos, answer_modex};
 use super::{info::Infos, namespace, server::Server, tickets::Callback};
-use crate::sys;
+use crate::{heap, sys};
 use bytes::Bytes;
 use fenceline_common::step::{Failure, Loss};
 use fenceline_common::{Reply, Ticket};
@@ -38,12 +38,16 @@ fn status_of(failure: &Failure) -> sys::pmix_status_t {
 
 impl Server {
     pub fn answer(&'static self, ticket: Ticket, result: Result<Reply, Failure>) {
+        let is_collective = matches!(result, Ok(Reply::Collective { .. }));
         // A repeated upcall is recognised by the ticket of the first. That ticket is therefore taken out on
         // libpmix's own thread, where no upcall can be under way.
         if self.tickets.may_be_repeated(ticket) {
             self.on_progress_thread(move |server| server.answer_now(ticket, result));
         } else {
             self.answer_now(ticket, result);
+        }
+        if is_collective {
+            heap::trim_once();
         }
     }
 
