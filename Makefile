@@ -7,7 +7,7 @@
 # make guest-test     run the tests that need cgroups, in a QEMU guest; SUITE is trixie or forky
 # make simulate       run a million simulated steps, or those of SEEDS=FROM..TO, and a million groups
 # make planted-bugs   show that the simulator catches known bugs
-# make fuzz           fuzz what root reads from other nodes and from the PMIx server, for ten minutes
+# make fuzz           fuzz what root reads from other nodes and from the PMIx server, and PMI, for 15 minutes
 # make soak           launch, cancel and fence for a long time; LAUNCHES, FENCES and SETS are its counts
 # make bench          time Fenceline against Slurm's own plugin, into target/bench/
 # make bench-scale    simulate fences on up to 16,384 nodes
