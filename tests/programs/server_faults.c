@@ -4,6 +4,8 @@
  * server_faults crash            the server crashes, and all enter a fence
  * server_faults block SECONDS    its thread sleeps, and all enter a fence
  * server_faults spin SECONDS     its thread uses the CPU, and all enter a fence
+ * server_faults wait SECONDS     its thread waits for another that does, and all enter a fence
+ * server_faults disk SECONDS     its thread is in disk wait, and all enter a fence
  * server_faults leave SECONDS    it uses the CPU while its ranks leave; then other nodes get their values
  * server_faults rewrite SECONDS  the same, but for values from a second commit, which may have been lost
  * server_faults many-keys COUNT  it is sent that many keys while the node's other ranks leave
@@ -64,6 +66,18 @@ static void spin(void)
 	barrier();
 }
 
+static void wait_for_thread(void)
+{
+	cause("fault.wait");
+	barrier();
+}
+
+static void disk_wait(void)
+{
+	cause("fault.disk");
+	barrier();
+}
+
 static void expect_everyones(const char *key)
 {
 	for (pmix_rank_t rank = 0; rank < job_size; rank++)
@@ -119,8 +133,8 @@ static void many_keys(void)
 int main(int argc, char **argv)
 {
 	static const struct mode modes[] = {
-		{"crash", crash}, {"block", block}, {"spin", spin}, {"leave", leave},
-		{"rewrite", rewrite}, {"many-keys", many_keys}, {0},
+		{"crash", crash}, {"block", block}, {"spin", spin}, {"wait", wait_for_thread},
+		{"disk", disk_wait}, {"leave", leave}, {"rewrite", rewrite}, {"many-keys", many_keys}, {0},
 	};
 	return run_mode(argc, argv, modes);
 }

@@ -12,6 +12,8 @@ pub enum Sample {
     /// They sleep, and have used this much CPU time, in any unit.
     Asleep(u64),
     Runnable,
+    /// They may be waiting for the machine: for a disk or memory, or for another thread that has yet to get a CPU.
+    Delayed,
     Stopped,
     /// They are stopped, and so are the tasks: the job is suspended.
     Suspended,
@@ -126,16 +128,28 @@ impl Watchdog {
     pub fn judge(&mut self, now: Instant, sample: Sample) -> Option<Finding> {
         let may_spin = self.may_spin(now);
         let ProbeState::Waiting(wait) = &mut self.state else { return None };
-        let is_unchanged = wait.last.replace(sample) == Some(sample);
+        let is_unchanged = wait.last == Some(sample);
         let (condition, may_be_progressing) = match sample {
-            Sample::Suspended => return None,
-            Sample::Stopped => ("stopped", true),
+            Sample::Suspended | Sample::Stopped => ("stopped", true),
+            Sample::Delayed => ("busy", true),
             Sample::Runnable => ("busy", !may_spin),
             Sample::Asleep(_) => ("busy", !may_spin && !is_unchanged),
         };
+        // A delay is no progress either, since libpmix 4 has a thread that wakes now and then even when it is stuck.
+        if sample == Sample::Delayed {
+            wait.last.get_or_insert(sample);
+        } else {
+            wait.last = Some(sample);
+            if sample == Sample::Suspended {
+                return None;
+            }
+            wait.without_progress = if may_be_progressing {
+                Duration::ZERO
+            } else {
+                wait.without_progress + SERVER_SAMPLE_INTERVAL
+            };
+        }
         wait.waited += SERVER_SAMPLE_INTERVAL;
-        wait.without_progress =
-            if may_be_progressing { Duration::ZERO } else { wait.without_progress + SERVER_SAMPLE_INTERVAL };
         let is_out_of_time = wait.waited >= self.timeout;
         if wait.without_progress >= SERVER_STUCK_AFTER || (is_out_of_time && !may_be_progressing) {
             Some(Finding::Stuck)
@@ -188,6 +202,18 @@ mod tests {
         let expected = [(30, Finding::Slow("busy", REPORT)), (300, Finding::TimedOut("busy", TIMEOUT))];
         assert_eq!(findings(watchdog(), Instant::now(), |_| Sample::Runnable), expected);
         assert_eq!(findings(watchdog(), Instant::now(), |second| Sample::Asleep(second / 5)), expected);
+    }
+
+    #[test]
+    fn a_server_that_waits_for_the_machine_is_not_stuck() {
+        let expected = [(30, Finding::Slow("busy", REPORT)), (300, Finding::TimedOut("busy", TIMEOUT))];
+        assert_eq!(findings(watchdog(), Instant::now(), |_| Sample::Delayed), expected);
+    }
+
+    #[test]
+    fn a_short_delay_only_puts_the_finding_off() {
+        let sample = |second| if second % 4 == 0 { Sample::Delayed } else { Sample::Asleep(7) };
+        assert_eq!(findings(watchdog(), Instant::now(), sample), [(11, Finding::Stuck)]);
     }
 
     #[test]

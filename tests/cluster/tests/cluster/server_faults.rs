@@ -87,6 +87,16 @@ fn a_busy_server_is_reported_and_waited_for() {
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_server_that_waits_for_a_disk_or_for_its_own_thread_is_not_stuck() {
+    let cluster = Cluster::builder(2).libpmix(Libpmix::Faulty).start();
+    for fault in ["disk 16", "wait 16"] {
+        cluster.srun(LAYOUTS[0]).program("server_faults", fault).run().assert_ok(4);
+    }
+    cluster.assert_clean();
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn a_server_that_stays_busy_ends_the_step_at_the_sites_timeout() {
     let cluster = Cluster::builder(2).libpmix(Libpmix::Faulty).mpi_conf("PMIxTimeout=5").start();
     for layout in [LAYOUTS[0], LAYOUTS[2]] {
