@@ -129,27 +129,24 @@ impl Watchdog {
         let may_spin = self.may_spin(now);
         let ProbeState::Waiting(wait) = &mut self.state else { return None };
         let is_unchanged = wait.last == Some(sample);
+        // A delay only pauses the count, since libpmix 4 has a thread that wakes now and then even when it is stuck.
+        let is_delayed = sample == Sample::Delayed;
+        if !is_delayed || wait.last.is_none() {
+            wait.last = Some(sample);
+        }
         let (condition, may_be_progressing) = match sample {
-            Sample::Suspended | Sample::Stopped => ("stopped", true),
+            Sample::Suspended => return None,
+            Sample::Stopped => ("stopped", true),
             Sample::Delayed => ("busy", true),
             Sample::Runnable => ("busy", !may_spin),
             Sample::Asleep(_) => ("busy", !may_spin && !is_unchanged),
         };
-        // A delay is no progress either, since libpmix 4 has a thread that wakes now and then even when it is stuck.
-        if sample == Sample::Delayed {
-            wait.last.get_or_insert(sample);
-        } else {
-            wait.last = Some(sample);
-            if sample == Sample::Suspended {
-                return None;
-            }
-            wait.without_progress = if may_be_progressing {
-                Duration::ZERO
-            } else {
-                wait.without_progress + SERVER_SAMPLE_INTERVAL
-            };
-        }
         wait.waited += SERVER_SAMPLE_INTERVAL;
+        if !may_be_progressing {
+            wait.without_progress += SERVER_SAMPLE_INTERVAL;
+        } else if !is_delayed {
+            wait.without_progress = Duration::ZERO;
+        }
         let is_out_of_time = wait.waited >= self.timeout;
         if wait.without_progress >= SERVER_STUCK_AFTER || (is_out_of_time && !may_be_progressing) {
             Some(Finding::Stuck)
