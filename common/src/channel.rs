@@ -38,6 +38,8 @@ pub enum Command {
         rank: Rank,
         last_chance: bool,
     },
+    /// A remote rank's data, which may answer a get until the next collective ends.
+    Pushed(Rank, Payload),
     /// Another step of the job has been found.
     Describe(OtherStep),
     /// Another step, with this namespace, has ended.
@@ -234,6 +236,7 @@ impl Framed for Command {
     fn data(&mut self) -> Option<&mut Payload> {
         match self {
             Self::Answer(_, Ok(Reply::Collective { data, .. } | Reply::Data(data))) => Some(data),
+            Self::Pushed(_, data) => Some(data),
             _ => None,
         }
     }

@@ -33,7 +33,8 @@ impl Commands {
     /// whether a command has, and which of the others are.
     pub fn wait(&self, others: [Option<BorrowedFd<'_>>; 2], deadline: Option<Instant>) -> (bool, [bool; 2]) {
         let has_bytes = self.reader.held() > 0;
-        if others.iter().all(Option::is_none) && deadline.is_none() {
+        // The reader holds few commands at a time, so those cannot keep the others waiting.
+        if self.reader.has_frame() || (others.iter().all(Option::is_none) && deadline.is_none()) {
             return (true, [false; 2]);
         }
         let left = deadline.map(|at| at.saturating_duration_since(Instant::now()).as_millis() + 1);

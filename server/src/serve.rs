@@ -40,10 +40,14 @@ pub fn serve() -> Result<(), String> {
         let acceptor = unstarted_acceptor.as_ref().filter(|_| has_bindings && parent_request.is_none());
         let sources =
             [acceptor.map(|acceptor| acceptor.listener().as_fd()), pmi.as_ref().map(Pmi::descriptor)];
-        let deadlines =
-            [pmi.as_ref().and_then(Pmi::next_deadline), rendezvous.as_ref().and_then(|file| file.due)];
+        let deadlines = [
+            pmi.as_ref().and_then(Pmi::next_deadline),
+            rendezvous.as_ref().and_then(|file| file.due),
+            server.pushed.lock().unwrap().expiry,
+        ];
         let (has_command, [has_connection, has_pmi_input]) =
             commands.wait(sources, deadlines.into_iter().flatten().min());
+        server.pushed.lock().unwrap().expire(Instant::now());
         if let Some(file) = &mut rendezvous {
             file.write_if_due(has_connection);
         }
@@ -84,6 +88,9 @@ pub fn serve() -> Result<(), String> {
                 _ => server.answer(ticket, result),
             },
             Command::ReadLocal { id, rank, last_chance } => server.read_local(id, rank, last_chance),
+            Command::Pushed(rank, data) => {
+                server.pushed.lock().unwrap().insert(Instant::now(), rank, data.joined())
+            }
             Command::Describe(other) => server.describe_step(other),
             Command::Forget(step, namespace) => server.forget_step(step, namespace),
             Command::Raise(event) => server.raise(&event),

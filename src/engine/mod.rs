@@ -30,7 +30,9 @@ use crate::collective::Chunk;
 use crate::step::{Failure, Peer, StepDescriptor, StepId};
 use crate::step_record::StepRecord;
 use crate::wire::inspection::Inspection;
-use crate::wire::{Broadcast, HeadMessage, InspectRequest, Message, NodeStatus, Note, Optional, Routed};
+use crate::wire::{
+    Broadcast, HeadMessage, InspectRequest, Message, NodeStatus, Note, Optional, Routed, Snapshot,
+};
 use admission::Disposition;
 use context::Context;
 use diagnosis::surveys::Asker;
@@ -355,6 +357,9 @@ impl Engine {
             Optional::StacksShown => diagnosis.stack_reports.shown(cx, from),
             Optional::Signal { ranks, signal } => self.events.signal(cx, from, ranks, signal),
             Optional::Note(note) => diagnosis.recorder.hear(cx, from, note),
+            Optional::Pushed { rank, epoch, data } => {
+                self.dmodex.snapshots.keep_pushed(cx, rank, Snapshot { epoch, data: data.into() })
+            }
         }
     }
 
@@ -426,7 +431,7 @@ impl Engine {
             Timer::LastRelease(signature, step) => self.collectives.fail_for_step(cx, &signature, step),
             Timer::Exchange(round) => self.collectives.check_exchange(cx, round),
             Timer::Get(ticket) => self.dmodex.check_get(cx, ticket),
-            Timer::Snapshots => self.dmodex.forget_snapshots(),
+            Timer::Snapshots => self.dmodex.snapshots.forget(),
             Timer::NameRequest(id) => self.pubsub.client.check_request(cx, id),
             Timer::Lookup(node, id) => self.pubsub.head.time_out(cx, (node, id)),
             Timer::Search => self.steps.check_search(cx),

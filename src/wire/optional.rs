@@ -4,7 +4,7 @@
 //! the number 0, which no node asks, and every release drops.
 
 use super::{Message, Note, Snapshot, decode, encode};
-use crate::step::RankSet;
+use crate::step::{Rank, RankSet};
 use bytes::Bytes;
 use fenceline_common::stacks::Stacks;
 use serde::{Deserialize, Serialize};
@@ -33,6 +33,12 @@ pub enum Optional {
     },
     /// Towards the head, for the step log.
     Note(Note),
+    /// A [`Snapshot`] that the receiver has not asked for, and is likely to.
+    Pushed {
+        rank: Rank,
+        epoch: u64,
+        data: Bytes,
+    },
 }
 
 impl From<Optional> for Message {

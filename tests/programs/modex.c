@@ -1,5 +1,6 @@
 /*
  * modex all            every rank gets every rank's value, which no fence has carried
+ * modex rewritten      each node gets half of the values, and the other half when all have been replaced
  * modex absent WHOSE   ask for a key that nobody put; WHOSE is remote, undefined or wildcard
  * modex departed NODE  the ranks of that node exit, and a second later the rest get their values
  */
@@ -15,6 +16,17 @@ static void get_all(void)
 	for (pmix_rank_t rank = 0; rank < job_size; rank++)
 		if (!has_pattern(rank, "direct", 0, SIZE, info(PMIX_TIMEOUT, &(int){20}, PMIX_INT)))
 			FAIL("rank %u's value has the wrong bytes", rank);
+}
+
+/* The nodes start one after another, so that the later ones are sent what the earlier ones have fetched. */
+static void get_half(unsigned round)
+{
+	unsigned node = env_number("SLURM_NODEID");
+
+	usleep(node * 50000);
+	for (pmix_rank_t rank = (node + round) % 2; rank < job_size; rank += 2)
+		if (rank != me.rank && !has_pattern(rank, "direct", round, SIZE, info(PMIX_TIMEOUT, &(int){20}, PMIX_INT)))
+			FAIL("rank %u's value is not that of round %u", rank, round);
 }
 
 static pmix_rank_t rank_named(const char *whose)
@@ -56,6 +68,13 @@ int main(int argc, char **argv)
 	barrier();
 	if (!strcmp(mode, "all")) {
 		get_all();
+		barrier();
+	} else if (!strcmp(mode, "rewritten")) {
+		get_half(0);
+		barrier();
+		put_pattern("direct", 1, SIZE);
+		barrier();
+		get_half(1);
 		barrier();
 	} else if (!strcmp(mode, "absent") && argc == 3) {
 		absent(argv[2]);

@@ -11,6 +11,7 @@ mod environment;
 pub mod info;
 pub mod library;
 pub mod namespace;
+mod pushed;
 mod saves;
 pub mod server;
 pub mod setup;

@@ -2,7 +2,7 @@
 
 use super::info::{self, Infos, Value};
 use super::tickets::{Callback, CallbackData, Tickets};
-use super::{callbacks::release, library::Libpmix, namespace};
+use super::{callbacks::release, library::Libpmix, namespace, pushed::Pushed};
 use crate::channel::{send, try_send};
 use crate::{clients::Clients, sys};
 use fenceline_common::channel::{LocalStep, Notice, OtherStep};
@@ -33,6 +33,7 @@ pub struct Server {
     pub(super) tickets: Tickets,
     /// For each rank that has connected, a digest of the data that slurmstepd has been sent for it, if any.
     pub(super) saves: Mutex<HashMap<Rank, Option<u64>>>,
+    pub pushed: Mutex<Pushed>,
     /// The job's other steps that slurmstepd has described, until they end.
     pub(super) other_steps: Mutex<BTreeMap<StepId, OtherStep>>,
     /// Steps that libpmix has been told to forget.

@@ -46,6 +46,7 @@ impl Server {
             clients,
             tickets: Tickets::new(),
             saves: Mutex::default(),
+            pushed: Mutex::default(),
             other_steps: Mutex::default(),
             forgotten_steps: Mutex::default(),
         });

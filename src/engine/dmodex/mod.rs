@@ -4,19 +4,20 @@
 //! merge, and the answer is kept for a moment for those that follow.
 
 mod saved;
+mod snapshots;
 #[cfg(test)]
 mod tests;
 
 use super::context::Context;
 use super::event::{Event, Reason};
 use super::timer::Timer;
-use crate::durations::SNAPSHOT_LIFE;
-use crate::step::{Budget, Failure, Kind, Peer, Proc, Rank, Reservation, Signature, StepId, limits};
+use crate::step::{Failure, Kind, Peer, Proc, Rank, Signature, StepId, limits};
 use crate::wire::{GetRequest, Message, Report, SlowGet, Snapshot};
 use bytes::Bytes;
 use fenceline_common::{Reply, Ticket, channel::Command};
 use rustc_hash::FxHashMap;
 use saved::{NotSaved, Saved};
+use snapshots::{Snapshots, suits};
 use std::{
     collections::BTreeMap,
     time::{Duration, Instant},
@@ -55,8 +56,7 @@ pub struct Dmodex {
     /// The pending requests and their followers.
     waiting: usize,
     local: FxHashMap<Ticket, LocalGet>,
-    snapshots: FxHashMap<Proc, (Snapshot, Reservation)>,
-    snapshot_budget: Budget<{ limits::SNAPSHOT_BYTES }>,
+    pub snapshots: Snapshots,
     /// How many fences over the whole step this node has passed. A snapshot from before the last is stale.
     epoch: u64,
     /// When another collective last ended, if no such fence has covered it. The epoch does not show what it
@@ -64,12 +64,6 @@ pub struct Dmodex {
     other_collective_at: Option<Instant>,
     pub saved: Saved,
     server_has_ended: bool,
-}
-
-/// Whether a snapshot that was not taken for this request still answers it.
-fn suits(snapshot: &Snapshot, request: &GetRequest) -> bool {
-    let holds = |key: &Bytes| memchr::memmem::find(&snapshot.data.joined(), key).is_some();
-    !request.fresh && snapshot.epoch >= request.epoch && request.packed_key.as_ref().is_some_and(holds)
 }
 
 /// `None` if the rank is on this node, or nowhere.
@@ -90,10 +84,6 @@ impl Dmodex {
         } else {
             self.other_collective_at = Some(cx.now);
         }
-    }
-
-    pub fn forget_snapshots(&mut self) {
-        self.snapshots = FxHashMap::default();
     }
 
     /// A local rank's get.
@@ -128,10 +118,9 @@ impl Dmodex {
             }
             Some(host) => host,
         };
-        if let Some((snapshot, _)) =
-            self.snapshots.get(&proc).filter(|(snapshot, _)| suits(snapshot, &request))
-        {
-            return self.reply(cx, requester, Ok(snapshot.clone()));
+        if let Some(snapshot) = self.snapshots.find(&request).cloned() {
+            self.push_block(cx, requester, &request);
+            return self.reply(cx, requester, Ok(snapshot));
         }
         if self.waiting >= limits::WAITING_REQUESTS {
             return self.reply(cx, requester, Err(Failure::TooManyRequests(cx.me)));
@@ -193,19 +182,33 @@ impl Dmodex {
 
     pub fn fetched(&mut self, cx: &mut Context, id: u64, result: Result<Snapshot, Failure>) {
         let Some(Pending { requester, request, followers, .. }) = self.take(id) else { return };
-        if let (Ok(snapshot), Requester::Remote(..)) = (&result, requester)
-            && let Some(room) = self.snapshot_budget.try_reserve(snapshot.data.len() as u64)
-        {
-            self.snapshots.insert(request.proc, (snapshot.clone(), room));
-            cx.timers.set_by(Timer::Snapshots, cx.now + SNAPSHOT_LIFE);
+        if let (Ok(snapshot), Requester::Remote(..)) = (&result, requester) {
+            self.snapshots.keep(cx, request.proc, snapshot.clone());
         }
+        self.push_block(cx, requester, &request);
         self.reply(cx, requester, result.clone());
         for (follower, request) in followers {
             if result.as_ref().is_ok_and(|snapshot| !suits(snapshot, &request)) {
                 self.serve(cx, follower, GetRequest { fresh: true, ..request });
             } else {
+                self.push_block(cx, follower, &request);
                 self.reply(cx, follower, result.clone());
             }
+        }
+    }
+
+    /// Goes ahead of a reply, to be there when the next get is made.
+    fn push_block(&mut self, cx: &mut Context, requester: Requester, request: &GetRequest) {
+        if request.fresh || request.packed_key.is_none() || request.proc.step != cx.me.step {
+            return;
+        }
+        match requester {
+            Requester::Remote(peer, _) => {
+                self.snapshots.push_block(cx, peer, request.proc.rank, request.epoch)
+            }
+            // The server uses what it is sent until the next collective ends, and one may have ended since it asked.
+            Requester::Local(_) if self.other_collective_at.is_some() => {}
+            Requester::Local(_) => self.snapshots.push_block(cx, cx.me, request.proc.rank, self.epoch),
         }
     }
 

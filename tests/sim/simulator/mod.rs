@@ -359,6 +359,10 @@ impl Cluster {
                 let rank = self.plan.rank(Proc { step: self.plan.step_of[node.index()], rank });
                 self.read_local(node, id, rank, last_chance)
             }
+            Output::Command(Command::Pushed(rank, data)) => {
+                let rank = self.plan.rank(Proc { step: self.plan.step_of[node.index()], rank });
+                self.nodes[node.index()].ranks.pushed.insert(rank, data);
+            }
             Output::Command(Command::Raise(event)) => self.history.events.push((node, event.code as usize)),
             Output::Command(Command::Lost(namespace, ranks)) => {
                 let Some(step) = self.plan.steps().find(|step| namespace == format!("sim.{step}")) else {

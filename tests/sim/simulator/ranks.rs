@@ -4,10 +4,10 @@ use super::history::{Call, KEY, contribution, rank_data};
 use super::{Cluster, Event, Fence, NodeEvent, Op};
 use bytes::Bytes;
 use fenceline::engine::{Collective, Input, RankEvent, Reply, Request, Ticket};
-use fenceline::step::{Exit, Failure, Kind, NodeId, ProcList, Rank};
+use fenceline::step::{Exit, Failure, Kind, NodeId, Payload, ProcList, Rank};
 use fenceline::wire::{EventBody, Lookup, Range};
 use std::{
-    collections::{BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
 };
 
@@ -22,6 +22,8 @@ pub struct Ranks {
     pausing: bool,
     /// Reads that wait for a rank's first commit.
     reads: Vec<(u64, Rank)>,
+    /// Unlike the real server's, these never grow too old, so only collectives keep them fresh.
+    pub(super) pushed: BTreeMap<Rank, Payload>,
 }
 
 impl Ranks {
@@ -36,6 +38,7 @@ impl Ranks {
             blocked_in: None,
             pausing: false,
             reads: Vec::new(),
+            pushed: BTreeMap::new(),
         }
     }
 }
@@ -168,6 +171,10 @@ impl Cluster {
             ranks.blocked_in = Some(ticket);
         }
         let version = ranks.version;
+        let pushed = match op {
+            Op::Get { rank, refresh } => ranks.pushed.remove(&rank).filter(|_| !refresh),
+            _ => None,
+        };
         self.history.calls.push(Call {
             node,
             rank,
@@ -176,10 +183,16 @@ impl Cluster {
             version,
             answers: Vec::new(),
         });
-        self.give(node, Input::Request(Ticket(ticket as u64), request));
+        match pushed {
+            Some(data) => self.answer(node, Ticket(ticket as u64), Ok(Reply::Data(data))),
+            None => self.give(node, Input::Request(Ticket(ticket as u64), request)),
+        }
     }
 
     pub(super) fn answer(&mut self, node: NodeId, ticket: Ticket, result: Result<Reply, Failure>) {
+        if matches!(result, Ok(Reply::Collective { .. })) {
+            self.ranks(node).pushed.clear();
+        }
         self.history.calls[ticket.0 as usize].answers.push((self.agenda.now(), result));
         self.agenda.at(self.agenda.now(), Event::Node(node, NodeEvent::Returned(ticket.0 as usize)));
     }

@@ -3,18 +3,19 @@
 use crate::pmix::buffer::packed_key;
 use crate::pmix::info::{self, Directives, Infos, Value};
 use crate::pmix::server::{Server, with_server};
-use crate::pmix::{callbacks::answer_modex, namespace, tickets::Callback};
+use crate::pmix::tickets::{Callback, CallbackData};
+use crate::pmix::{callbacks::answer_modex, namespace};
 use crate::{channel::send, sys};
 use bytes::Bytes;
 use fenceline_common::step::{Rank, StepId};
 use fenceline_common::{Request, channel::Notice};
-use std::ffi::{c_char, c_void};
+use std::{ffi::c_char, ffi::c_void, time::Instant};
 
 pub unsafe extern "C" fn direct_modex(
     proc: *const sys::pmix_proc_t,
     info: *const sys::pmix_info_t,
     info_count: usize,
-    callback: sys::pmix_modex_cbfunc_t,
+    answer: sys::pmix_modex_cbfunc_t,
     context: *mut c_void,
 ) -> sys::pmix_status_t {
     with_server(|server| {
@@ -24,7 +25,7 @@ pub unsafe extern "C" fn direct_modex(
         let name = info::text_in(&owner.nspace);
         let Some(step) = namespace::step_of(server.step.job, name) else { return sys::PMIX_ERR_NOT_FOUND };
         let callback = if step == server.step.id {
-            Callback::Modex(callback)
+            Callback::Modex(answer)
         } else if server.forgotten_steps.lock().unwrap().contains(&step) {
             return sys::PMIX_ERR_NOT_FOUND;
         } else if server.tickets.holds(context) {
@@ -32,7 +33,7 @@ pub unsafe extern "C" fn direct_modex(
             // answer, so the repeat must get none.
             return sys::PMIX_SUCCESS;
         } else {
-            Callback::OtherStep(callback, name.to_string_lossy().into())
+            Callback::OtherStep(answer, name.to_string_lossy().into())
         };
         // What belongs to no single rank is part of a step's description. libpmix holds all that is known of that,
         // unless the step is new to this node.
@@ -46,6 +47,13 @@ pub unsafe extern "C" fn direct_modex(
             .get(sys::PMIX_REQUIRED_KEY)
             .and_then(|entry| packed_key(server.libpmix, entry.text()?));
         let refresh = directives.flag(sys::PMIX_GET_REFRESH_CACHE);
+        if step == server.step.id {
+            let pushed = server.pushed.lock().unwrap().take(Instant::now(), proc.rank, packed_key.as_ref());
+            if let Some(data) = pushed.filter(|_| !refresh) {
+                answer_modex(answer, CallbackData(context), sys::PMIX_SUCCESS, data);
+                return sys::PMIX_SUCCESS;
+            }
+        }
         let timeout = directives.timeout();
         server.request(callback, context, Request::Fetch { proc, packed_key, refresh, timeout })
     })

@@ -18,6 +18,14 @@ fn every_rank_fetches_from_every_rank() {
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn data_that_came_unasked_is_not_used_after_a_fence() {
+    in_every_variant(|v| {
+        v.srun().program("modex", "rewritten").run().assert_ok(v.ranks);
+    });
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn an_absent_key_of_a_remote_rank_is_refused() {
     absent_key_is_refused("remote");
 }
