@@ -34,7 +34,8 @@ def parse() -> argparse.Namespace:
     add("--suite", choices=["bookworm", "trixie", "forky"], default="bookworm")
     add("--nodes", nargs="*", type=lambda text: at_least(4, text), help="one cluster for each count")
     add("--rows", nargs="*", choices=sorted({*ROWS, *FULL_ROWS}), help="full, compare: the rows to run")
-    add("--subjects", nargs="*", choices=["fenceline", "private", *STOCK_AND_PEERS], help="full, compare: whom to run")
+    ours = ["fenceline", "private", "fast-links"]
+    add("--subjects", nargs="*", choices=[*ours, *STOCK_AND_PEERS], help="full, compare: whom to run")
     add("--sizes", nargs="*", type=lambda text: at_least(0, text), help="thresholds, hierarchy: bytes a rank")
     add("--repeats", type=lambda text: at_least(1, text), help="jobs for each subject and row")
     add("--limit", type=lambda text: at_least(1, text), help="seconds before a job counts as hung")

@@ -115,7 +115,9 @@ def compare(options: Namespace, results: Results, nodes: int) -> None:
             measure("true", rows.true, [ours, FLOOR, NONE], 0 if once else 2)
         measure("launch", rows.whole_launch, [ours, *forced, FLOOR], repeats)
         if plan := fence_plan(nodes, [size for size in FENCE_SIZES if f"fence-{size}" in options.rows]):
-            for line_up in line_ups(chosen(options, [ours, *forced, FLOOR, TCP_FLOOR]), repeats):
+            # The cluster's links are copies in memory, and the default speed is that of a wire.
+            fast = fenceline(options, "fast-links", "SLURM_PMIX_LINK_SPEED=100")
+            for line_up in line_ups(chosen(options, [ours, fast, *forced, FLOOR, TCP_FLOOR]), repeats):
                 rows.fences(line_up, plan)
         measure("get", rows.get, [ours, *stock, FLOOR], repeats)
         measure("mpi", rows.mpi, [ours, *stock, *forced, MPIRUN], repeats if nodes <= MOST_MPI_NODES else 0)

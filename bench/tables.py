@@ -131,8 +131,8 @@ def markdown(results: Results) -> str:
             [("stock", "fenceline"), ("mpirun", "fenceline"), ("stock", "private")],
         ),
         "compare": (
-            ["fenceline", "stock", "floor", "tcp-floor", "none", "mpirun"],
-            [("stock", "fenceline"), ("fenceline", "floor"), ("fenceline", "tcp-floor")],
+            ["fenceline", "fast-links", "stock", "floor", "tcp-floor", "none", "mpirun"],
+            [("stock", "fenceline"), ("stock", "fast-links"), ("fenceline", "floor"), ("fenceline", "tcp-floor")],
         ),
         "mpich": (["fenceline", "pmi2", "mpiexec", "none"], [("pmi2", "fenceline"), ("mpiexec", "fenceline")]),
         "thresholds": (["default", "tree", "ring", "bruck"], [("default", "best")]),
