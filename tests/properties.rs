@@ -9,6 +9,7 @@ use fenceline::step::{
 use fenceline::wire::handshake::{self, Hello, Protocol, Refusal};
 use fenceline::wire::{self, Frame, FrameError, Framed, GetRequest, Inbox, Message, Release, Snapshot};
 use fenceline_common::frame::{FrameReader, Received};
+use fenceline_common::{Reply, Ticket, parts::Part, parts::Parts};
 use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use std::{io::Write, os::unix::net::UnixStream};
@@ -219,16 +220,26 @@ proptest! {
         let offsets: Vec<_> = (0..=trees.len()).map(|end| sizes[..end].iter().sum::<usize>() as u64).collect();
         let start = |tree: &TreeView| Exchange::new(algorithm, tree, &offsets, block(tree.position())).unwrap();
         let mut exchanges: Vec<_> = trees.iter().map(start).collect();
-        let mut in_flight: Vec<_> = exchanges.iter_mut().flat_map(Exchange::drain_chunks).collect();
+        let sent = |(from, exchange): (usize, &mut Exchange)| exchange.drain_chunks().into_iter().map(move |chunk| (from, chunk));
+        let mut in_flight: Vec<_> = exchanges.iter_mut().enumerate().flat_map(sent).collect();
+        let mut results = Parts::default();
         while !in_flight.is_empty() {
-            let (to, chunk) = in_flight.swap_remove(order.index(in_flight.len()));
-            let exchange = &mut exchanges[trees[0].members.position(to).unwrap()];
-            exchange.receive(&chunk);
-            in_flight.extend(exchange.drain_chunks());
+            let (from, (to, chunk)) = in_flight.swap_remove(order.index(in_flight.len()));
+            let to = trees[0].members.position(to).unwrap();
+            if to == from {
+                let (ticket, total) = (Ticket(to as u64), exchanges[to].total());
+                results.add(Part { ticket, total, spans: chunk.spans, data: chunk.data });
+            } else {
+                exchanges[to].receive(&chunk);
+                in_flight.extend(sent((to, &mut exchanges[to])));
+            }
         }
         let whole = Payload::from(Bytes::from(Vec::from_iter((0..trees.len()).map(block)).concat()));
-        for exchange in exchanges {
-            prop_assert!(exchange.is_complete() && exchange.into_result() == whole);
+        for (exchange, member) in exchanges.iter().zip(0..) {
+            let mut answer = Ok(Reply::Collective { data: Payload::default(), context_id: None });
+            results.complete(Ticket(member), &mut answer);
+            prop_assert!(exchange.is_complete());
+            prop_assert_eq!(answer, Ok(Reply::Collective { data: whole.clone(), context_id: None }));
         }
     }
 }

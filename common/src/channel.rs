@@ -2,6 +2,7 @@
 
 use crate::frame::{Format, FrameError, Framed};
 use crate::inspection::{Inspection, Tasks, Waits};
+use crate::parts::Part;
 use crate::step::{Failure, Layout, NodeId, Payload, Rank, RankSet, Settings, StepId, limits};
 use crate::{EventBody, Reply, Request, Ticket};
 use bytes::Bytes;
@@ -32,6 +33,8 @@ pub enum Command {
     /// Each local rank's CPUs. No rank is admitted before this.
     Bindings(Vec<(Rank, Affinity)>),
     Answer(Ticket, Result<Reply, Failure>),
+    /// Some of a collective's result, ahead of its answer.
+    Part(Part),
     /// Read what a local rank has committed. Unless `last_chance`, wait for its first commit.
     ReadLocal {
         id: u64,
@@ -236,7 +239,7 @@ impl Framed for Command {
     fn data(&mut self) -> Option<&mut Payload> {
         match self {
             Self::Answer(_, Ok(Reply::Collective { data, .. } | Reply::Data(data))) => Some(data),
-            Self::Pushed(_, data) => Some(data),
+            Self::Part(Part { data, .. }) | Self::Pushed(_, data) => Some(data),
             _ => None,
         }
     }

@@ -6,6 +6,7 @@ pub mod fault;
 pub mod frame;
 pub mod inspection;
 mod names;
+pub mod parts;
 mod report;
 mod request;
 pub mod spawn;

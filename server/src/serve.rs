@@ -6,7 +6,7 @@ use crate::pmi::{self, Pmi};
 use crate::pmix::{library, server::Server, setup, workarounds};
 use crate::{crash, descriptors, heap, inspect, process_map, rendezvous::Rendezvous, scratch, store::Store};
 use fenceline_common::channel::{Command, LocalStep, Notice, Ready, Start};
-use fenceline_common::step::Rank;
+use fenceline_common::{parts::Parts, step::Rank};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use std::{
     io,
@@ -32,6 +32,7 @@ pub fn serve() -> Result<(), String> {
     let mut unstarted_acceptor = Some(acceptor);
     let mut has_bindings = false;
     let mut parent_request = None;
+    let mut parts = Parts::default();
     loop {
         // libpmix gives a rank the step's description only when it connects, so no rank is accepted before the
         // CPU bindings are in it. The acceptor's thread starts with the first connection, which spares a step
@@ -83,10 +84,14 @@ pub fn serve() -> Result<(), String> {
                 parent_request = server.ask_for_parent();
             }
             Command::Answer(ticket, _) if Some(ticket) == parent_request => parent_request = None,
-            Command::Answer(ticket, result) => match &mut pmi {
-                Some(pmi) if Pmi::owns(ticket) => pmi.answer(ticket, result),
-                _ => server.answer(ticket, result),
-            },
+            Command::Answer(ticket, mut result) => {
+                parts.complete(ticket, &mut result);
+                match &mut pmi {
+                    Some(pmi) if Pmi::owns(ticket) => pmi.answer(ticket, result),
+                    _ => server.answer(ticket, result),
+                }
+            }
+            Command::Part(part) => parts.add(part),
             Command::ReadLocal { id, rank, last_chance } => server.read_local(id, rank, last_chance),
             Command::Pushed(rank, data) => {
                 server.pushed.lock().unwrap().insert(Instant::now(), rank, data.joined())

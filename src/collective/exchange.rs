@@ -11,7 +11,7 @@ pub struct Chunk {
     pub data: Payload,
 }
 
-/// The parts of the result that this member is to send to one other.
+/// The parts of the result that this member is to send to one member.
 #[derive(Debug)]
 struct PendingSend {
     to: Peer,
@@ -26,13 +26,13 @@ struct PendingSend {
 
 /// One member's part in moving a released round's data. The result is every member's block in tree
 /// order; a piece is passed on as soon as it comes, to those whom the schedule says it is owed.
+/// The member itself is owed all of it, so the result is never held whole here.
 #[derive(Debug)]
 pub struct Exchange {
     total: u64,
     chunk_limit: usize,
     /// Where each run of received bytes starts and ends.
     held: BTreeMap<u64, u64>,
-    result: Vec<u8>,
     held_bytes: u64,
     sends: Vec<PendingSend>,
     ready: Vec<(Peer, Chunk)>,
@@ -63,18 +63,13 @@ impl Exchange {
                 chunk_bytes: 0,
             }
         };
-        let sends = schedule::transfers(algorithm, tree).into_iter().map(send).collect();
+        let everyone = 0..peers.len();
+        let to_itself = schedule::Transfer { to: me, blocks: vec![everyone], eager: false };
+        let sends = schedule::transfers(algorithm, tree).into_iter().chain([to_itself]).map(send).collect();
         let total = offsets[peers.len()];
         let chunk_limit = schedule::chunk_bytes(algorithm, total);
-        let mut exchange = Self {
-            total,
-            chunk_limit,
-            result: vec![0; total as usize],
-            held: BTreeMap::new(),
-            held_bytes: 0,
-            sends,
-            ready: Vec::new(),
-        };
+        let mut exchange =
+            Self { total, chunk_limit, held: BTreeMap::new(), held_bytes: 0, sends, ready: Vec::new() };
         for start in (0..own.len()).step_by(chunk_limit) {
             exchange.take(offsets[me] + start as u64, own.slice(start..own.len().min(start + chunk_limit)));
         }
@@ -102,8 +97,8 @@ impl Exchange {
         self.held_bytes == self.total
     }
 
-    pub fn into_result(self) -> Payload {
-        Bytes::from(self.result).into()
+    pub fn total(&self) -> u64 {
+        self.total
     }
 
     fn take(&mut self, offset: u64, piece: Bytes) {
@@ -128,7 +123,6 @@ impl Exchange {
         }
         self.held_bytes += piece.len() as u64;
         self.held.insert(offset, end);
-        self.result[offset as usize..end as usize].copy_from_slice(&piece);
     }
 
     fn flush_eager(&mut self) {

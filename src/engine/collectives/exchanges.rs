@@ -6,7 +6,7 @@ use crate::engine::timer::Timer;
 use crate::engine::{context::Context, io::Output};
 use crate::step::{Algorithm, Failure, Payload, Peer, Reservation, RoundId, Signature, size_in_bytes};
 use crate::wire::{Message, RoundRecord};
-use fenceline_common::Reply;
+use fenceline_common::{Reply, channel::Command, parts::Part};
 use std::{
     collections::BTreeMap,
     mem,
@@ -33,8 +33,9 @@ pub struct Released {
 }
 
 impl Released {
-    pub fn complete(self, cx: &mut Context, data: Payload, context_id: Option<u64>) {
-        let (Call { ticket, number, since, .. }, bytes) = (self.call, data.len() as u64);
+    /// The result has that many `bytes`. It is `data`, unless it has gone to the server in parts.
+    pub fn complete(self, cx: &mut Context, bytes: u64, data: Payload, context_id: Option<u64>) {
+        let Call { ticket, number, since, .. } = self.call;
         let last = self.decision.as_ref().map(|decision| (decision.last_to_arrive, decision.waited));
         if let Some(Decision { algorithm, at, waited, last_to_arrive }) = self.decision {
             let last_node = || cx.words().node(last_to_arrive);
@@ -126,12 +127,17 @@ impl Exchanges {
     }
 
     fn advance(&mut self, cx: &mut Context, round: RoundId, mut moving: Moving) {
+        let (ticket, total) = (moving.released.call.ticket, moving.exchange.total());
         for (to, Chunk { spans, data }) in moving.exchange.drain_chunks() {
-            cx.send(to, Message::Chunk { round, spans, data });
+            if to != cx.me {
+                cx.send(to, Message::Chunk { round, spans, data });
+            } else if cx.unanswered.contains(&ticket) {
+                cx.command(Command::Part(Part { ticket, total, spans, data }));
+            }
         }
         if moving.exchange.is_complete() {
             cx.timers.cancel(&Timer::Exchange(round));
-            moving.released.complete(cx, moving.exchange.into_result(), moving.context_id);
+            moving.released.complete(cx, total, Payload::default(), moving.context_id);
         } else {
             self.moving.insert(round, moving);
         }

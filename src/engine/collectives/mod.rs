@@ -294,7 +294,9 @@ impl Collectives {
         let released = Released { signature: signature.clone(), tree: round.tree.clone(), call, decision };
         match release {
             Release::Failed(failure) => fail_call(cx, released.signature, &released.call, failure),
-            Release::Result { context_id, data } => released.complete(cx, data, context_id),
+            Release::Result { context_id, data } => {
+                released.complete(cx, data.len() as u64, data, context_id)
+            }
             Release::Exchange { context_id, round, algorithm, offsets } => {
                 self.exchanges.start(cx, round, released, algorithm, &offsets, context_id)
             }

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use fenceline::engine::{Collective, Input, RankEvent, Reply, Request, Ticket};
 use fenceline::step::{Exit, Failure, Kind, NodeId, Payload, ProcList, Rank};
 use fenceline::wire::{EventBody, Lookup, Range};
+use fenceline_common::parts::Parts;
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
@@ -24,6 +25,7 @@ pub struct Ranks {
     reads: Vec<(u64, Rank)>,
     /// Unlike the real server's, these never grow too old, so only collectives keep them fresh.
     pub(super) pushed: BTreeMap<Rank, Payload>,
+    pub(super) parts: Parts,
 }
 
 impl Ranks {
@@ -39,6 +41,7 @@ impl Ranks {
             pausing: false,
             reads: Vec::new(),
             pushed: BTreeMap::new(),
+            parts: Parts::default(),
         }
     }
 }
@@ -189,7 +192,8 @@ impl Cluster {
         }
     }
 
-    pub(super) fn answer(&mut self, node: NodeId, ticket: Ticket, result: Result<Reply, Failure>) {
+    pub(super) fn answer(&mut self, node: NodeId, ticket: Ticket, mut result: Result<Reply, Failure>) {
+        self.ranks(node).parts.complete(ticket, &mut result);
         if matches!(result, Ok(Reply::Collective { .. })) {
             self.ranks(node).pushed.clear();
         }

@@ -58,8 +58,8 @@ fn table(node_counts: &[u32]) {
     println!(
         "Simulated: the real engine, without libpmix, on assumed links of {:.0} Gbit/s and {:.0} µs \
          ({:.0} µs between switches of about {NODES_ON_A_SWITCH} interleaved nodes), with {:.0} µs of CPU at each \
-         end of a message. Work is this machine's real time. Memory is the peak of the whole heap, results \
-         included, divided by the nodes. Rows whose results would take more than {} GiB in all are left out.\n",
+         end of a message. Work is this machine's real time. Memory is the peak of the whole heap, which has no \
+         servers, divided by the nodes. Rows whose results would take more than {} GiB in all are left out.\n",
         8e-9 / costs.wire_byte,
         costs.latency * 1e6,
         costs.far_latency * 1e6,

@@ -5,6 +5,7 @@ use bytes::Bytes;
 use fenceline::engine::{Collective, Engine, Input, Output, RankEvent, Reply, Request, Ticket};
 use fenceline::step::{Kind, NodeId, Payload, Peer, ProcList, Rank};
 use fenceline::wire::{FRAME_PREFIX, Framed, Message};
+use fenceline_common::channel::Command;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
@@ -54,6 +55,8 @@ struct Node {
     steps: u32,
     messages: u64,
     bytes: u64,
+    /// What has gone to the server ahead of the answer.
+    part_bytes: usize,
 }
 
 struct Run<'a> {
@@ -91,6 +94,7 @@ pub fn fence(machine: &Machine, costs: &Costs, size: usize) -> Figures {
             steps: 0,
             messages: 0,
             bytes: 0,
+            part_bytes: 0,
         }
     };
     let mut run = Run {
@@ -178,8 +182,10 @@ impl Run<'_> {
             match output {
                 Output::KeepLink(peer) => self.link(at, peer.node),
                 Output::Send(to, message) => clock = self.send(clock, at, to.node, message),
+                Output::Command(Command::Part(part)) => self.nodes[at.index()].part_bytes += part.data.len(),
                 Output::Answer(_, Ok(Reply::Collective { data, .. })) => {
-                    assert_eq!(data.len(), self.size * self.nodes.len(), "the size of node {at}'s result");
+                    let bytes = self.nodes[at.index()].part_bytes + data.len();
+                    assert_eq!(bytes, self.size * self.nodes.len(), "the size of node {at}'s result");
                     clock += self.costs.libpmix / 2.0;
                     self.waiting -= 1;
                     self.figures.time = self.figures.time.max(Duration::from_secs_f64(clock));
