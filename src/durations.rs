@@ -27,7 +27,7 @@ pub const NOTABLE_SILENCE: Duration = seconds(2);
 pub const START_UP_REPORT_DELAY: Duration = seconds(3);
 /// A request to withdraw may overtake its arrival and be ignored, so it is repeated.
 pub const WITHDRAWAL_RETRY: Duration = seconds(1);
-/// Ranks may agree on new data by means that we cannot see, so an answer to a get is reused only this long.
+/// Ranks may agree on new data by means that we cannot see, so a node reuses an answer to a get only this long.
 pub const SNAPSHOT_LIFE: Duration = seconds(1);
 /// A query for the process table then lists the ranks of nodes that have not answered as silent.
 pub const PROC_TABLE_TIME: Duration = seconds(5);

@@ -41,8 +41,12 @@ pub enum Command {
         rank: Rank,
         last_chance: bool,
     },
-    /// A remote rank's data, which may answer a get until the next collective ends.
-    Pushed(Rank, Payload),
+    /// A remote rank's data, which may answer a get for that long, or until a command [outdates](Self::outdates_pushes) it.
+    Pushed {
+        rank: Rank,
+        life: Duration,
+        data: Payload,
+    },
     /// Another step of the job has been found.
     Describe(OtherStep),
     /// Another step, with this namespace, has ended.
@@ -64,6 +68,13 @@ pub enum Command {
         stacks: Option<Duration>,
     },
     Signal(Tasks, i32),
+}
+
+impl Command {
+    /// Whether this may tell a rank that another has replaced a value.
+    pub fn outdates_pushes(&self) -> bool {
+        matches!(self, Self::Answer(_, Ok(Reply::Collective { .. } | Reply::Names(_))) | Self::Raise(_))
+    }
 }
 
 /// The CPUs on which a task may run.
@@ -239,7 +250,7 @@ impl Framed for Command {
     fn data(&mut self) -> Option<&mut Payload> {
         match self {
             Self::Answer(_, Ok(Reply::Collective { data, .. } | Reply::Data(data))) => Some(data),
-            Self::Part(Part { data, .. }) | Self::Pushed(_, data) => Some(data),
+            Self::Part(Part { data, .. }) | Self::Pushed { data, .. } => Some(data),
             _ => None,
         }
     }

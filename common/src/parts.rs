@@ -1,5 +1,5 @@
 //! Puts a collective's result together in the server. slurmstepd passes it on as it comes, while it is still in the
-//! processor's cache, and so never holds all of it.
+//! processor's cache, and holds only what the server has yet to read.
 
 use crate::step::{Failure, Payload};
 use crate::{Reply, Ticket};

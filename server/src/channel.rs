@@ -33,7 +33,7 @@ impl Commands {
     /// whether a command has, and which of the others are.
     pub fn wait(&self, others: [Option<BorrowedFd<'_>>; 2], deadline: Option<Instant>) -> (bool, [bool; 2]) {
         let has_bytes = self.reader.held() > 0;
-        // The reader holds few commands at a time, so those cannot keep the others waiting.
+        // The reader holds few commands at a time, so handling them first delays the other descriptors little.
         if self.reader.has_frame() || (others.iter().all(Option::is_none) && deadline.is_none()) {
             return (true, [false; 2]);
         }

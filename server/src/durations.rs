@@ -28,7 +28,5 @@ pub const STOP_TIME: Duration = Duration::from_secs(2);
 pub const STOP_POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// Tools can find a step after this time, or once a rank has connected. A shorter step leaves no file to remove.
 pub const RENDEZVOUS_DELAY: Duration = Duration::from_secs(1);
-/// Ranks may agree on new data by means that we cannot see, so data that was pushed is used only this long.
-pub const PUSHED_LIFE: Duration = Duration::from_secs(1);
 /// A rank that polls for an answer sleeps many times in this time.
 pub const POLLING_SAMPLE_TIME: Duration = Duration::from_millis(20);

@@ -76,7 +76,11 @@ pub fn serve() -> Result<(), String> {
         let calls = |pmi: &Option<Pmi>| {
             clients.unanswered_calls().into_iter().chain(pmi.iter().flat_map(Pmi::calls)).collect()
         };
-        match commands.receive() {
+        let command = commands.receive();
+        if command.outdates_pushes() {
+            server.pushed.lock().unwrap().clear();
+        }
+        match command {
             Command::Start { .. } => channel::fail("it was started twice".into()),
             Command::Bindings(cpus) => {
                 server.set_bindings(&cpus);
@@ -93,8 +97,8 @@ pub fn serve() -> Result<(), String> {
             }
             Command::Part(part) => parts.add(part),
             Command::ReadLocal { id, rank, last_chance } => server.read_local(id, rank, last_chance),
-            Command::Pushed(rank, data) => {
-                server.pushed.lock().unwrap().insert(Instant::now(), rank, data.joined())
+            Command::Pushed { rank, life, data } => {
+                server.pushed.lock().unwrap().insert(Instant::now() + life, rank, data.joined())
             }
             Command::Describe(other) => server.describe_step(other),
             Command::Forget(step, namespace) => server.forget_step(step, namespace),

@@ -26,7 +26,7 @@ struct PendingSend {
 
 /// One member's part in moving a released round's data. The result is every member's block in tree
 /// order; a piece is passed on as soon as it comes, to those whom the schedule says it is owed.
-/// The member itself is owed all of it, so the result is never held whole here.
+/// The member itself is owed all of it, in chunks like the others.
 #[derive(Debug)]
 pub struct Exchange {
     total: u64,

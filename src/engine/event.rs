@@ -29,6 +29,8 @@ pub enum Event {
         needed_by: Option<Signature>,
     },
 
+    /// The local ranks have been given an event from another node.
+    RanksNotified,
     /// A local rank will make no more calls.
     RankExited(Proc),
     /// The step goes on without this rank, and all nodes know.

@@ -357,8 +357,8 @@ impl Engine {
             Optional::StacksShown => diagnosis.stack_reports.shown(cx, from),
             Optional::Signal { ranks, signal } => self.events.signal(cx, from, ranks, signal),
             Optional::Note(note) => diagnosis.recorder.hear(cx, from, note),
-            Optional::Pushed { rank, epoch, data } => {
-                self.dmodex.snapshots.keep_pushed(cx, rank, Snapshot { epoch, data: data.into() })
+            Optional::Pushed { rank, epoch, life, data } => {
+                self.dmodex.snapshots.keep_pushed(cx, rank, Snapshot { epoch, data: data.into() }, life)
             }
         }
     }
@@ -463,10 +463,16 @@ impl Engine {
             Event::Broadcast(broadcast) => self.hear(self.cx.me, broadcast),
             Event::Report(report) => self.diagnosis.reports.send(cx, report),
             Event::Undelivered(report) => self.diagnosis.reports.print(cx, report, false),
-            Event::Answered(ticket, result) => cx.output(Output::Answer(ticket, result)),
+            Event::Answered(ticket, result) => {
+                if matches!(result, Ok(Reply::Names(_))) {
+                    self.dmodex.ranks_heard(cx);
+                }
+                cx.output(Output::Answer(ticket, result))
+            }
             Event::Fault(text) => self.lifecycle.fault(cx, text),
             Event::Loss { failure, needed_by } => self.lifecycle.act_on_loss(cx, failure, needed_by),
 
+            Event::RanksNotified => self.dmodex.ranks_heard(cx),
             Event::RankExited(proc) => {
                 self.dmodex.rank_exited(cx, proc.rank);
                 self.pubsub.client.rank_exited(cx, proc.rank);

@@ -1,6 +1,6 @@
 //! `PMIx_Notify_event`: a rank's event reaches every node in its range, once.
 
-use super::context::Context;
+use super::{context::Context, event::Event};
 use crate::step::{Peer, RankSet};
 use crate::wire::{Broadcast, EventBody, Notification, Optional, Routed};
 use fenceline_common::{Reply, Ticket, channel::Command};
@@ -49,6 +49,7 @@ impl Events {
         // On the node where the event was raised, libpmix has told the ranks itself.
         if notification.id.0 != cx.me && cx.ranks.any_running() {
             cx.command(Command::Raise(notification.body.clone()));
+            cx.emit(Event::RanksNotified);
         }
         true
     }

@@ -37,6 +37,8 @@ pub enum Optional {
     Pushed {
         rank: Rank,
         epoch: u64,
+        /// How much longer it may be used.
+        life: Duration,
         data: Bytes,
     },
 }

@@ -1,9 +1,11 @@
 /*
  * modex all            every rank gets every rank's value, which no fence has carried
  * modex rewritten      each node gets half of the values, and the other half when all have been replaced
+ * modex announced HOW  rank 0 replaces a value that one node has read, and tells another by a name or an event
  * modex absent WHOSE   ask for a key that nobody put; WHOSE is remote, undefined or wildcard
  * modex departed NODE  the ranks of that node exit, and a second later the rest get their values
  */
+#include <semaphore.h>
 #include <time.h>
 
 #include "rank.h"
@@ -27,6 +29,64 @@ static void get_half(unsigned round)
 	for (pmix_rank_t rank = (node + round) % 2; rank < job_size; rank += 2)
 		if (rank != me.rank && !has_pattern(rank, "direct", round, SIZE, info(PMIX_TIMEOUT, &(int){20}, PMIX_INT)))
 			FAIL("rank %u's value is not that of round %u", rank, round);
+}
+
+static void publish(const char *name)
+{
+	pmix_info_t entry = flag(name);
+	CHECK(PMIx_Publish(&entry, 1));
+}
+
+static void await_name(const char *name)
+{
+	pmix_pdata_t wanted = {0};
+	pmix_info_t wait = info(PMIX_WAIT, &(int){0}, PMIX_INT);
+
+	strncpy(wanted.key, name, PMIX_MAX_KEYLEN);
+	CHECK(PMIx_Lookup(&wanted, 1, &wait, 1));
+}
+
+static sem_t notified;
+
+static void on_event(size_t id, pmix_status_t code, const pmix_proc_t *source, pmix_info_t *infos, size_t count,
+		     pmix_info_t *results, size_t result_count, pmix_event_notification_cbfunc_fn_t done, void *context)
+{
+	(void)id, (void)code, (void)source, (void)infos, (void)count, (void)results, (void)result_count;
+	sem_post(&notified);
+	done(PMIX_EVENT_ACTION_COMPLETE, NULL, 0, NULL, NULL, context);
+}
+
+static void announced(bool by_event)
+{
+	pmix_status_t code = PMIX_EXTERNAL_ERR_BASE - 1;
+	pmix_info_t patience = info(PMIX_TIMEOUT, &(int){20}, PMIX_INT);
+	unsigned node = env_number("SLURM_NODEID");
+
+	sem_init(&notified, 0, 0);
+	if (PMIx_Register_event_handler(&code, 1, NULL, 0, on_event, NULL, NULL) < 0)
+		FAIL("cannot register a handler");
+	barrier();
+	if (env_number("SLURM_LOCALID"))
+		return;
+	if (node == 0) {
+		await_name("read");
+		put_pattern("direct", 1, SIZE);
+		if (by_event)
+			CHECK(PMIx_Notify_event(code, &me, PMIX_RANGE_NAMESPACE, NULL, 0, NULL, NULL));
+		else
+			publish("replaced");
+	} else if (node == 1) {
+		if (!has_pattern(0, "direct", 0, SIZE, patience))
+			FAIL("the first value has the wrong bytes");
+		publish("read");
+	} else {
+		if (by_event)
+			sem_wait(&notified);
+		else
+			await_name("replaced");
+		if (!has_pattern(0, "direct", 1, SIZE, patience))
+			FAIL("the value is not the new one");
+	}
 }
 
 static pmix_rank_t rank_named(const char *whose)
@@ -75,6 +135,9 @@ int main(int argc, char **argv)
 		put_pattern("direct", 1, SIZE);
 		barrier();
 		get_half(1);
+		barrier();
+	} else if (!strcmp(mode, "announced") && argc == 3) {
+		announced(!strcmp(argv[2], "event"));
 		barrier();
 	} else if (!strcmp(mode, "absent") && argc == 3) {
 		absent(argv[2]);

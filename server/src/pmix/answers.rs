@@ -39,10 +39,6 @@ fn status_of(failure: &Failure) -> sys::pmix_status_t {
 impl Server {
     pub fn answer(&'static self, ticket: Ticket, result: Result<Reply, Failure>) {
         let is_collective = matches!(result, Ok(Reply::Collective { .. }));
-        if is_collective {
-            // Its ranks may now read what the others committed before they entered.
-            self.pushed.lock().unwrap().clear();
-        }
         // A repeated upcall is recognised by the ticket of the first. That ticket is therefore taken out on
         // libpmix's own thread, where no upcall can be under way.
         if self.tickets.may_be_repeated(ticket) {

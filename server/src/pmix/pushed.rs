@@ -1,6 +1,5 @@
 //! Remote ranks' data that slurmstepd has sent unasked, so that a get of it need not leave this process.
 
-use crate::durations::PUSHED_LIFE;
 use bytes::Bytes;
 use fenceline_common::step::Rank;
 use std::{collections::HashMap, time::Instant};
@@ -18,12 +17,11 @@ pub struct Pushed {
 }
 
 impl Pushed {
-    pub fn insert(&mut self, now: Instant, rank: Rank, data: Bytes) {
+    pub fn insert(&mut self, expiry: Instant, rank: Rank, data: Bytes) {
         if self.bytes + data.len() > MOST_BYTES {
             self.clear();
         }
-        self.expire(now);
-        self.expiry.get_or_insert(now + PUSHED_LIFE);
+        self.expiry = Some(self.expiry.map_or(expiry, |earlier| earlier.min(expiry)));
         self.bytes += data.len();
         self.data.insert(rank, data);
     }
@@ -50,10 +48,13 @@ impl Pushed {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::time::Duration;
+
+    const LIFE: Duration = Duration::from_secs(1);
 
     fn holding_a_colour(now: Instant) -> Pushed {
         let mut pushed = Pushed::default();
-        pushed.insert(now, Rank(3), "colour=red".into());
+        pushed.insert(now + LIFE, Rank(3), "colour=red".into());
         pushed
     }
 
@@ -71,8 +72,8 @@ mod tests {
     fn later_data_does_not_prolong_the_life_of_earlier() {
         let now = Instant::now();
         let mut pushed = holding_a_colour(now);
-        pushed.insert(now + PUSHED_LIFE / 2, Rank(4), "colour=blue".into());
-        assert_eq!(pushed.take(now + PUSHED_LIFE, Rank(3), Some(&"colour".into())), None);
+        pushed.insert(now + 2 * LIFE, Rank(4), "colour=blue".into());
+        assert_eq!(pushed.take(now + LIFE, Rank(3), Some(&"colour".into())), None);
         assert_eq!(pushed.expiry, None);
     }
 

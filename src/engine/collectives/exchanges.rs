@@ -132,6 +132,7 @@ impl Exchanges {
             if to != cx.me {
                 cx.send(to, Message::Chunk { round, spans, data });
             } else if cx.unanswered.contains(&ticket) {
+                // The server keeps parts until their answer, so none may follow that.
                 cx.command(Command::Part(Part { ticket, total, spans, data }));
             }
         }

@@ -11,6 +11,7 @@ mod tests;
 use super::context::Context;
 use super::event::{Event, Reason};
 use super::timer::Timer;
+use crate::durations::SNAPSHOT_LIFE;
 use crate::step::{Failure, Kind, Peer, Proc, Rank, Signature, StepId, limits};
 use crate::wire::{GetRequest, Message, Report, SlowGet, Snapshot};
 use bytes::Bytes;
@@ -59,9 +60,9 @@ pub struct Dmodex {
     pub snapshots: Snapshots,
     /// How many fences over the whole step this node has passed. A snapshot from before the last is stale.
     epoch: u64,
-    /// When another collective last ended, if no such fence has covered it. The epoch does not show what it
-    /// promised, so gets go to the rank's own node.
-    other_collective_at: Option<Instant>,
+    /// When local ranks last heard from others in another way, if no such fence has covered that. The epoch does not
+    /// show what they have been promised since, so gets go to the rank's own node.
+    heard_at: Option<Instant>,
     pub saved: Saved,
     server_has_ended: bool,
 }
@@ -80,10 +81,15 @@ impl Dmodex {
         if signature.kind == Kind::Fence && signature.set == *cx.steps.everyone() {
             self.epoch += 1;
             // Calls that do not block may overlap, so a fence covers only what had ended when it was entered.
-            self.other_collective_at.take_if(|at| *at < entered);
+            self.heard_at.take_if(|at| *at < entered);
         } else {
-            self.other_collective_at = Some(cx.now);
+            self.ranks_heard(cx);
         }
+    }
+
+    /// Another collective, a lookup or an event may have told a local rank that a value has been replaced.
+    pub fn ranks_heard(&mut self, cx: &Context) {
+        self.heard_at = Some(cx.now);
     }
 
     /// A local rank's get.
@@ -96,7 +102,7 @@ impl Dmodex {
         refresh: bool,
         timeout: Option<Duration>,
     ) {
-        let fresh = refresh || self.other_collective_at.is_some() || proc.step != cx.me.step;
+        let fresh = refresh || self.heard_at.is_some() || proc.step != cx.me.step;
         let deadline = timeout.and_then(|timeout| cx.now.checked_add(timeout));
         self.local.insert(ticket, LocalGet { proc, since: cx.now, deadline });
         schedule_check(cx, ticket, deadline);
@@ -183,7 +189,7 @@ impl Dmodex {
     pub fn fetched(&mut self, cx: &mut Context, id: u64, result: Result<Snapshot, Failure>) {
         let Some(Pending { requester, request, followers, .. }) = self.take(id) else { return };
         if let (Ok(snapshot), Requester::Remote(..)) = (&result, requester) {
-            self.snapshots.keep(cx, request.proc, snapshot.clone());
+            self.snapshots.keep(cx, request.proc, snapshot.clone(), SNAPSHOT_LIFE);
         }
         self.push_block(cx, requester, &request);
         self.reply(cx, requester, result.clone());
@@ -206,8 +212,8 @@ impl Dmodex {
             Requester::Remote(peer, _) => {
                 self.snapshots.push_block(cx, peer, request.proc.rank, request.epoch)
             }
-            // The server uses what it is sent until the next collective ends, and one may have ended since it asked.
-            Requester::Local(_) if self.other_collective_at.is_some() => {}
+            // The server uses what it is sent until its ranks next hear from others, which they may have since it asked.
+            Requester::Local(_) if self.heard_at.is_some() => {}
             Requester::Local(_) => self.snapshots.push_block(cx, cx.me, request.proc.rank, self.epoch),
         }
     }

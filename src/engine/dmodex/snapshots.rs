@@ -7,6 +7,7 @@ use crate::wire::{GetRequest, Optional, Snapshot};
 use bytes::Bytes;
 use fenceline_common::channel::Command;
 use rustc_hash::FxHashMap;
+use std::time::{Duration, Instant};
 
 /// Ranks fall into blocks of this many. Whoever asks for one rank is likely to want the others soon.
 const BLOCK_RANKS: u32 = 32;
@@ -24,6 +25,8 @@ struct Kept {
 pub struct Snapshots {
     kept: FxHashMap<Proc, Kept>,
     budget: Budget<{ limits::SNAPSHOT_BYTES }>,
+    /// When all of them are forgotten.
+    expiry: Option<Instant>,
 }
 
 /// Whether a snapshot that was not taken for this request still answers it.
@@ -37,29 +40,34 @@ impl Snapshots {
         self.kept.get(&request.proc).map(|kept| &kept.snapshot).filter(|snapshot| suits(snapshot, request))
     }
 
-    pub fn keep(&mut self, cx: &mut Context, proc: Proc, snapshot: Snapshot) {
+    pub fn keep(&mut self, cx: &mut Context, proc: Proc, snapshot: Snapshot, life: Duration) {
         if let Some(_room) = self.budget.try_reserve(snapshot.data.len() as u64) {
             self.kept.insert(proc, Kept { snapshot, sent_to: Vec::new(), _room });
-            cx.timers.set_by(Timer::Snapshots, cx.now + SNAPSHOT_LIFE);
+            let expiry = self.expiry.map_or(cx.now + life, |expiry| expiry.min(cx.now + life));
+            self.expiry = Some(expiry);
+            cx.timers.set_by(Timer::Snapshots, expiry);
         }
     }
 
     /// A neighbour's copy may be older than one of the same epoch that is here already.
-    pub fn keep_pushed(&mut self, cx: &mut Context, rank: Rank, snapshot: Snapshot) {
+    pub fn keep_pushed(&mut self, cx: &mut Context, rank: Rank, snapshot: Snapshot, life: Duration) {
         let proc = cx.proc(rank);
         let is_newer = self.kept.get(&proc).is_none_or(|kept| kept.snapshot.epoch < snapshot.epoch);
         if is_newer && cx.steps.host_of(proc).is_some() {
-            self.keep(cx, proc, snapshot);
+            self.keep(cx, proc, snapshot, life.min(SNAPSHOT_LIFE));
         }
     }
 
     pub fn forget(&mut self) {
         self.kept = FxHashMap::default();
+        self.expiry = None;
     }
 
     /// Sends `to`, which is about to get the data of `asked`, what is kept of the same block and is no older than
     /// `epoch`. Nothing is fetched for this, so it never waits for a rank, nor fails.
     pub fn push_block(&mut self, cx: &mut Context, to: Peer, asked: Rank, epoch: u64) {
+        // A copy must not outlive its original, or gets of other ranks would keep old data alive.
+        let Some(life) = self.expiry.and_then(|expiry| expiry.checked_duration_since(cx.now)) else { return };
         let (first, mut room) = (asked.0 - asked.0 % BLOCK_RANKS, PUSHED_BYTES);
         for rank in (first..first + BLOCK_RANKS).map(Rank) {
             let proc = cx.proc(rank);
@@ -73,16 +81,18 @@ impl Snapshots {
                 continue;
             }
             sent_to.push(to);
+            // The answer itself carries this one.
             if rank == asked {
                 continue;
             }
             room -= snapshot.data.len();
             if to == cx.me {
-                cx.command(Command::Pushed(rank, snapshot.data.clone()));
+                cx.command(Command::Pushed { rank, life, data: snapshot.data.clone() });
             } else {
                 cx.send(
                     to,
-                    Optional::Pushed { rank, epoch: snapshot.epoch, data: snapshot.data.joined() }.into(),
+                    Optional::Pushed { rank, epoch: snapshot.epoch, life, data: snapshot.data.joined() }
+                        .into(),
                 );
             }
         }

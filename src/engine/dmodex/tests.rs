@@ -49,7 +49,7 @@ fn holding(ranks: &[u32], bytes: usize) -> (Dmodex, Context) {
     let (mut dmodex, mut cx) = (Dmodex::default(), context(1, &[]));
     for &rank in ranks {
         let data = Bytes::from(format!("colour={}", " ".repeat(bytes))).into();
-        dmodex.snapshots.keep_pushed(&mut cx, Rank(rank), Snapshot { epoch: 0, data });
+        dmodex.snapshots.keep_pushed(&mut cx, Rank(rank), Snapshot { epoch: 0, data }, SNAPSHOT_LIFE);
     }
     (dmodex, cx)
 }
@@ -57,7 +57,7 @@ fn holding(ranks: &[u32], bytes: usize) -> (Dmodex, Context) {
 /// Each with the node that it goes to, which is n1 for the server.
 fn take_pushed(cx: &mut Context) -> Vec<(u32, u32)> {
     let pushed = |output| match output {
-        Output::Command(Command::Pushed(rank, _)) => Some((1, rank.0)),
+        Output::Command(Command::Pushed { rank, .. }) => Some((1, rank.0)),
         Output::Send(to, message) => match message.optional()? {
             Optional::Pushed { rank, .. } => Some((to.node.0, rank.0)),
             _ => None,
@@ -76,6 +76,17 @@ fn an_answer_brings_the_rest_of_its_block_once_but_not_the_askers_own_ranks() {
     assert_eq!(take_pushed(&mut cx), []);
     dmodex.get(&mut cx, Ticket(1), proc(13), Some("colour".into()), false, None);
     assert_eq!(take_pushed(&mut cx), [(1, 4), (1, 10), (1, 12)]);
+}
+
+#[test]
+fn a_pushed_copy_ends_with_its_original() {
+    let (mut dmodex, mut cx) = holding(&[12, 13], 1);
+    cx.now += SNAPSHOT_LIFE * 3 / 4;
+    dmodex.fetch(&mut cx, peer(2), 20, request("colour", 0));
+    let Some(Optional::Pushed { rank, life, .. }) = cx.take_sent()[0].1.optional() else { panic!() };
+    let (mut dmodex, mut cx) = (Dmodex::default(), context(2, &[]));
+    dmodex.snapshots.keep_pushed(&mut cx, rank, snapshot().unwrap(), life);
+    assert_eq!(cx.timers.next(), Some(cx.now + SNAPSHOT_LIFE / 4));
 }
 
 #[test]

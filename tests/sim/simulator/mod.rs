@@ -360,7 +360,7 @@ impl Cluster {
                 self.read_local(node, id, rank, last_chance)
             }
             Output::Command(Command::Part(part)) => self.nodes[node.index()].ranks.parts.add(part),
-            Output::Command(Command::Pushed(rank, data)) => {
+            Output::Command(Command::Pushed { rank, data, .. }) => {
                 let rank = self.plan.rank(Proc { step: self.plan.step_of[node.index()], rank });
                 self.nodes[node.index()].ranks.pushed.insert(rank, data);
             }

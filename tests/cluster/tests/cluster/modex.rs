@@ -26,6 +26,22 @@ fn data_that_came_unasked_is_not_used_after_a_fence() {
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_value_that_a_name_announces_is_the_new_one() {
+    in_every_variant(|v| {
+        v.srun().program("modex", "announced name").run().assert_ok(v.ranks);
+    });
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_value_that_an_event_announces_is_the_new_one() {
+    in_every_variant(|v| {
+        v.srun().program("modex", "announced event").run().assert_ok(v.ranks);
+    });
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn an_absent_key_of_a_remote_rank_is_refused() {
     absent_key_is_refused("remote");
 }
