@@ -33,6 +33,10 @@ impl<T: Clone + Ord + Hash> Timers<T> {
         self.deadlines.contains_key(timer)
     }
 
+    pub fn deadline(&self, timer: &T) -> Option<Instant> {
+        self.deadlines.get(timer).copied()
+    }
+
     pub fn cancel(&mut self, timer: &T) {
         if let Some((timer, at)) = self.deadlines.remove_entry(timer) {
             self.queue.remove(&(at, timer));

@@ -13,10 +13,15 @@
 /* SLACK is far beyond any delay of a busy machine, and far below the site's timeout. */
 enum { SIZE = 1024, TIMEOUT = 1, SLACK = 10 };
 
+static bool has_value(pmix_rank_t rank, unsigned round)
+{
+	return has_pattern(rank, "direct", round, SIZE, info(PMIX_TIMEOUT, &(int){20}, PMIX_INT));
+}
+
 static void get_all(void)
 {
 	for (pmix_rank_t rank = 0; rank < job_size; rank++)
-		if (!has_pattern(rank, "direct", 0, SIZE, info(PMIX_TIMEOUT, &(int){20}, PMIX_INT)))
+		if (!has_value(rank, 0))
 			FAIL("rank %u's value has the wrong bytes", rank);
 }
 
@@ -27,7 +32,7 @@ static void get_half(unsigned round)
 
 	usleep(node * 50000);
 	for (pmix_rank_t rank = (node + round) % 2; rank < job_size; rank += 2)
-		if (rank != me.rank && !has_pattern(rank, "direct", round, SIZE, info(PMIX_TIMEOUT, &(int){20}, PMIX_INT)))
+		if (rank != me.rank && !has_value(rank, round))
 			FAIL("rank %u's value is not that of round %u", rank, round);
 }
 
@@ -59,7 +64,6 @@ static void on_event(size_t id, pmix_status_t code, const pmix_proc_t *source, p
 static void announced(bool by_event)
 {
 	pmix_status_t code = PMIX_EXTERNAL_ERR_BASE - 1;
-	pmix_info_t patience = info(PMIX_TIMEOUT, &(int){20}, PMIX_INT);
 	unsigned node = env_number("SLURM_NODEID");
 
 	sem_init(&notified, 0, 0);
@@ -76,7 +80,7 @@ static void announced(bool by_event)
 		else
 			publish("replaced");
 	} else if (node == 1) {
-		if (!has_pattern(0, "direct", 0, SIZE, patience))
+		if (!has_value(0, 0))
 			FAIL("the first value has the wrong bytes");
 		publish("read");
 	} else {
@@ -84,7 +88,7 @@ static void announced(bool by_event)
 			sem_wait(&notified);
 		else
 			await_name("replaced");
-		if (!has_pattern(0, "direct", 1, SIZE, patience))
+		if (!has_value(0, 1))
 			FAIL("the value is not the new one");
 	}
 }

@@ -1,5 +1,6 @@
 //! Answers to gets, kept for a moment for those that follow.
 
+use super::hop_towards;
 use crate::durations::SNAPSHOT_LIFE;
 use crate::engine::{context::Context, timer::Timer};
 use crate::step::{Budget, Peer, Proc, Rank, Reservation, limits};
@@ -7,7 +8,7 @@ use crate::wire::{GetRequest, Optional, Snapshot};
 use bytes::Bytes;
 use fenceline_common::channel::Command;
 use rustc_hash::FxHashMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// Ranks fall into blocks of this many. Whoever asks for one rank is likely to want the others soon.
 const BLOCK_RANKS: u32 = 32;
@@ -25,8 +26,6 @@ struct Kept {
 pub struct Snapshots {
     kept: FxHashMap<Proc, Kept>,
     budget: Budget<{ limits::SNAPSHOT_BYTES }>,
-    /// When all of them are forgotten.
-    expiry: Option<Instant>,
 }
 
 /// Whether a snapshot that was not taken for this request still answers it.
@@ -43,9 +42,7 @@ impl Snapshots {
     pub fn keep(&mut self, cx: &mut Context, proc: Proc, snapshot: Snapshot, life: Duration) {
         if let Some(_room) = self.budget.try_reserve(snapshot.data.len() as u64) {
             self.kept.insert(proc, Kept { snapshot, sent_to: Vec::new(), _room });
-            let expiry = self.expiry.map_or(cx.now + life, |expiry| expiry.min(cx.now + life));
-            self.expiry = Some(expiry);
-            cx.timers.set_by(Timer::Snapshots, expiry);
+            cx.timers.set_by(Timer::Snapshots, cx.now + life);
         }
     }
 
@@ -60,19 +57,19 @@ impl Snapshots {
 
     pub fn forget(&mut self) {
         self.kept = FxHashMap::default();
-        self.expiry = None;
     }
 
     /// Sends `to`, which is about to get the data of `asked`, what is kept of the same block and is no older than
     /// `epoch`. Nothing is fetched for this, so it never waits for a rank, nor fails.
     pub fn push_block(&mut self, cx: &mut Context, to: Peer, asked: Rank, epoch: u64) {
         // A copy must not outlive its original, or gets of other ranks would keep old data alive.
-        let Some(life) = self.expiry.and_then(|expiry| expiry.checked_duration_since(cx.now)) else { return };
+        let expiry = cx.timers.deadline(&Timer::Snapshots);
+        let Some(life) = expiry.and_then(|expiry| expiry.checked_duration_since(cx.now)) else { return };
         let (first, mut room) = (asked.0 - asked.0 % BLOCK_RANKS, PUSHED_BYTES);
         for rank in (first..first + BLOCK_RANKS).map(Rank) {
             let proc = cx.proc(rank);
             let Some(Kept { snapshot, sent_to, .. }) = self.kept.get_mut(&proc) else { continue };
-            let comes_from_there = || cx.steps.host_of(proc).is_some_and(|host| cx.tree.next_hop(host) == to);
+            let comes_from_there = || hop_towards(cx, proc).unwrap_or(cx.me) == to;
             if sent_to.contains(&to)
                 || snapshot.epoch < epoch
                 || snapshot.data.len() > room
