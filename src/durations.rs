@@ -38,7 +38,8 @@ pub const EXITED_RANK_PATIENCE: Duration = seconds(3);
 
 /// A request for stacks gets no more time than this, whatever it asks for.
 pub const LONGEST_SURVEY: Duration = seconds(600);
-/// Each node keeps this much of a request's time, to merge the answers and send them back.
+/// Each node keeps a tenth of a request's time, and at least this. A neighbour that waits in vain for one of its own
+/// uses all the rest, and its answer must still arrive, perhaps through Slurm.
 pub const SURVEY_HOP_TIME: Duration = millis(400);
 /// The time for the stacks that go into a job's output. It allows for large debug information on a slow file system.
 pub const STACKS_TIME: Duration = seconds(20);

@@ -22,8 +22,6 @@ use steps::{NoStep, Step};
 
 const ANSWER_TIME: u64 = 5;
 const STACKS_TIME: u64 = 30;
-/// The nodes stop sampling this long before the command stops waiting.
-const STACKS_RETURN_TIME: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";
 
 struct Asker<'a> {
@@ -104,8 +102,9 @@ impl<'a> Asker<'a> {
         if self.options.stacks {
             let time = timeout(STACKS_TIME);
             let one_node = reports.iter().map(|report| Vec::from_iter(report.askable_nodes.first().cloned()));
-            let question = Question::Stacks(time - STACKS_RETURN_TIME.min(time / 10));
-            let answers = self.client.ask(question, one_node.zip(sockets()), time)?;
+            // A node with a silent neighbour uses all of `time`, counted from when Slurm has delivered the request.
+            let wait = time + timeout(ANSWER_TIME);
+            let answers = self.client.ask(Question::Stacks(time), one_node.zip(sockets()), wait)?;
             for (report, answer) in reports.iter_mut().zip(answers) {
                 report.add_stacks(answer);
             }

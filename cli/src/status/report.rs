@@ -107,7 +107,7 @@ impl StepReport {
         match answers.pop() {
             Some((_, Ok((_, found)))) => self.stacks = Some(StackReport::new(found.stacks, &self.states)),
             Some((nodes, Err(reason))) => {
-                let reason = format!("it gave no stacks, which the first release cannot do: {reason}");
+                let reason = format!("it gave no stacks (a node of the first release never does): {reason}");
                 self.unanswered.push(Unanswered { nodes, reason })
             }
             None => {}

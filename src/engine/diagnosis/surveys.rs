@@ -43,7 +43,7 @@ impl Surveys {
             return survey.finish(cx, "too many requests for stacks are under way");
         }
         let (id, budget) = (cx.next_number(), stacks.unwrap_or(LONGEST_SURVEY).min(LONGEST_SURVEY));
-        let time_left = budget.saturating_sub(SURVEY_HOP_TIME);
+        let time_left = budget.saturating_sub(SURVEY_HOP_TIME.max(budget / 10));
         if survey.is_for_stacks {
             let exited = cx.ranks.states().filter(|(_, state)| matches!(state, RankState::Exited(_)));
             survey.found.stacks.add_not_sampled(exited.map(|(rank, _)| rank).collect(), "exited");

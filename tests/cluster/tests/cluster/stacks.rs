@@ -129,6 +129,27 @@ fn a_rank_without_a_stack_is_listed_with_the_reason() {
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_stuck_node_costs_only_its_own_stacks_when_slurm_is_slow() {
+    let cluster = Cluster::start(2);
+    let job = waiting(cluster.srun("-N2 -n2").program("hang", "late 1"), 2);
+    // Each connection to n0 loses its first packet, and so takes a second.
+    let table = "table ip slow { set seen { type inet_service; flags dynamic; }; chain input { \
+        type filter hook input priority 0; \
+        iifname eth0 tcp flags == syn tcp sport != @seen add @seen { tcp sport } drop; }; }";
+    cluster.on("n0", &format!("nft '{table}'"));
+    let stepd = cluster.on("n1", "pgrep -x slurmstepd");
+    cluster.on("n1", &format!("kill -STOP {}", stepd.trim()));
+    let outcome = status(&cluster, "nobody", "--stacks 1 --timeout 8");
+    cluster.on("n1", &format!("kill -CONT {}", stepd.trim()));
+    cluster.on("n0", "nft delete table ip slow");
+    outcome.assert_code(1).assert_line(&["PMIx_Fence", "0 on n0"]);
+    outcome.assert_line(&["1 (no answer came from the node)"]);
+    cluster.run("scancel 1");
+    job.wait().assert_failed();
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_stacks_are_printed_before_a_timeout_ends_the_step() {
     let cluster = Cluster::builder(3).mpi_conf("PMIxStacks=yes").start();
     for (options, late, node) in
