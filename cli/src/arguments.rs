@@ -151,7 +151,7 @@ pub struct Status {
     #[arg(long, value_name = "SECONDS", num_args = 0..=1, require_equals = true, default_missing_value = "2")]
     #[arg(value_parser = value_parser!(u64).range(1..=86400))]
     pub watch: Option<u64>,
-    /// How long to wait for the nodes' answers [default: 5], and how long they may sample stacks [default: 30]
+    /// How long to wait for each answer [default: 5]. With --stacks, the nodes first get this long to sample [default: 30]
     #[arg(long, value_name = "SECONDS", value_parser = value_parser!(u64).range(1..=86400))]
     pub timeout: Option<u64>,
     /// The name or address at which the nodes reach this host [default: the host's name]

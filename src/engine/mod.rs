@@ -32,6 +32,7 @@ use crate::step_record::StepRecord;
 use crate::wire::inspection::Inspection;
 use crate::wire::{
     Broadcast, HeadMessage, InspectRequest, Message, NodeStatus, Note, Optional, Routed, Snapshot,
+    SurveySubject,
 };
 use admission::Disposition;
 use context::Context;
@@ -219,8 +220,8 @@ impl Engine {
                 diagnosis.local_waits.judge(cx, registry, &diagnosis.stalls, &waits);
                 diagnosis.stalls.take_waits(cx, registry, &waits);
             }
-            Input::Inspect(InspectRequest { reply_to, stacks }) => {
-                self.diagnosis.surveys.start(cx, Asker::Command(reply_to), stacks)
+            Input::Inspect(InspectRequest { reply_to, subject, time }) => {
+                self.diagnosis.surveys.start(cx, Asker::Command(reply_to), subject, time)
             }
             Input::Inspected(id, answer) => self.diagnosis.surveys.take_answer(cx, cx.me, id, answer),
             Input::StacksPrinted => self.diagnosis.stack_reports.shown(cx, cx.me),
@@ -348,7 +349,7 @@ impl Engine {
         let (cx, diagnosis) = (&mut self.cx, &mut self.diagnosis);
         match message {
             Optional::SampleStacks { id, budget } => {
-                diagnosis.surveys.start(cx, Asker::Peer(from, id), Some(budget))
+                diagnosis.surveys.start(cx, Asker::Peer(from, id), SurveySubject::StepStacks, budget)
             }
             Optional::Stacks { id, stacks } => {
                 diagnosis.surveys.take_answer(cx, from, id, Inspection { ranks: Vec::new(), stacks })

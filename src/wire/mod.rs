@@ -29,7 +29,7 @@ pub use note::{Blame, Ending, Note, Outcome};
 pub use optional::Optional;
 pub use routed::{HeadMessage, Introduction, Notification, Routed};
 pub use stall::{MissingNode, StallReport, Wait};
-pub use status::{Awaited, InspectRequest, NodeStatus, StatusRequest, WaitStatus};
+pub use status::{Awaited, InspectRequest, NodeStatus, StatusRequest, SurveySubject, WaitStatus};
 pub use topics::Topics;
 
 /// Changes whenever any encoding here does. Peers of different versions refuse each other.

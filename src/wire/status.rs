@@ -49,8 +49,19 @@ impl StatusRequest {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct InspectRequest {
     pub reply_to: StatusRequest,
-    /// Asks for the whole step's stacks within this time, in place of the details of the node's own ranks.
-    pub stacks: Option<Duration>,
+    pub subject: SurveySubject,
+    /// The node answers with what it has after this long.
+    pub time: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SurveySubject {
+    /// The details of the node's own ranks.
+    Ranks,
+    /// The stacks of all ranks, which the node collects over the step's tree.
+    StepStacks,
+    /// The stacks of the node's own ranks.
+    NodeStacks,
 }
 
 impl InspectRequest {

@@ -3,7 +3,9 @@
 use crate::slurm::{Libslurm, listen};
 use anyhow::{Context, Result};
 use fenceline::step::hostlist;
-use fenceline::wire::{self, InspectRequest, NodeStatus, StatusRequest, inspection::Inspection};
+use fenceline::wire::{
+    self, InspectRequest, NodeStatus, StatusRequest, SurveySubject, inspection::Inspection,
+};
 use serde::de::DeserializeOwned;
 use std::collections::HashMap;
 use std::io::{self, Read};
@@ -43,9 +45,8 @@ impl Reply for (String, Inspection) {
 #[derive(Clone, Copy)]
 pub enum Question {
     Status,
-    Ranks,
-    /// Of the whole step, within this time.
-    Stacks(Duration),
+    /// The node has this long for it.
+    Survey(SurveySubject, Duration),
 }
 
 enum Event {
@@ -94,13 +95,12 @@ impl StatusClient {
         getrandom::fill(&mut token)?;
         let request =
             StatusRequest { version: wire::VERSION, host: self.host.clone(), port: self.port, token };
-        let inspect = |reply_to, stacks| {
-            [InspectRequest::PREFIX, &wire::encode(&InspectRequest { reply_to, stacks })].concat()
-        };
         let request = match question {
             Question::Status => [StatusRequest::PREFIX, &wire::encode(&request)].concat(),
-            Question::Ranks => inspect(request, None),
-            Question::Stacks(time) => inspect(request, Some(time)),
+            Question::Survey(subject, time) => {
+                let request = InspectRequest { reply_to: request, subject, time };
+                [InspectRequest::PREFIX, &wire::encode(&request)].concat()
+            }
         };
         let answers: HashMap<_, _> = nodes.iter().map(|node| (node.clone(), None)).collect();
         let (libslurm, sender) = (self.libslurm.clone(), self.events.0.clone());

@@ -14,7 +14,7 @@ use crate::output::{self, Exit};
 use crate::slurm::{self, Libslurm};
 use answers::{Question, StatusClient};
 use anyhow::{Context, Result};
-use fenceline::transport::socket_name;
+use fenceline::{transport::socket_name, wire::SurveySubject};
 use report::{Report, StepReport};
 use std::io::{self, IsTerminal};
 use std::{fs, thread, time::Duration};
@@ -93,8 +93,8 @@ impl<'a> Asker<'a> {
         // Stacks show who is late, too, and each question takes seconds where nodes are overloaded.
         if self.options.ranks || !self.options.stacks {
             let live_nodes = reports.iter().map(|report| report.askable_nodes.clone());
-            let details =
-                self.client.ask(Question::Ranks, live_nodes.zip(sockets()), timeout(ANSWER_TIME))?;
+            let question = Question::Survey(SurveySubject::Ranks, timeout(ANSWER_TIME));
+            let details = self.client.ask(question, live_nodes.zip(sockets()), timeout(ANSWER_TIME))?;
             for (report, details) in reports.iter_mut().zip(details) {
                 report.add_details(details, self.options.ranks);
             }
@@ -104,9 +104,17 @@ impl<'a> Asker<'a> {
             let one_node = reports.iter().map(|report| Vec::from_iter(report.askable_nodes.first().cloned()));
             // A node with a silent neighbour uses all of `time`, counted from when Slurm has delivered the request.
             let wait = time + timeout(ANSWER_TIME);
-            let answers = self.client.ask(Question::Stacks(time), one_node.zip(sockets()), wait)?;
+            let question = Question::Survey(SurveySubject::StepStacks, time);
+            let answers = self.client.ask(question, one_node.zip(sockets()), wait)?;
             for (report, answer) in reports.iter_mut().zip(answers) {
                 report.add_stacks(answer);
+            }
+            // A silent or slow node hides those behind it in the tree, so they are asked one by one.
+            let hidden_nodes = reports.iter().map(StepReport::nodes_without_stacks);
+            let question = Question::Survey(SurveySubject::NodeStacks, time);
+            let answers = self.client.ask(question, hidden_nodes.zip(sockets()), wait)?;
+            for (report, answers) in reports.iter_mut().zip(answers) {
+                report.fill_in_stacks(answers);
             }
         }
         Ok(Report { steps: reports })

@@ -1,6 +1,6 @@
 //! Merges the nodes' answers into one picture of each step.
 
-use super::groups::{Group, by_state, group_table};
+use super::groups::{Group, by_state, group_table, parse_ranks};
 use super::ranks::{self, RankRow};
 use super::stacks::StackReport;
 use super::{answers::Answers, steps::Step};
@@ -8,7 +8,7 @@ use crate::output::{fold_nodes, printable};
 use fenceline::step::text::counted;
 use fenceline::wire::{Awaited, NodeStatus, WaitStatus, inspection::Inspection};
 use serde::Serialize;
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, collections::BTreeSet, fmt};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -111,6 +111,23 @@ impl StepReport {
                 self.unanswered.push(Unanswered { nodes, reason })
             }
             None => {}
+        }
+    }
+
+    /// The nodes that have given their status, and whose stacks have not come.
+    pub fn nodes_without_stacks(&self) -> Vec<String> {
+        let Some(stacks) = &self.stacks else { return Vec::new() };
+        let missing = stacks.found.unanswered();
+        let lacks_one =
+            |entry: &&Awaited| parse_ranks(&entry.ranks).iter().any(|rank| missing.contains(rank));
+        let nodes = BTreeSet::from_iter(self.states.iter().filter(lacks_one).map(|entry| &entry.node));
+        self.askable_nodes.iter().filter(|node| nodes.contains(node)).cloned().collect()
+    }
+
+    pub fn fill_in_stacks(&mut self, answers: Answers<(String, Inspection)>) {
+        if let Some(StackReport { mut found, .. }) = self.stacks.take_if(|_| !answers.is_empty()) {
+            found.fill_in(answers.into_iter().filter_map(|(_, answer)| Some(answer.ok()?.1.stacks)));
+            self.stacks = Some(StackReport::new(found, &self.states));
         }
     }
 

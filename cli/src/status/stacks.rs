@@ -14,6 +14,8 @@ pub struct StackReport {
     entries: Vec<Entry>,
     #[serde(skip)]
     pub rows: Vec<Row>,
+    #[serde(skip)]
+    pub found: Stacks,
 }
 
 #[derive(Serialize)]
@@ -31,8 +33,10 @@ impl StackReport {
         for entry in states {
             node_of.extend(parse_ranks(&entry.ranks).iter().map(|rank| (rank, entry.node.as_str())));
         }
+        // A silent node has not said which ranks it has, and a list without it would blame the others.
         let nodes_of = |ranks: &RankSet| {
-            fold_nodes(ranks.iter().filter_map(|rank| node_of.get(&rank).copied()).collect())
+            let nodes: Option<_> = ranks.iter().map(|rank| node_of.get(&rank).copied()).collect();
+            nodes.map(fold_nodes).unwrap_or_default()
         };
         let entries = found.entries().iter().map(|(stack, ranks)| Entry {
             ranks: ranks.to_string(),
@@ -40,7 +44,7 @@ impl StackReport {
             frames: stack.frames.clone(),
             note: stack.note.clone(),
         });
-        Self { entries: entries.collect(), rows: stacks::rows(&found, nodes_of) }
+        Self { entries: entries.collect(), rows: stacks::rows(&found, nodes_of), found }
     }
 }
 

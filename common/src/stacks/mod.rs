@@ -8,6 +8,9 @@ use crate::step::{RankSet, limits, text::one_line};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
+/// The note of ranks whose node was not reached.
+pub const NO_ANSWER: &str = "no answer came from the node";
+
 const LONGEST_TEXT: usize = 200;
 /// What a frame or a stack costs beyond its text.
 const OVERHEAD: usize = 64;
@@ -84,6 +87,25 @@ impl Stacks {
     pub fn merge(&mut self, other: Self) {
         self.0.extend(other.0);
         *self = std::mem::take(&mut self.0).into();
+    }
+
+    /// The ranks that are listed with [`NO_ANSWER`].
+    pub fn unanswered(&self) -> RankSet {
+        let unanswered = Stack::not_sampled(NO_ANSWER);
+        self.0
+            .iter()
+            .find(|(stack, _)| *stack == unanswered)
+            .map(|(_, ranks)| ranks.clone())
+            .unwrap_or_default()
+    }
+
+    /// Merges in answers for ranks that had none.
+    pub fn fill_in(&mut self, answers: impl IntoIterator<Item = Self>) {
+        let answers = Self::from(Vec::from_iter(answers.into_iter().flat_map(|answer| answer.0)));
+        let still_unanswered = self.unanswered().without(&answers.ranks());
+        self.0.retain(|(stack, _)| stack.note.as_deref() != Some(NO_ANSWER));
+        self.merge(answers);
+        self.add_not_sampled(still_unanswered, NO_ANSWER);
     }
 
     pub fn add_not_sampled(&mut self, ranks: RankSet, reason: &str) {

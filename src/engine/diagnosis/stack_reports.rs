@@ -5,7 +5,7 @@ use crate::durations::{STACKS_BEFORE_LIMIT, STACKS_TIME, STACKS_WAIT, TIME_LIMIT
 use crate::engine::{context::Context, event::Event, io::Output, timer::Timer};
 use crate::step::{Peer, limits};
 use crate::wire::stacks::{self, Stacks};
-use crate::wire::{Optional, Report, Stream};
+use crate::wire::{Optional, Report, Stream, SurveySubject};
 use std::{mem, time::Duration, time::Instant};
 
 /// A job's output gets no more of the tree than this. `fenceline status --stacks` gives all of it.
@@ -52,7 +52,7 @@ impl StackReports {
     fn sample(&mut self, cx: &mut Context, surveys: &mut Surveys, occasion: String) {
         if self.occasion.is_none() {
             self.occasion = Some(occasion);
-            surveys.start(cx, Asker::Itself, Some(STACKS_TIME));
+            surveys.start(cx, Asker::Itself, SurveySubject::StepStacks, STACKS_TIME);
         }
     }
 

@@ -4,7 +4,9 @@
 use crate::durations::{LONGEST_SURVEY, SURVEY_HOP_TIME};
 use crate::engine::{context::Context, event::Event, io::Output, timer::Timer};
 use crate::step::{Peer, RankSet, limits};
-use crate::wire::{Optional, RankState, StatusRequest, inspection::Inspection};
+use crate::wire::{
+    Optional, RankState, StatusRequest, SurveySubject, inspection::Inspection, stacks::NO_ANSWER,
+};
 use fenceline_common::channel::Command;
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,7 +23,7 @@ pub enum Asker {
 
 struct Survey {
     asker: Asker,
-    is_for_stacks: bool,
+    subject: SurveySubject,
     /// The neighbours that have yet to answer, and this node if its server has.
     awaited: BTreeSet<Peer>,
     found: Inspection,
@@ -31,22 +33,19 @@ struct Survey {
 pub struct Surveys(BTreeMap<u64, Survey>);
 
 impl Surveys {
-    /// With `stacks`, they are sampled within that time.
-    pub fn start(&mut self, cx: &mut Context, asker: Asker, stacks: Option<Duration>) {
-        let mut survey = Survey {
-            asker,
-            is_for_stacks: stacks.is_some(),
-            awaited: BTreeSet::new(),
-            found: Inspection::default(),
-        };
+    /// The asker is answered within `time`, with whatever has been found.
+    pub fn start(&mut self, cx: &mut Context, asker: Asker, subject: SurveySubject, time: Duration) {
+        let mut survey = Survey { asker, subject, awaited: BTreeSet::new(), found: Inspection::default() };
         if self.0.len() >= limits::SURVEYS {
             return survey.finish(cx, "too many requests for stacks are under way");
         }
-        let (id, budget) = (cx.next_number(), stacks.unwrap_or(LONGEST_SURVEY).min(LONGEST_SURVEY));
+        let (id, budget) = (cx.next_number(), time.min(LONGEST_SURVEY));
         let time_left = budget.saturating_sub(SURVEY_HOP_TIME.max(budget / 10));
-        if survey.is_for_stacks {
+        if survey.is_for_stacks() {
             let exited = cx.ranks.states().filter(|(_, state)| matches!(state, RankState::Exited(_)));
             survey.found.stacks.add_not_sampled(exited.map(|(rank, _)| rank).collect(), "exited");
+        }
+        if subject == SurveySubject::StepStacks {
             for neighbour in cx.tree.neighbours() {
                 if !matches!(survey.asker, Asker::Peer(from, _) if from == neighbour) && !time_left.is_zero()
                 {
@@ -59,7 +58,7 @@ impl Surveys {
             cx.command(Command::Inspect {
                 id,
                 tasks: cx.ranks.running_tasks(),
-                stacks: stacks.and(Some(time_left)),
+                stacks: survey.is_for_stacks().then_some(time_left),
             });
             survey.awaited.insert(cx.me);
         }
@@ -89,18 +88,22 @@ impl Surveys {
     pub fn close(&mut self, cx: &mut Context, id: u64) {
         cx.timers.cancel(&Timer::Survey(id));
         if let Some(mut survey) = self.0.remove(&id) {
-            if survey.is_for_stacks && survey.awaited.contains(&cx.me) {
+            if survey.is_for_stacks() && survey.awaited.contains(&cx.me) {
                 let ranks = cx.ranks.running_tasks().into_iter().map(|(rank, _)| rank).collect();
                 survey.found.stacks.add_not_sampled(ranks, "the node's server is stopped or busy");
             }
-            survey.finish(cx, "no answer came from the node");
+            survey.finish(cx, NO_ANSWER);
         }
     }
 }
 
 impl Survey {
+    fn is_for_stacks(&self) -> bool {
+        self.subject != SurveySubject::Ranks
+    }
+
     fn finish(mut self, cx: &mut Context, why_missing: &str) {
-        if self.is_for_stacks && !matches!(self.asker, Asker::Peer(..)) {
+        if self.subject == SurveySubject::StepStacks && !matches!(self.asker, Asker::Peer(..)) {
             let all = RankSet::from(0..cx.steps.own().layout.size());
             self.found.stacks.add_not_sampled(all.without(&self.found.stacks.ranks()), why_missing);
         }

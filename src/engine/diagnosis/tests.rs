@@ -3,7 +3,7 @@ use crate::engine::testing::{context, peer, proc};
 use crate::engine::{event::Event, io::Output};
 use crate::step::{Exit, Failure, Loss};
 use crate::wire::RankState;
-use crate::wire::{Message, MissingNode, Optional, Report};
+use crate::wire::{Message, MissingNode, Optional, Report, SurveySubject};
 use std::time::Duration;
 
 /// What the root does when its probe finds rank 6 in this state, after a wait of so many seconds.
@@ -48,7 +48,8 @@ fn a_node_that_is_silent_for_the_whole_timeout_is_named_to_the_failure_detector(
 fn a_request_for_stacks_leaves_each_hop_time_for_a_slow_way_back() {
     for (given, passed_on) in [(30_000, 27_000), (1_000, 600)] {
         let (mut surveys, mut cx) = (surveys::Surveys::default(), context(1, &[]));
-        surveys.start(&mut cx, surveys::Asker::Peer(peer(0), 1), Some(Duration::from_millis(given)));
+        let asker = surveys::Asker::Peer(peer(0), 1);
+        surveys.start(&mut cx, asker, SurveySubject::StepStacks, Duration::from_millis(given));
         let budgets = cx.take_sent().into_iter().map(|(node, message)| match message.optional() {
             Some(Optional::SampleStacks { budget, .. }) => (node, budget.as_millis()),
             other => panic!("{other:?}"),

@@ -150,6 +150,46 @@ fn a_stuck_node_costs_only_its_own_stacks_when_slurm_is_slow() {
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn a_stuck_node_does_not_hide_the_nodes_behind_it_in_the_tree() {
+    let cluster = Cluster::start(4);
+    let job = waiting(cluster.srun("-N4 -n4").program("hang", "late 3"), 4);
+    let stepd = cluster.on("n0", "pgrep -x slurmstepd");
+    cluster.on("n0", &format!("kill -STOP {}", stepd.trim()));
+    let outcome = status(&cluster, "nobody", "--stacks 1 --timeout 8 --json");
+    cluster.on("n0", &format!("kill -CONT {}", stepd.trim()));
+    let report = json(outcome.assert_code(1));
+    let stacks = report["steps"][0]["stacks"].as_array().unwrap().iter();
+    let found = stacks.map(|stack| format!("{} on {}: {}", stack["ranks"], stack["nodes"], stack["note"]));
+    let expected = [
+        r#""0" on "": "no answer came from the node""#,
+        r#""3" on "n3": null"#,
+        r#""1-2" on "n[1-2]": null"#,
+    ];
+    assert_eq!(Vec::from_iter(found), expected, "{outcome}");
+    cluster.run("scancel 1");
+    job.wait().assert_failed();
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn questions_that_a_stopped_server_left_open_do_not_block_stacks() {
+    let cluster = Cluster::start(2);
+    let job = waiting(cluster.srun("-N2 -n2").program("hang", "late 1"), 2);
+    let server = cluster.on("n0", "pgrep -x fenceline-serve");
+    cluster.on("n0", &format!("kill -STOP {}", server.trim()));
+    for _ in 0..10 {
+        status(&cluster, "nobody", "1 --timeout 1").assert_line(&["Step 1.0:"]);
+    }
+    let outcome = status(&cluster, "nobody", "--stacks 1 --timeout 8");
+    cluster.on("n0", &format!("kill -CONT {}", server.trim()));
+    outcome.assert_line(&["0 on n0 (the node's server is stopped or busy)"]);
+    outcome.assert_line(&["sleep from hang.c:", "1 on n1"]);
+    cluster.run("scancel 1");
+    job.wait().assert_failed();
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn the_stacks_are_printed_before_a_timeout_ends_the_step() {
     let cluster = Cluster::builder(3).mpi_conf("PMIxStacks=yes").start();
     for (options, late, node) in
