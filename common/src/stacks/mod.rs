@@ -99,9 +99,12 @@ impl Stacks {
             .unwrap_or_default()
     }
 
-    /// Merges in answers for ranks that had none.
+    /// Merges in answers for ranks that had none. The others keep their first one.
     pub fn fill_in(&mut self, answers: impl IntoIterator<Item = Self>) {
-        let answers = Self::from(Vec::from_iter(answers.into_iter().flat_map(|answer| answer.0)));
+        let known = self.ranks().without(&self.unanswered());
+        let answers = answers.into_iter().flat_map(|answer| answer.0);
+        let answers =
+            Self::from(Vec::from_iter(answers.map(|(stack, ranks)| (stack, ranks.without(&known)))));
         let still_unanswered = self.unanswered().without(&answers.ranks());
         self.0.retain(|(stack, _)| stack.note.as_deref() != Some(NO_ANSWER));
         self.merge(answers);
@@ -147,6 +150,19 @@ main
 └─ MPI_Recv from a.c:7      0-1,3-510
 ";
         assert_eq!(draw(&rows(&stacks, |_| "n0".into())), expected);
+    }
+
+    #[test]
+    fn a_rank_that_is_sampled_twice_is_listed_once() {
+        let mut stacks = Stacks::from(vec![(stack("main first", None), (0..1).into())]);
+        stacks.add_not_sampled((1..3).into(), NO_ANSWER);
+        stacks.fill_in([vec![(stack("main second", None), (0..2).into())].into()]);
+        let expected = [
+            (stack("main first", None), (0..1).into()),
+            (stack("main second", None), (1..2).into()),
+            (Stack::not_sampled(NO_ANSWER), (2..3).into()),
+        ];
+        assert_eq!(stacks.entries(), expected);
     }
 
     #[test]

@@ -37,7 +37,8 @@ impl Surveys {
     pub fn start(&mut self, cx: &mut Context, asker: Asker, subject: SurveySubject, time: Duration) {
         let mut survey = Survey { asker, subject, awaited: BTreeSet::new(), found: Inspection::default() };
         if self.0.len() >= limits::SURVEYS {
-            return survey.finish(cx, "too many requests for stacks are under way");
+            survey.give_up_own_ranks(cx, "too many requests for stacks are under way");
+            return survey.finish(cx);
         }
         let (id, budget) = (cx.next_number(), time.min(LONGEST_SURVEY));
         let time_left = budget.saturating_sub(SURVEY_HOP_TIME.max(budget / 10));
@@ -88,11 +89,10 @@ impl Surveys {
     pub fn close(&mut self, cx: &mut Context, id: u64) {
         cx.timers.cancel(&Timer::Survey(id));
         if let Some(mut survey) = self.0.remove(&id) {
-            if survey.is_for_stacks() && survey.awaited.contains(&cx.me) {
-                let ranks = cx.ranks.running_tasks().into_iter().map(|(rank, _)| rank).collect();
-                survey.found.stacks.add_not_sampled(ranks, "the node's server is stopped or busy");
+            if survey.awaited.contains(&cx.me) {
+                survey.give_up_own_ranks(cx, "the node's server is stopped or busy");
             }
-            survey.finish(cx, NO_ANSWER);
+            survey.finish(cx);
         }
     }
 }
@@ -102,10 +102,17 @@ impl Survey {
         self.subject != SurveySubject::Ranks
     }
 
-    fn finish(mut self, cx: &mut Context, why_missing: &str) {
+    fn give_up_own_ranks(&mut self, cx: &Context, reason: &str) {
+        if self.is_for_stacks() {
+            let own = RankSet::from_iter(cx.ranks.states().map(|(rank, _)| rank));
+            self.found.stacks.add_not_sampled(own.without(&self.found.stacks.ranks()), reason);
+        }
+    }
+
+    fn finish(mut self, cx: &mut Context) {
         if self.subject == SurveySubject::StepStacks && !matches!(self.asker, Asker::Peer(..)) {
             let all = RankSet::from(0..cx.steps.own().layout.size());
-            self.found.stacks.add_not_sampled(all.without(&self.found.stacks.ranks()), why_missing);
+            self.found.stacks.add_not_sampled(all.without(&self.found.stacks.ranks()), NO_ANSWER);
         }
         match self.asker {
             Asker::Peer(peer, id) => cx.send(peer, Optional::Stacks { id, stacks: self.found.stacks }.into()),

@@ -1,7 +1,7 @@
 use super::*;
 use crate::engine::testing::{context, peer, proc};
 use crate::engine::{event::Event, io::Output};
-use crate::step::{Exit, Failure, Loss};
+use crate::step::{Exit, Failure, Loss, limits};
 use crate::wire::RankState;
 use crate::wire::{Message, MissingNode, Optional, Report, SurveySubject};
 use std::time::Duration;
@@ -56,6 +56,20 @@ fn a_request_for_stacks_leaves_each_hop_time_for_a_slow_way_back() {
         });
         assert_eq!(Vec::from_iter(budgets), [(2, passed_on), (3, passed_on)]);
     }
+}
+
+#[test]
+fn a_node_with_too_many_requests_for_stacks_says_so_for_its_own_ranks() {
+    let (mut surveys, mut cx) = (surveys::Surveys::default(), context(1, &[]));
+    for id in 0..=limits::SURVEYS as u64 {
+        let asker = surveys::Asker::Peer(peer(0), id);
+        surveys.start(&mut cx, asker, SurveySubject::StepStacks, Duration::from_secs(30));
+    }
+    let Some((0, answer)) = cx.take_sent().pop() else { panic!() };
+    let Some(Optional::Stacks { stacks, .. }) = answer.optional() else { panic!() };
+    let [(stack, ranks)] = stacks.entries() else { panic!("{stacks:?}") };
+    assert_eq!(stack.note.as_deref(), Some("too many requests for stacks are under way"));
+    assert_eq!(*ranks, (2..4).into());
 }
 
 #[test]
