@@ -14,7 +14,7 @@ use crate::output::{self, Exit};
 use crate::slurm::{self, Libslurm};
 use answers::{Question, StatusClient};
 use anyhow::{Context, Result};
-use fenceline::{transport::socket_name, wire::SurveySubject};
+use fenceline::{durations::LONGEST_SURVEY, transport::socket_name, wire::SurveySubject};
 use report::{Report, StepReport};
 use std::io::{self, IsTerminal};
 use std::{fs, thread, time::Duration};
@@ -100,7 +100,7 @@ impl<'a> Asker<'a> {
             }
         }
         if self.options.stacks {
-            let time = timeout(STACKS_TIME);
+            let time = timeout(STACKS_TIME).min(LONGEST_SURVEY);
             let one_node = reports.iter().map(|report| Vec::from_iter(report.askable_nodes.first().cloned()));
             // A node with a silent neighbour uses all of `time`, counted from when Slurm has delivered the request.
             let wait = time + timeout(ANSWER_TIME);

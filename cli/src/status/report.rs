@@ -5,7 +5,8 @@ use super::ranks::{self, RankRow};
 use super::stacks::StackReport;
 use super::{answers::Answers, steps::Step};
 use crate::output::{fold_nodes, printable};
-use fenceline::step::text::counted;
+use fenceline::step::{RankSet, text::counted};
+use fenceline::wire::stacks::{NO_ANSWER, Stacks};
 use fenceline::wire::{Awaited, NodeStatus, WaitStatus, inspection::Inspection};
 use serde::Serialize;
 use std::{collections::BTreeMap, collections::BTreeSet, fmt};
@@ -54,29 +55,37 @@ struct Unanswered {
     reason: String,
 }
 
+impl Unanswered {
+    /// One for each reason among the nodes that gave no answer.
+    fn among<T>(answers: &Answers<T>) -> impl Iterator<Item = Self> {
+        let mut silent = BTreeMap::<_, Vec<_>>::new();
+        for (node, answer) in answers {
+            if let Err(reason) = answer {
+                silent.entry(reason).or_default().push(node.as_str());
+            }
+        }
+        silent.into_iter().map(|(reason, nodes)| Self {
+            nodes: fold_nodes(nodes.into_iter().collect()),
+            reason: reason.clone(),
+        })
+    }
+}
+
 impl StepReport {
     pub fn new(step: &Step, answers: Answers<NodeStatus>) -> Self {
         let nodes = answers.len();
         let mut answering_nodes = Vec::new();
         let mut ranks = Vec::new();
         let mut waits = BTreeMap::<_, Vec<_>>::new();
-        let mut silent = BTreeMap::<_, Vec<_>>::new();
+        let unanswered = Unanswered::among(&answers).collect();
         for (node, answer) in answers {
-            match answer {
-                Ok(status) => {
-                    answering_nodes.push(node);
-                    ranks.extend(status.ranks);
-                    for wait in status.waits {
-                        waits.entry(wait.collective.clone()).or_default().push(wait);
-                    }
-                }
-                Err(reason) => silent.entry(reason).or_default().push(node),
+            let Ok(status) = answer else { continue };
+            answering_nodes.push(node);
+            ranks.extend(status.ranks);
+            for wait in status.waits {
+                waits.entry(wait.collective.clone()).or_default().push(wait);
             }
         }
-        let silence = |(reason, nodes): (_, Vec<String>)| Unanswered {
-            nodes: fold_nodes(nodes.iter().map(String::as_str).collect()),
-            reason,
-        };
         Self {
             job: step.job,
             step: step.id.0,
@@ -84,7 +93,7 @@ impl StepReport {
             answered: answering_nodes.len(),
             ranks: by_state(&ranks),
             waits: waits.into_iter().map(|(collective, views)| Wait::merge(collective, &views)).collect(),
-            unanswered: silent.into_iter().map(silence).collect(),
+            unanswered,
             rank_details: None,
             stacks: None,
             label: step.label.clone(),
@@ -104,14 +113,23 @@ impl StepReport {
     }
 
     pub fn add_stacks(&mut self, mut answers: Answers<(String, Inspection)>) {
-        match answers.pop() {
-            Some((_, Ok((_, found)))) => self.stacks = Some(StackReport::new(found.stacks, &self.states)),
-            Some((nodes, Err(reason))) => {
-                let reason = format!("it gave no stacks (a node of the first release never does): {reason}");
-                self.unanswered.push(Unanswered { nodes, reason })
-            }
-            None => {}
-        }
+        self.note_missing_stacks(&answers);
+        let Some((node, answer)) = answers.pop() else { return };
+        let found = answer.map(|(_, found)| found.stacks).unwrap_or_else(|_| {
+            self.askable_nodes.retain(|other| *other != node);
+            let ranks = RankSet::join(self.states.iter().map(|entry| parse_ranks(&entry.ranks)));
+            let mut none = Stacks::default();
+            none.add_not_sampled(ranks, NO_ANSWER);
+            none
+        });
+        self.stacks = Some(StackReport::new(found, &self.states));
+    }
+
+    fn note_missing_stacks(&mut self, answers: &Answers<(String, Inspection)>) {
+        self.unanswered.extend(Unanswered::among(answers).map(|Unanswered { nodes, reason }| Unanswered {
+            nodes,
+            reason: format!("it gave no stacks (a node of the first release never does): {reason}"),
+        }));
     }
 
     /// The nodes that have given their status, and whose stacks have not come.
@@ -125,6 +143,7 @@ impl StepReport {
     }
 
     pub fn fill_in_stacks(&mut self, answers: Answers<(String, Inspection)>) {
+        self.note_missing_stacks(&answers);
         if let Some(StackReport { mut found, .. }) = self.stacks.take_if(|_| !answers.is_empty()) {
             found.fill_in(answers.into_iter().filter_map(|(_, answer)| Some(answer.ok()?.1.stacks)));
             self.stacks = Some(StackReport::new(found, &self.states));

@@ -172,6 +172,26 @@ fn a_stuck_node_does_not_hide_the_nodes_behind_it_in_the_tree() {
 
 #[test]
 #[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
+fn nodes_that_give_their_status_and_no_stacks_are_named_and_cost_only_their_own() {
+    let cluster = Cluster::start(3);
+    let job = waiting(cluster.srun("-N3 -n3").program("hang", "late 1"), 3);
+    // Only a node's first answer reaches the command, as if the node ran the first release.
+    let table = "table ip once { chain output { type filter hook output priority 0; \
+        ip daddr head tcp dport != 6817 tcp flags == syn limit rate over 1/hour burst 1 packets drop; }; }";
+    let on_both = |command: &str| ["n0", "n2"].map(|node| cluster.on(node, command));
+    on_both(&format!("nft '{table}'"));
+    let outcome = status(&cluster, "nobody", "--stacks 1 --timeout 6");
+    on_both("nft delete table ip once");
+    outcome.assert_code(1).assert_line(&["sleep from hang.c:", "1 on n1"]);
+    outcome.assert_line(&["No answer from n0: it gave no stacks"]);
+    outcome.assert_line(&["No answer from n2: it gave no stacks"]);
+    outcome.assert_line(&["0,2 on n[0,2] (no answer came from the node)"]);
+    cluster.run("scancel 1");
+    job.wait().assert_failed();
+}
+
+#[test]
+#[cfg_attr(not(cluster), ignore = "needs root and Slurm: run make test")]
 fn questions_that_a_stopped_server_left_open_do_not_block_stacks() {
     let cluster = Cluster::start(2);
     let job = waiting(cluster.srun("-N2 -n2").program("hang", "late 1"), 2);
