@@ -101,11 +101,12 @@ impl Stacks {
 
     /// Merges in answers for ranks that had none. The others keep their first one.
     pub fn fill_in(&mut self, answers: impl IntoIterator<Item = Self>) {
-        let known = self.ranks().without(&self.unanswered());
+        let unanswered = self.unanswered();
+        let known = self.ranks().without(&unanswered);
         let answers = answers.into_iter().flat_map(|answer| answer.0);
         let answers =
             Self::from(Vec::from_iter(answers.map(|(stack, ranks)| (stack, ranks.without(&known)))));
-        let still_unanswered = self.unanswered().without(&answers.ranks());
+        let still_unanswered = unanswered.without(&answers.ranks());
         self.0.retain(|(stack, _)| stack.note.as_deref() != Some(NO_ANSWER));
         self.merge(answers);
         self.add_not_sampled(still_unanswered, NO_ANSWER);

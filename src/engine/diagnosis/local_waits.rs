@@ -80,13 +80,10 @@ impl LocalWaits {
 }
 
 fn report(cx: &mut Context, waits: &Waits, waited: Duration) {
-    let in_state = |wanted: fn(RankState) -> bool| {
-        RankSet::from_iter(cx.ranks.states().filter(|&(_, state)| wanted(state)).map(|(rank, _)| rank))
-    };
     let waiting = RankSet::from_iter(waits.ranks.iter().map(|&(rank, _)| rank));
-    let late = in_state(|state| state == RankState::Connected).without(&waiting);
-    let finalized = in_state(|state| state == RankState::Finalized);
-    let exited = in_state(|state| matches!(state, RankState::Exited(Loss::Finished(_))));
+    let late = cx.ranks.in_state(|state| state == RankState::Connected).without(&waiting);
+    let finalized = cx.ranks.in_state(|state| state == RankState::Finalized);
+    let exited = cx.ranks.in_state(|state| matches!(state, RankState::Exited(Loss::Finished(_))));
     let missing = [(late, "likely late"), (finalized, "finalized"), (exited, "finalized and exited")];
     let culprit = missing.iter().find_map(|(ranks, _)| ranks.first());
     let has_timed_out = waited >= cx.settings.timeout;

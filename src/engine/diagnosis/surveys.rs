@@ -43,8 +43,8 @@ impl Surveys {
         let (id, budget) = (cx.next_number(), time.min(LONGEST_SURVEY));
         let time_left = budget.saturating_sub(SURVEY_HOP_TIME.max(budget / 10));
         if survey.is_for_stacks() {
-            let exited = cx.ranks.states().filter(|(_, state)| matches!(state, RankState::Exited(_)));
-            survey.found.stacks.add_not_sampled(exited.map(|(rank, _)| rank).collect(), "exited");
+            let exited = cx.ranks.in_state(|state| matches!(state, RankState::Exited(_)));
+            survey.found.stacks.add_not_sampled(exited, "exited");
         }
         if subject == SurveySubject::StepStacks {
             for neighbour in cx.tree.neighbours() {
@@ -104,7 +104,7 @@ impl Survey {
 
     fn give_up_own_ranks(&mut self, cx: &Context, reason: &str) {
         if self.is_for_stacks() {
-            let own = RankSet::from_iter(cx.ranks.states().map(|(rank, _)| rank));
+            let own = cx.ranks.in_state(|_| true);
             self.found.stacks.add_not_sampled(own.without(&self.found.stacks.ranks()), reason);
         }
     }

@@ -53,6 +53,10 @@ impl LocalRanks {
         self.states.iter().map(|(&rank, &state)| (rank, state))
     }
 
+    pub fn in_state(&self, wanted: impl Fn(RankState) -> bool) -> RankSet {
+        self.states().filter(|&(_, state)| wanted(state)).map(|(rank, _)| rank).collect()
+    }
+
     pub fn loss(&self, rank: Rank) -> Option<Loss> {
         match self.states.get(&rank) {
             Some(Exited(loss)) => Some(*loss),
